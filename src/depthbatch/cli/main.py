@@ -1,0 +1,10 @@
+"""The `depthbatch` command. Commands import what is slow only when they run."""
+
+import typer
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def main() -> None:
+    """An inference server for language models that re-forms its batch at every loop."""
