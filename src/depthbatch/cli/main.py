@@ -2,7 +2,10 @@
 
 import typer
 
+from depthbatch.cli.bench import bench
+
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(bench)
 
 
 @app.callback()

@@ -1,0 +1,104 @@
+"""From the parsed flags of `depthbatch bench` to its loads, its targets and its files."""
+
+import itertools
+import json
+import os
+import re
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from depthbatch.bench.datasets import Dataset
+from depthbatch.bench.experiment import Load
+from depthbatch.bench.figures import distribution
+from depthbatch.bench.page import render_page
+from depthbatch.bench.report import Report
+from depthbatch.bench.scenario import Stream, make_streams
+from depthbatch.bench.settings import BenchError
+from depthbatch.bench.targets import Target, TargetSpec
+from depthbatch.bench.traffic import Traffic
+
+LISTS = ("rate", "speedup", "burst", "concurrency")
+DRY_RUN_REQUESTS = 10_000
+
+
+def make_loads(scenario: Path | None, flags: dict[str, Any], seed: int) -> list[Load]:
+    """A load for each value of the one flag that lists several. Flags set `Stream` fields."""
+    keys = {field.name for field in fields(Stream)}
+    flags = {key: value for key, value in flags.items() if key in keys and value is not None}
+    listed = [key for key in LISTS if "," in flags.get(key, "")]
+    if len(listed) > 1:
+        raise BenchError(f"only one flag may list several values, not --{' and --'.join(listed)}")
+    choices = {"": flags}
+    for key in listed:
+        choices = {f"{key} {v}": flags | {key: v} for v in re.split(r"\s*,\s*", flags[key].strip())}
+    datasets: dict[str, Dataset | None] = {}
+    loads = []
+    for name, choice in choices.items():
+        streams = make_streams(scenario, choice)
+        traffic = [Traffic(stream, seed, datasets.get(stream.name)) for stream in streams]
+        datasets = {each.stream.name: each.dataset for each in traffic}
+        loads.append(Load(name, traffic))
+    return loads
+
+
+def make_targets(specs: list[TargetSpec], timeout: float) -> list[Target]:
+    """Each kind is imported only if it is used: one needs a web library, the other torch."""
+    targets: list[Target] = []
+    if urls := [spec for spec in specs if spec.kind == "url"]:
+        from depthbatch.bench.http import HttpTarget
+
+        targets += [HttpTarget(spec, timeout) for spec in urls]
+    if engines := [spec for spec in specs if spec.kind == "engine"]:
+        from depthbatch.bench.inprocess import engine_targets
+
+        targets += engine_targets(engines, timeout)
+    return targets
+
+
+def preview(loads: list[Load]) -> list[str]:
+    """What would be sent, in a few lines."""
+    lines = []
+    for load in loads:
+        for each in load.traffic:
+            lines.append(f"Stream {each.stream.name} {load.name}".strip() + f": {each.describe()}")
+            lengths: dict[str, list[int]] = {}
+            for request in itertools.islice(each.requests(0, {}), DRY_RUN_REQUESTS):
+                prompt: Any = request.prompt
+                is_text = isinstance(prompt, str) or (len(prompt) and isinstance(prompt[0], dict))
+                if is_text and isinstance(prompt, list):
+                    prompt = "".join(str(turn.get("content") or "") for turn in prompt)
+                unit = "characters" if is_text else "tokens"
+                lengths.setdefault(f"input {unit}", []).append(len(prompt))
+                if request.output_tokens:
+                    lengths.setdefault("output tokens", []).append(request.output_tokens)
+            for name, values in lengths.items():
+                spread = distribution(values) or {}
+                ranks = ", ".join(f"{r} {spread[r]:,.0f}" for r in ("mean", "p50", "p99", "max"))
+                first = f" (of the first {len(values):,})" * (len(values) == DRY_RUN_REQUESTS)
+                lines.append(f"  {name}: {ranks}{first}")
+            lines += [f"  {note}" for note in each.notes()]
+    return lines
+
+
+def check_outputs(outputs: list[Path], inputs: list[Path]) -> None:
+    """Fail before the benchmark, not after it."""
+    taken = {path.resolve() for path in inputs}
+    for path in outputs:
+        if path.resolve() in taken:
+            raise BenchError(f"cannot write {path}: this command uses it for something else")
+        if path.is_dir() or not path.parent.is_dir():
+            raise BenchError(f"cannot write {path}: it is a folder, or its folder does not exist")
+        if not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise BenchError(f"cannot write {path}: permission denied")
+        taken.add(path.resolve())
+
+
+def write_outputs(report: Report, json_path: Path | None, html_path: Path | None) -> None:
+    try:
+        if json_path:
+            json_path.write_text(json.dumps(report, default=str) + "\n", encoding="utf-8")
+        if html_path:
+            html_path.write_text(render_page(report), encoding="utf-8")
+    except OSError as error:
+        raise BenchError(f"cannot write the report: {error}") from None

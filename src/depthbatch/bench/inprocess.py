@@ -1,0 +1,158 @@
+"""The engine as a target, driven in this process with no web library."""
+
+import dataclasses
+import gc
+import itertools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from depthbatch import host, protocol
+from depthbatch.bench.limit import read_bandwidth
+from depthbatch.bench.schedule import Record, Schedule
+from depthbatch.bench.settings import BenchError, check_key
+from depthbatch.bench.steplog import StepLog
+from depthbatch.bench.targets import Target, TargetSpec
+from depthbatch.bench.traffic import Request
+from depthbatch.checkpoint import Checkpoint
+from depthbatch.engine.build import LoadedEngine, build_engine
+from depthbatch.engine.requests import make_request
+from depthbatch.errors import ConfigError, RequestError
+from depthbatch.options import EngineOptions
+from depthbatch.params import SamplingParams
+
+LONGEST_SLEEP = 0.1
+ROOM_TO_LOAD = 2  # times the last engine's weights: one more of them, and as much again for caches
+FIELDS = [field.name for field in dataclasses.fields(SamplingParams)]
+
+
+class Engines:
+    """Keeps engines loaded while memory lasts. Targets with equal options share one."""
+
+    def __init__(self) -> None:
+        self._loaded: dict[str, LoadedEngine] = {}
+        self._largest = 0
+        self.ids = itertools.count()
+
+    def __getitem__(self, key: str) -> LoadedEngine:
+        return self._loaded[key]
+
+    def load(self, key: str, checkpoint: Checkpoint, options: EngineOptions) -> bool:
+        if key in self._loaded:
+            return False
+        if host.free_memory() < ROOM_TO_LOAD * self._largest:
+            self._loaded.clear()
+            gc.collect()
+        loaded = self._loaded[key] = build_engine(checkpoint, options)
+        weights = sum(meter.weight_bytes for meter in loaded.stages.meters.values())
+        self._largest = max(self._largest, weights)
+        return True
+
+
+def engine_targets(specs: list[TargetSpec], timeout: float) -> list[Target]:
+    engines = Engines()
+    return [EngineTarget(spec, timeout, engines) for spec in specs]
+
+
+class EngineTarget:
+    def __init__(self, spec: TargetSpec, timeout: float, engines: Engines) -> None:
+        self.spec, self._timeout, self._engines = spec, timeout, engines
+        for key in spec.body:
+            check_key(key, [*FIELDS, "workload"])
+        try:
+            self._options = EngineOptions(**spec.settings)
+            self._checkpoint = Checkpoint.open(spec.address, self._options.revision)
+        except ConfigError as error:
+            raise BenchError(f"{spec.name}: {error}") from None
+        self.cache_key = f"{spec.address} {self._options}"
+
+    def open(self) -> bool:
+        try:
+            return self._engines.load(self.cache_key, self._checkpoint, self._options)
+        except ConfigError as error:
+            raise BenchError(f"{self.spec.name}: {error}") from None
+
+    def prepare(self, request: Request) -> protocol.Request | RequestError:
+        """A request that the server would refuse is refused here too, when its time comes."""
+        for key in request.stream.body:
+            check_key(key, [*FIELDS, "workload"])
+        info = self._engines[self.cache_key].info
+        try:
+            tokens = self._tokens(request)
+            given = {key: value for key, value in request.body.items() if key in FIELDS}
+            params = SamplingParams(**given, max_tokens=request.output_tokens)
+            return make_request(next(self._engines.ids), tokens, params, info)
+        except RequestError as error:
+            return error
+
+    def _tokens(self, request: Request) -> list[int]:
+        prompt, form = request.prompt, request.stream.send_as
+        if isinstance(prompt, np.ndarray) and form in (None, "ids"):
+            vocabulary = self._engines[self.cache_key].info.vocabulary
+            return [token % vocabulary for token in prompt.tolist()]
+        raise NotImplementedError
+
+    def run(self, schedule: Schedule, tick: Callable[[], None]) -> dict[str, Any]:
+        loaded = self._engines[self.cache_key]
+        threads = self._options.threads or host.usable_cores()
+        before = read_bandwidth(threads)
+        log, records = StepLog(loaded), dict[int, Record]()
+        try:
+            self._drive(loaded, schedule, tick, log, records)
+        finally:
+            work = log.settle(records, schedule.width, max(before, read_bandwidth(threads)))
+        return {"engine": {"description": loaded.summary, **work}}
+
+    def _drive(
+        self,
+        loaded: LoadedEngine,
+        schedule: Schedule,
+        tick: Callable[[], None],
+        log: StepLog,
+        records: dict[int, Record],
+    ) -> None:
+        engine, start = loaded.engine, time.perf_counter()
+        running: dict[int, Record] = {}  # oldest first
+
+        def clock() -> float:
+            return time.perf_counter() - start
+
+        try:
+            while not schedule.done:
+                for record, request in schedule.take_due(now := clock()):
+                    if isinstance(request, RequestError):
+                        schedule.finish(record, now, "refused", str(request))
+                    else:
+                        record.id, record.input_tokens = str(request.id), len(request.prompt)
+                        records[request.id] = running[request.id] = record
+                        engine.submit(request)
+                if engine.busy:
+                    output = engine.step()
+                    log.add(now, now := clock(), output, len(running))
+                    for finished in output.finished:
+                        if finished.id in running:
+                            _finish(schedule, running.pop(finished.id), finished, now)
+                elif not schedule.done:
+                    time.sleep(min(max(schedule.next_due - clock(), 0), LONGEST_SLEEP))
+                while running and now - running[oldest := next(iter(running))].sent > self._timeout:
+                    engine.abort(oldest)
+                    error = f"timeout: not finished after {self._timeout:g} s"
+                    schedule.finish(running.pop(oldest), now, "failed", error)
+                tick()
+        finally:
+            schedule.cancel_open(clock())
+        for request_id in running:
+            engine.abort(request_id)
+        while engine.busy:
+            engine.step()
+
+
+def _finish(schedule: Schedule, record: Record, finished: protocol.Finished, now: float) -> None:
+    record.timings = dataclasses.asdict(finished.timings)
+    record.cached_tokens = finished.cached_tokens
+    if finished.reason in ("stop", "length"):
+        schedule.finish(record, now, "ok")
+    else:
+        schedule.finish(record, now, "failed", f"engine: it finished with {finished.reason}")

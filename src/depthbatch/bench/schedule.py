@@ -1,0 +1,117 @@
+"""One run's clockwork: which requests are due, and the record of what became of each.
+
+It does no I/O and reads no clock, so that every kind of target is driven by the same rules.
+"""
+
+import heapq
+import itertools
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from depthbatch.bench.traffic import Request, Traffic, total_width
+
+Status = Literal["ok", "refused", "failed", "cancelled"]
+
+PREPARED_AHEAD = 2048  # a stream's first requests are built before the clock starts
+PAUSE_AFTER_FAULT = 0.1  # or a closed loop would spin on a server that refuses it
+
+
+@dataclass(slots=True, eq=False)
+class Record:
+    """What happened to one request. Times are seconds into the run."""
+
+    stream: str
+    scheduled: float
+    sent: float
+    planned_input: int | None = None
+    planned_output: int | None = None  # only where the length was forced
+    arrivals: "array[float]" = field(default_factory=lambda: array("d"))  # of chunks with tokens
+    ended: float = 0
+    status: Status = "cancelled"
+    error: str | None = None
+    id: str | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    timings: dict[str, Any] | None = None  # the server's own
+
+    @property
+    def tokens(self) -> int:
+        return len(self.arrivals) if self.output_tokens is None else self.output_tokens
+
+
+class Schedule:
+    def __init__(
+        self,
+        traffic: list[Traffic],
+        salt: int,
+        body: dict[str, Any],
+        prepare: Callable[[Request], Any],
+    ) -> None:
+        """`body` holds the target's fields; `prepare` turns a request into what it sends."""
+        self.width = total_width(traffic)
+        self.records: list[Record] = []
+        self.open: set[Record] = set()
+        self.finished: Counter[str] = Counter()
+        self._streams = {each.stream.name: each.stream for each in traffic}
+        self._waiting: dict[str, Iterator[tuple[Request, Any]]] = {}
+        self._due: list[tuple[float, int, Request, Any]] = []
+        self._order = itertools.count()
+        self._owed = 0  # requests, due or open, that the run must see to their end
+        for each in traffic:
+            stream = each.stream
+            pairs = ((request, prepare(request)) for request in each.requests(salt, body))
+            ready = list(itertools.islice(pairs, PREPARED_AHEAD))
+            self._waiting[stream.name] = itertools.chain(ready, pairs)
+            for _ in range(stream.concurrency or 1):
+                self._queue_next(stream.name, stream.start)
+
+    @property
+    def done(self) -> bool:
+        return self._owed == 0
+
+    @property
+    def next_due(self) -> float:
+        return self._due[0][0] if self._due else float("inf")
+
+    def take_due(self, now: float) -> Iterator[tuple[Record, Any]]:
+        while self.next_due <= now:
+            due, _, request, payload = heapq.heappop(self._due)
+            record = Record(request.stream.name, scheduled=due, sent=now)
+            if isinstance(request.prompt, np.ndarray):
+                record.planned_input = len(request.prompt)
+            if request.body.get("ignore_eos"):
+                record.planned_output = request.output_tokens
+            self.records.append(record)
+            self.open.add(record)
+            if request.due is not None:
+                self._queue_next(record.stream, now)
+            yield record, payload
+
+    def finish(self, record: Record, now: float, status: Status, error: str | None = None) -> None:
+        record.ended, record.status, record.error = now, status, error
+        self.open.remove(record)
+        self.finished[record.stream] += 1
+        stream = self._streams[record.stream]
+        self._owed -= not stream.until_others_end
+        if stream.concurrency:
+            self._queue_next(stream.name, now if status == "ok" else now + PAUSE_AFTER_FAULT)
+
+    def cancel_open(self, now: float) -> None:
+        for record in self.open:
+            record.ended = now
+        self.open.clear()
+
+    def _queue_next(self, name: str, free_at: float) -> None:
+        stream = self._streams[name]
+        if stream.concurrency and stream.duration and free_at >= stream.start + stream.duration:
+            return
+        if pair := next(self._waiting[name], None):
+            due = free_at if pair[0].due is None else pair[0].due
+            heapq.heappush(self._due, (due, next(self._order), *pair))
+            self._owed += not stream.until_others_end

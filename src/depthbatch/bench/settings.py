@@ -1,0 +1,60 @@
+"""Turn what a user typed, in a flag or a TOML file, into the fields of a dataclass."""
+
+import dataclasses
+import difflib
+import enum
+import math
+import types
+import typing
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+KINDS = {bool: "true or false", int: "a whole number", float: "a number", dict: "a table"}
+
+
+class BenchError(Exception):
+    """A fault that the user can put right. The message names its cause."""
+
+
+def check_key(key: str, known: Collection[str]) -> None:
+    if key not in known:
+        near = difflib.get_close_matches(key, known, n=1)
+        hint = f"did you mean {near[0]}?" if near else f"choose from {', '.join(known)}"
+        raise BenchError(f"unknown setting {key!r}: {hint}")
+
+
+def typed_fields(owner: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """`values`, each converted to the type of the field of `owner` that it names."""
+    hints = typing.get_type_hints(owner)
+    known = [field.name for field in dataclasses.fields(owner) if field.init]
+    for key in values:
+        check_key(key, known)
+    return {key: convert(key, value, hints[key]) for key, value in values.items()}
+
+
+def convert(key: str, value: Any, hint: Any) -> Any:
+    kind, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if kind in (typing.Union, types.UnionType):
+        return convert(key, value, arguments[0])
+    if kind in (tuple, list, Sequence):
+        items = value if isinstance(value, list) else str(value).split(",")
+        return tuple(convert(key, item, arguments[0]) for item in items)
+    if kind is Literal or isinstance(kind, enum.EnumType):
+        choices = {str(getattr(choice, "value", choice)): choice for choice in arguments or hint}
+        if str(value) not in choices:
+            raise BenchError(f"{key} must be one of {', '.join(choices)}, not {value!r}")
+        return choices[str(value)]
+    try:
+        if kind is bool:
+            return BOOLEANS[str(value).lower()]
+        if kind is dict and isinstance(value, dict):
+            return value
+        if kind in (str, Path) and not isinstance(value, dict | list):
+            return kind(str(value))
+        if kind in (int, float) and math.isfinite(number := kind(str(value))):
+            return number
+    except (KeyError, ValueError, OverflowError):
+        pass
+    raise BenchError(f"{key} must be {KINDS.get(kind, 'text')}, not {value!r}")
