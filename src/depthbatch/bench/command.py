@@ -16,7 +16,7 @@ from depthbatch.bench.report import Report
 from depthbatch.bench.scenario import Stream, make_streams
 from depthbatch.bench.settings import BenchError
 from depthbatch.bench.targets import Target, TargetSpec
-from depthbatch.bench.traffic import Traffic
+from depthbatch.bench.traffic import Traffic, chat_as_text, is_chat
 
 LISTS = ("rate", "speedup", "burst", "concurrency")
 DRY_RUN_REQUESTS = 10_000
@@ -64,11 +64,8 @@ def preview(loads: list[Load]) -> list[str]:
             lines.append(f"Stream {each.stream.name} {load.name}".strip() + f": {each.describe()}")
             lengths: dict[str, list[int]] = {}
             for request in itertools.islice(each.requests(0, {}), DRY_RUN_REQUESTS):
-                prompt: Any = request.prompt
-                is_text = isinstance(prompt, str) or (len(prompt) and isinstance(prompt[0], dict))
-                if is_text and isinstance(prompt, list):
-                    prompt = "".join(str(turn.get("content") or "") for turn in prompt)
-                unit = "characters" if is_text else "tokens"
+                prompt = chat_as_text(request.prompt) if is_chat(request.prompt) else request.prompt
+                unit = "characters" if isinstance(prompt, str) else "tokens"
                 lengths.setdefault(f"input {unit}", []).append(len(prompt))
                 if request.output_tokens:
                     lengths.setdefault("output tokens", []).append(request.output_tokens)

@@ -10,15 +10,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import aiohttp
-import numpy as np
 import uvloop
 from yarl import URL
 
-from depthbatch.bench.prompts import as_text
 from depthbatch.bench.schedule import Record, Schedule, Status
 from depthbatch.bench.settings import BenchError
 from depthbatch.bench.targets import TargetSpec, without_password
-from depthbatch.bench.traffic import Request
+from depthbatch.bench.traffic import Request, is_chat
 
 HEARTBEAT = 0.02
 MAX_EVENT_BYTES = 16 << 20
@@ -87,23 +85,15 @@ class HttpTarget:
             self.model = self.model or json.loads(text)["data"][0]["id"]
 
     def prepare(self, request: Request) -> Post:
-        prompt: Any = request.prompt
-        form = request.stream.send_as or ("chat" if self.chat_only else "text")
+        prompt = request.prompt_to_send("chat" if self.chat_only else "text")
         body = {"model": self.model, "max_tokens": request.output_tokens, "stream": True}
         body["stream_options"] = {"include_usage": True}
-        if isinstance(prompt, np.ndarray):
-            prompt = prompt.tolist() if form == "ids" else as_text(prompt)
-        if form == "ids":
+        if request.stream.send_as == "ids":
             body["return_token_ids"] = True  # a server without a tokenizer has no text to send
-        if form == "chat" and isinstance(prompt, str):
-            prompt = [{"role": "user", "content": prompt}]
-        is_chat = isinstance(prompt, list) and not (prompt and isinstance(prompt[0], int))
-        if is_chat and request.stream.send_as == "text":
-            prompt, is_chat = "\n\n".join(str(turn.get("content") or "") for turn in prompt), False
-        body |= {**request.body, "messages" if is_chat else "prompt": prompt}
+        body |= {**request.body, "messages" if is_chat(prompt) else "prompt": prompt}
         data = json.dumps({key: value for key, value in body.items() if value is not None})
         headers = self._headers(os.environ.get(request.stream.api_key_env or ""))
-        route = self._route("chat/completions" if is_chat else "completions")
+        route = self._route("chat/completions" if is_chat(prompt) else "completions")
         return Post(route, headers, data.encode())
 
     def run(self, schedule: Schedule, tick: Callable[[], None]) -> dict[str, Any]:

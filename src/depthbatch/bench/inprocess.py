@@ -2,12 +2,9 @@
 
 import dataclasses
 import gc
-import itertools
 import time
 from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from depthbatch import host, protocol
 from depthbatch.bench.limit import read_bandwidth
@@ -15,37 +12,38 @@ from depthbatch.bench.schedule import Record, Schedule
 from depthbatch.bench.settings import BenchError, check_key
 from depthbatch.bench.steplog import StepLog
 from depthbatch.bench.targets import Target, TargetSpec
-from depthbatch.bench.traffic import Request
+from depthbatch.bench.traffic import Request, is_chat
 from depthbatch.checkpoint import Checkpoint
 from depthbatch.engine.build import LoadedEngine, build_engine
-from depthbatch.engine.requests import make_request
 from depthbatch.errors import ConfigError, RequestError
+from depthbatch.intake import Intake
 from depthbatch.options import EngineOptions
 from depthbatch.params import SamplingParams
+from depthbatch.text.template import ChatTemplate
+from depthbatch.text.tokenizer import Tokenizer
 
 LONGEST_SLEEP = 0.1
 ROOM_TO_LOAD = 2  # times the last engine's weights: one more of them, and as much again for caches
-FIELDS = [field.name for field in dataclasses.fields(SamplingParams)]
+SAMPLING_FIELDS = [field.name for field in dataclasses.fields(SamplingParams)]
+BODY_FIELDS = [*SAMPLING_FIELDS, "workload"]
 
 
 class Engines:
     """Keeps engines loaded while memory lasts. Targets with equal options share one."""
 
     def __init__(self) -> None:
-        self._loaded: dict[str, LoadedEngine] = {}
+        self.loaded: dict[str, LoadedEngine] = {}
+        self.intakes: dict[str, Intake] = {}
         self._largest = 0
-        self.ids = itertools.count()
-
-    def __getitem__(self, key: str) -> LoadedEngine:
-        return self._loaded[key]
 
     def load(self, key: str, checkpoint: Checkpoint, options: EngineOptions) -> bool:
-        if key in self._loaded:
+        if key in self.loaded:
             return False
         if host.free_memory() < ROOM_TO_LOAD * self._largest:
-            self._loaded.clear()
+            self.loaded.clear()
             gc.collect()
-        loaded = self._loaded[key] = build_engine(checkpoint, options)
+        loaded = self.loaded[key] = build_engine(checkpoint, options)
+        self.intakes[key] = Intake(loaded.info, Tokenizer(checkpoint), ChatTemplate(checkpoint))
         weights = sum(meter.weight_bytes for meter in loaded.stages.meters.values())
         self._largest = max(self._largest, weights)
         return True
@@ -60,7 +58,7 @@ class EngineTarget:
     def __init__(self, spec: TargetSpec, timeout: float, engines: Engines) -> None:
         self.spec, self._timeout, self._engines = spec, timeout, engines
         for key in spec.body:
-            check_key(key, [*FIELDS, "workload"])
+            check_key(key, BODY_FIELDS)
         try:
             self._options = EngineOptions(**spec.settings)
             self._checkpoint = Checkpoint.open(spec.address, self._options.revision)
@@ -77,25 +75,18 @@ class EngineTarget:
     def prepare(self, request: Request) -> protocol.Request | RequestError:
         """A request that the server would refuse is refused here too, when its time comes."""
         for key in request.stream.body:
-            check_key(key, [*FIELDS, "workload"])
-        info = self._engines[self.cache_key].info
+            check_key(key, BODY_FIELDS)
+        intake, prompt = self._engines.intakes[self.cache_key], request.prompt_to_send("ids")
         try:
-            tokens = self._tokens(request)
-            given = {key: value for key, value in request.body.items() if key in FIELDS}
+            given = {key: value for key, value in request.body.items() if key in SAMPLING_FIELDS}
             params = SamplingParams(**given, max_tokens=request.output_tokens)
-            return make_request(next(self._engines.ids), tokens, params, info)
+            [choice] = (intake.chat if is_chat(prompt) else intake.completion)(prompt, params)
         except RequestError as error:
             return error
-
-    def _tokens(self, request: Request) -> list[int]:
-        prompt, form = request.prompt, request.stream.send_as
-        if isinstance(prompt, np.ndarray) and form in (None, "ids"):
-            vocabulary = self._engines[self.cache_key].info.vocabulary
-            return [token % vocabulary for token in prompt.tolist()]
-        raise NotImplementedError
+        return choice.request
 
     def run(self, schedule: Schedule, tick: Callable[[], None]) -> dict[str, Any]:
-        loaded = self._engines[self.cache_key]
+        loaded = self._engines.loaded[self.cache_key]
         threads = self._options.threads or host.usable_cores()
         before = read_bandwidth(threads)
         log, records = StepLog(loaded), dict[int, Record]()

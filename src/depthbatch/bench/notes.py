@@ -41,18 +41,25 @@ def notes(experiment: Experiment) -> list[str]:
 
 
 def _generator(runs: list[Run]) -> Iterator[str]:
-    runs = [run for run in runs if "generator" in run.own_figures]
-    lags = [(r.sent - r.scheduled) * 1000 for run in runs for r in run.records]
-    own = [run.own_figures["generator"] for run in runs]
-    signs = []
-    if late := [lag for lag in lags if lag > LATE_MS]:
-        signs.append(f"{len(late):,} of {len(lags):,} requests left up to {max(late):.0f} ms late")
-    if (pause := max((each["longest_pause_ms"] for each in own), default=0)) > LATE_MS:
-        signs.append(f"it once paused for {pause:.0f} ms")
-    if (share := max((each["cpu_share"] for each in own), default=0)) > BUSY_SHARE:
-        signs.append(f"it used {share:.0%} of a core")
-    if signs:
-        yield f"is charged with time in which the generator fell behind: {'; '.join(signs)}"
+    for load in dict.fromkeys(run.load.name for run in runs if "generator" in run.own_figures):
+        own = [run for run in runs if run.load.name == load]
+        lags = [(r.sent - r.scheduled) * 1000 for run in own for r in run.records]
+        pause, share = (
+            max(look_up(run.own_figures, ["generator", name]) or 0 for run in own)
+            for name in ("longest_pause_ms", "cpu_share")
+        )
+        signs = []
+        if late := [lag for lag in lags if lag > LATE_MS]:
+            signs.append(
+                f"{len(late):,} of {len(lags):,} requests left late, by up to {max(late):.0f} ms"
+            )
+        if pause > LATE_MS:
+            signs.append(f"its longest pause was {pause:.0f} ms")
+        if share > BUSY_SHARE:
+            signs.append(f"it used {share:.0%} of a core")
+        if signs:
+            where, causes = f" at {load}" if load else "", "; ".join(signs)
+            yield f"looks slower than it is{where}, as the generator fell behind: {causes}"
 
 
 def _requests(runs: list[Run]) -> Iterator[str]:

@@ -6,13 +6,13 @@ import math
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard, cast
 
 import numpy as np
 
 from depthbatch.bench.cells import MAX_TOKENS
 from depthbatch.bench.datasets import Dataset, Messages, Sample, read_dataset
-from depthbatch.bench.prompts import Tokens, made_up
+from depthbatch.bench.prompts import Tokens, as_text, made_up
 from depthbatch.bench.scenario import MAX_REQUESTS, Lengths, Stream
 from depthbatch.bench.settings import BenchError
 
@@ -29,6 +29,26 @@ class Request:
     prompt: str | Messages | list[int] | Tokens  # an array is made up, and may be sent as words
     output_tokens: int | None
     body: dict[str, Any]
+
+    def prompt_to_send(self, usual_form: str) -> str | Messages | list[int]:
+        """The prompt in its stream's form. Without one, a conversation stays a conversation."""
+        prompt: Any = self.prompt
+        form = self.stream.send_as or usual_form
+        if isinstance(prompt, np.ndarray):
+            prompt = prompt.tolist() if form == "ids" else as_text(prompt)
+        if form == "chat" and isinstance(prompt, str):
+            return [{"role": "user", "content": prompt}]
+        if self.stream.send_as == "text" and is_chat(prompt):
+            return chat_as_text(prompt)
+        return cast("str | Messages | list[int]", prompt)
+
+
+def is_chat(prompt: Any) -> TypeGuard[Messages]:
+    return isinstance(prompt, list) and all(isinstance(turn, dict) for turn in prompt[:1])
+
+
+def chat_as_text(messages: Messages) -> str:
+    return "\n\n".join(str(message.get("content") or "") for message in messages)
 
 
 class Traffic:
@@ -183,7 +203,7 @@ def _resized(prompt: Any, scale: float) -> Any:
     """Text or token ids, cut or repeated to `scale` times their length; messages, each alike."""
     if scale == 1 or not prompt:
         return prompt
-    if isinstance(prompt[0], dict):
+    if is_chat(prompt):
         return [
             {**message, "content": _resized(message["content"], scale)}
             if isinstance(message.get("content"), str)
