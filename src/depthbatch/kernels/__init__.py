@@ -1,0 +1,1 @@
+"""The arithmetic: one small interface, and a folder for each back end."""

@@ -1,0 +1,86 @@
+"""The CPU back end. Weights and cache have the chosen type; all arithmetic is float32."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from depthbatch.arrays import Floats, Ints
+from depthbatch.host import lazy_zeros
+from depthbatch.kernels.cpu import program, sampler
+from depthbatch.kernels.cpu.packing import PackedMatrix, Packer, round_up
+from depthbatch.kernels.cpu.recorder import Batch, Buffer, Cache, RecordedStage, Recorder
+from depthbatch.kernels.cpu.target import STRIP
+from depthbatch.kernels.cpu.threads import ThreadPool
+from depthbatch.kernels.interface import CacheShape, Rows, Stage
+from depthbatch.kernels.sampling import Samples, SamplingTable
+
+
+class CpuBackend:
+    def __init__(self, dtype: torch.dtype, threads: int) -> None:
+        self._item_size = dtype.itemsize
+        self._packer = Packer(dtype)
+        self._pool = ThreadPool(threads)
+        self._sampler: _Sampler | None = None
+
+    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> PackedMatrix:
+        return self._packer.plain(weight, bias)
+
+    def gated_matrix(self, gate: Tensor, up: Tensor) -> PackedMatrix:
+        return self._packer.gated(gate, up)
+
+    def vector(self, weight: Tensor) -> Tensor:
+        return weight.to(torch.float32, copy=True).contiguous()
+
+    def slot_bytes(self, shape: CacheShape) -> int:
+        return shape.layers * shape.heads * 2 * round_up(shape.head_size, STRIP) * self._item_size
+
+    def allocate_cache(self, shape: CacheShape, slots: int, table: Ints) -> None:
+        size = (shape.layers, shape.heads, 2, slots, round_up(shape.head_size, STRIP))
+        self.cache = Cache(shape, lazy_zeros(size, f"u{self._item_size}"), table)
+
+    def compile(
+        self, stage: Callable[..., Sequence[Buffer]], input_widths: Sequence[int], max_rows: int
+    ) -> Stage:
+        recorder, inputs = Recorder(self.cache), [Buffer(width) for width in input_widths]
+        return RecordedStage(recorder, inputs, stage(recorder, *inputs), max_rows, self._pool)
+
+    def sample(self, logits: Floats, table: SamplingTable, seats: Ints, positions: Ints) -> Samples:
+        if self._sampler is None or self._sampler.table is not table:
+            self._sampler = _Sampler(table, self._pool)
+        return self._sampler(logits, seats, positions)
+
+
+class _Sampler:
+    """A program of one operation, bound to a table."""
+
+    def __init__(self, table: SamplingTable, pool: ThreadPool) -> None:
+        self.table, self._pool = table, pool
+        self._batch = Batch(len(table.settings))
+        self._out = Samples.zeros(len(table.settings))
+        arrays = self._out._asdict() | {
+            "settings": table.settings,
+            "history": table.tokens,
+            "stop_tokens": table.stop_tokens,
+            "bias_tokens": table.bias_tokens,
+            "bias_values": table.bias_values,
+        }
+        self._program = program.assemble(
+            [
+                {"kind": program.SAMPLE, "batch": self._batch.address}
+                | {"history_stride": table.tokens.shape[1]}
+                | {name: array.ctypes.data for name, array in arrays.items()}
+            ]
+        )
+        record = self._program[0, : sampler.SAMPLE.itemsize].view(sampler.SAMPLE)
+        self._source = record[["logits", "stride", "vocabulary"]]
+
+    def __call__(self, logits: Floats, seats: Ints, positions: Ints) -> Samples:
+        count = self._batch.fill(Rows(seats, positions, seats))
+        if logits.dtype != np.float32 or logits.strides[1] != 4:
+            raise ValueError("logits must be rows of float32")
+        self._source[0] = logits.ctypes.data, logits.strides[0] // 4, logits.shape[1]
+        self._pool.reserve_scratch(sampler.scratch_floats(logits.shape[1]))
+        self._pool.run(self._program.ctypes.data)
+        return Samples._make(array[:count].copy() for array in self._out)

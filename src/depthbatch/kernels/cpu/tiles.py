@@ -1,0 +1,172 @@
+"""The innermost loops: a few rows times a strip or two of columns, summed in registers.
+
+Each output is one chain of multiply-adds in order of input. A tile's shape decides only which
+chains run side by side, so a row gets the same bits in any batch.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from depthbatch.kernels.cpu.jit import (
+    FLOAT_POINTER,
+    I64,
+    INT,
+    INT32_POINTER,
+    VOID,
+    Pointer,
+    instruction,
+    kernel,
+)
+from depthbatch.kernels.cpu.target import LANES, PANEL_TILE_ROWS, STRIP, TILE_ROWS
+from depthbatch.kernels.cpu.vectors import (
+    CACHE_LINE,
+    FLOATS,
+    WORDS,
+    emit_address,
+    emit_fma,
+    emit_load,
+    emit_prefetch,
+    emit_splat,
+    emit_store,
+    emit_widen,
+)
+
+_SHAPES = [(rows, 1) for rows in range(1, TILE_ROWS + 1)]
+_SHAPES += [(rows, 2) for rows in range(1, PANEL_TILE_ROWS + 1)]
+
+# Given (input index, strip, bytes an element), emit the address of that strip's columns.
+_Locate = Callable[[ir.Value, int, int], ir.Value]
+
+
+def _emit_tiles(b: ir.IRBuilder, common: list[ir.Value], locate: _Locate, accumulate: bool) -> None:
+    """Emit a loop for each shape and element size, and a jump to the one asked for."""
+    rows, strips, item_size, x, x_stride, inputs, out, out_stride = common
+    done = b.append_basic_block()
+    choice = b.add(b.add(b.mul(item_size, I64(32)), b.mul(strips, I64(8))), rows)
+    switch = b.switch(choice, done)
+    for size in (2, 4):
+        for height, width in _SHAPES:
+            block = b.append_basic_block()
+            switch.add_case(I64(size * 32 + width * 8 + height), block)
+            b.position_at_end(block)
+            places = [
+                [b.gep(out, [b.add(b.mul(out_stride, I64(r)), I64(v))]) for v in _vectors(width)]
+                for r in range(height)
+            ]
+            sums = [
+                [
+                    cgutils.alloca_once_value(b, emit_load(b, place) if accumulate else FLOATS(0.0))
+                    for place in row
+                ]
+                for row in places
+            ]
+            with cgutils.for_range(b, inputs) as loop:
+                columns = []
+                for strip in range(width):
+                    columns += _emit_strip(b, locate(loop.index, strip, size), size)
+                for r, totals in enumerate(sums):
+                    at = b.gep(x, [b.add(b.mul(x_stride, I64(r)), loop.index)])
+                    factor = emit_splat(b, b.load(at))
+                    for total, column in zip(totals, columns, strict=True):
+                        b.store(emit_fma(b, factor, column, b.load(total)), total)
+            for row, totals in zip(places, sums, strict=True):
+                for place, total in zip(row, totals, strict=True):
+                    emit_store(b, place, b.load(total))
+            b.branch(done)
+    b.position_at_end(done)
+
+
+def _vectors(strips: int) -> range:
+    return range(0, strips * STRIP, LANES)
+
+
+def _emit_strip(b: ir.IRBuilder, address: ir.Value, item_size: int) -> list[ir.Value]:
+    if item_size == 2:
+        return emit_widen(b, emit_load(b, emit_address(b, address), WORDS))
+    return [emit_load(b, emit_address(b, b.add(address, I64(4 * v)))) for v in _vectors(1)]
+
+
+_COMMON = INT, INT, INT, FLOAT_POINTER, INT, INT, FLOAT_POINTER, INT
+
+
+@instruction(VOID, *_COMMON, INT, INT, INT)
+def _packed_tile(b: ir.IRBuilder, *values: Any) -> None:
+    *common, weights, ahead, ahead_step = values
+    inputs = common[5]
+
+    def locate(index: ir.Value, strip: int, item_size: int) -> ir.Value:
+        width = STRIP * item_size
+        for offset in range(strip * width, (strip + 1) * width, 16):
+            if offset % CACHE_LINE == 0:
+                emit_prefetch(b, b.add(b.add(ahead, b.mul(index, ahead_step)), I64(offset)))
+        return b.add(weights, b.mul(b.add(b.mul(inputs, I64(strip)), index), I64(width)))
+
+    _emit_tiles(b, common, locate, accumulate=False)
+
+
+@instruction(VOID, *_COMMON, INT, INT32_POINTER, INT)
+def _gathered_tile(b: ir.IRBuilder, *values: Any) -> None:
+    *common, base, slots, slot_bytes = values
+
+    def locate(index: ir.Value, strip: int, item_size: int) -> ir.Value:
+        slot = b.sext(b.load(b.gep(slots, [index])), I64)
+        return b.add(b.add(base, b.mul(slot, slot_bytes)), I64(strip * STRIP * item_size))
+
+    _emit_tiles(b, common, locate, accumulate=True)
+
+
+@kernel
+def multiply_packed(
+    rows: int,
+    strips: int,
+    item_size: int,
+    x: Pointer,
+    x_stride: int,
+    inputs: int,
+    out: Pointer,
+    out_stride: int,
+    weights: int,
+    ahead: int,
+    ahead_step: int,
+) -> None:
+    """`out = x @ weights`, laid out [strip][input][STRIP]. Prefetches a step at each input."""
+    _packed_tile(
+        rows, strips, item_size, x, x_stride, inputs, out, out_stride, weights, ahead, ahead_step
+    )
+
+
+@kernel
+def add_gathered(
+    rows: int,
+    strips: int,
+    item_size: int,
+    x: Pointer,
+    x_stride: int,
+    inputs: int,
+    out: Pointer,
+    out_stride: int,
+    base: int,
+    slots: Pointer,
+    slot_bytes: int,
+) -> None:
+    """`out += x @ values`, where the values of input i lie in `slots[i]`."""
+    _gathered_tile(
+        rows, strips, item_size, x, x_stride, inputs, out, out_stride, base, slots, slot_bytes
+    )
+
+
+@kernel
+def strips_at_once(rows: int) -> int:
+    """Two when registers allow: few rows need the extra chains to hide each one's latency."""
+    return 2 if min(rows, TILE_ROWS) <= PANEL_TILE_ROWS else 1
+
+
+@kernel
+def tile_height(rows_left: int) -> int:
+    """Full tiles, except that the last two share their rows, since a low tile is slow."""
+    if TILE_ROWS < rows_left < 2 * TILE_ROWS - 2:
+        return (rows_left + 1) // 2
+    return min(rows_left, TILE_ROWS)

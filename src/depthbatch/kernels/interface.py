@@ -1,0 +1,90 @@
+"""What a back end offers. Models are written against `Ops`; the runner drives `Backend`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from depthbatch.arrays import Floats, Ints
+from depthbatch.kernels.sampling import Samples, SamplingTable
+
+# A back end chooses the form of these, and a model only hands them on.
+Value = Any  # activations, a vector for each row of the batch
+Matrix = Any  # has `nbytes`
+Vector = Any
+
+
+class Rows(NamedTuple):
+    """A batch. Rows of one plane are adjacent, in order of position."""
+
+    tokens: Ints
+    positions: Ints
+    planes: Ints  # the line of the slot table that each row reads and writes
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    """What one slot holds: a key and a value for each of these layers and heads."""
+
+    layers: int
+    heads: int
+    head_size: int
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One layer's attention. Key heads and head size are those of the cache."""
+
+    cache_layer: int
+    query_heads: int
+    window: int | None = None  # how many positions a row sees, itself included
+    query_norm: Vector | None = None
+    key_norm: Vector | None = None
+    epsilon: float = 0.0
+
+
+class Ops(Protocol):
+    """The operations of a stage. No row's result depends on another request's rows."""
+
+    def embed(self, table: Matrix, scale: float = 1.0) -> Value:
+        """The table's row for each token, times `scale`."""
+
+    def rotation(self, frequencies: Vector) -> Value:
+        """Cosines, then sines, of each row's position times the frequencies."""
+
+    def norm(self, x: Value, weight: Vector, epsilon: float, add: Value | None = None) -> Value:
+        """`RMSNorm(x) + add`."""
+
+    def linear(self, x: Value, matrix: Matrix, add: Value | None = None) -> Value:
+        """`matrix(x) + add`, where a gated matrix gives `silu(gate(x)) * up(x)`."""
+
+    def attention(self, qkv: Value, rotation: Value, layer: Attention) -> Value:
+        """Rotate queries and keys by halves, store keys and values, and attend. Consumes `qkv`."""
+
+
+class Stage(Protocol):
+    def __call__(self, rows: Rows, *inputs: Floats) -> Sequence[Floats]:
+        """Run on a batch. The results last until this stage runs again."""
+
+
+class Backend(Protocol):
+    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        """Take over a weight of shape [outputs, inputs]."""
+
+    def gated_matrix(self, gate: Tensor, up: Tensor) -> Matrix: ...
+
+    def vector(self, weight: Tensor) -> Vector: ...
+
+    def slot_bytes(self, shape: CacheShape) -> int: ...
+
+    def allocate_cache(self, shape: CacheShape, slots: int, table: Ints) -> None:
+        """Make the cache. `table[plane, position]` is a slot, as int32; the runner writes it."""
+
+    def compile(
+        self, stage: Callable[..., Sequence[Value]], input_widths: Sequence[int], max_rows: int
+    ) -> Stage:
+        """Prepare `stage(ops, *inputs)` to be run many times. The cache must exist."""
+
+    def sample(self, logits: Floats, table: SamplingTable, seats: Ints, positions: Ints) -> Samples:
+        """For each row of logits, draw the token that goes at that position of that seat."""
