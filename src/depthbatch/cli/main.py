@@ -3,8 +3,10 @@
 import typer
 
 from depthbatch.cli.bench import bench
+from depthbatch.cli.serve import serve
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(serve)
 app.command()(bench)
 
 

@@ -1,0 +1,150 @@
+"""Puts an engine together from a checkpoint and options."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from depthbatch import host
+from depthbatch.checkpoint import Checkpoint
+from depthbatch.engine.defaults import default_params, eos_tokens
+from depthbatch.engine.engine import Engine
+from depthbatch.engine.requests import make_request
+from depthbatch.errors import ConfigError, RequestError
+from depthbatch.kernels.interface import Backend
+from depthbatch.models.base import Model
+from depthbatch.models.config import Config
+from depthbatch.models.families import model_for
+from depthbatch.models.weights import RandomWeights, StoredWeights
+from depthbatch.options import EngineOptions
+from depthbatch.protocol import ModelInfo
+from depthbatch.runner.runner import HostRunner
+from depthbatch.runner.stages import ModelStages
+from depthbatch.scheduler.scheduler import Scheduler
+from depthbatch.steps import Layout
+
+_CACHE_SHARE = 0.5  # of the memory that the weights leave; a CPU host has other work too
+
+
+@dataclass
+class LoadedEngine:
+    info: ModelInfo
+    options: EngineOptions
+    layout: Layout
+    stages: ModelStages
+    summary: str
+
+    def __post_init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """Start again with no requests and an empty cache, on the same weights."""
+        scheduler = Scheduler(self.layout, self.options, time.monotonic)
+        self.engine = Engine(scheduler, HostRunner(self.layout, self.stages, time.monotonic))
+
+
+def build_engine(checkpoint: Checkpoint, options: EngineOptions) -> LoadedEngine:
+    config = Config(checkpoint.read_json(checkpoint.config_name))
+    generation = Config(checkpoint.read_json("generation_config.json"), "generation_config.json")
+    model = model_for(config)
+    info = _describe(model, config, generation, options)
+
+    stored = None if options.random_weights else StoredWeights(checkpoint.weight_files())
+    is_wide = (
+        stored.is_wide if stored else config.get("dtype", config.get("torch_dtype")) == "float32"
+    )
+    dtype = options.dtype
+    if dtype == "auto":
+        dtype = "float32" if is_wide and not model.runs_in_bfloat16 else "bfloat16"
+    threads = options.threads or host.usable_cores()
+    backend = _backend(options, getattr(torch, dtype), threads)
+    with _torch_threads(threads):
+        model.load(stored or RandomWeights(), backend)
+    if stored:
+        stored.check_all_used()
+
+    planes = model.has_outer_layers + info.max_depth
+    token_bytes = planes * backend.slot_bytes(model.cache)
+    cache_tokens = _cache_tokens(options, token_bytes, options.max_num_seqs * info.context)
+    if cache_tokens < info.context:
+        cause = "the size of the cache (--kv-cache-tokens)"
+        info = dataclasses.replace(info, context=cache_tokens, context_limited_by=cause)
+    layout = Layout(
+        seats=options.max_num_seqs,
+        rows=options.max_num_batched_tokens,
+        max_length=info.context,
+        loops=info.max_depth,
+        outer_planes=int(model.has_outer_layers),
+        slots=cache_tokens * planes,
+    )
+    stages = ModelStages(model, backend, layout, options.replay_depths)
+    summary = (
+        f"{model.architecture} in {dtype} on {threads} CPU threads; context {info.context:,};"
+        f" cache of {cache_tokens:,} tokens (up to {cache_tokens * token_bytes / 2**20:,.0f} MiB)"
+    )
+    return LoadedEngine(info, options, layout, stages, summary)
+
+
+def _describe(
+    model: Model, config: Config, generation: Config, options: EngineOptions
+) -> ModelInfo:
+    """Check the options against the model, before the wait for its weights."""
+    context = options.max_model_len or model.context
+    if context > model.context:
+        raise ConfigError(f"max_model_len is {context}, but the model's context is {model.context}")
+    info = ModelInfo(
+        vocabulary=model.vocabulary,
+        context=context,
+        context_limited_by="--max-model-len" if context < model.context else None,
+        max_depth=max(model.loops, options.depth or 0) if model.can_loop_further else model.loops,
+        exit_criteria=model.exit_criteria,
+        has_initial_state=model.has_initial_state,
+        eos_tokens=eos_tokens(config, generation),
+        turn_ends=model.turn_ends,
+        defaults=default_params(generation, options, model.loops),
+    )
+    if max(options.replay_depths or [0]) > info.max_depth:
+        raise ConfigError(f"replay_depths must be from 1 to {info.max_depth} for this model")
+    try:
+        rule = make_request(0, [0], info.defaults, info).exit_rule
+    except RequestError as error:
+        raise ConfigError(str(error)) from None
+    if rule:  # name the criterion, so that a request that names it too keeps the threshold
+        defaults = dataclasses.replace(info.defaults, exit_criterion=rule.criterion)
+        info = dataclasses.replace(info, defaults=defaults)
+    return info
+
+
+@contextlib.contextmanager
+def _torch_threads(count: int) -> Iterator[None]:
+    """Torch counts the machine's cores, not a container's quota. The setting may be a caller's."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _backend(options: EngineOptions, dtype: torch.dtype, threads: int) -> Backend:
+    if options.kernels == "reference":
+        from depthbatch.kernels.reference.backend import ReferenceBackend
+
+        return ReferenceBackend(dtype)
+    from depthbatch.kernels.cpu.backend import CpuBackend
+
+    return CpuBackend(dtype, threads)
+
+
+def _cache_tokens(options: EngineOptions, token_bytes: int, most_useful: int) -> int:
+    free = host.free_memory()
+    tokens = options.kv_cache_tokens or min(int(free * _CACHE_SHARE) // token_bytes, most_useful)
+    if max(tokens, 2) * token_bytes > free or tokens < 2:
+        raise ConfigError(
+            f"no room for a cache of {tokens:,} tokens (kv_cache_tokens; at least 2): each takes"
+            f" {token_bytes:,} bytes, and the weights leave {free / 2**20:,.0f} MiB free"
+        )
+    return tokens

@@ -1,0 +1,143 @@
+"""Checks a request against the model and fills in its defaults, before anything is queued."""
+
+import dataclasses
+import hashlib
+import reprlib
+import secrets
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from depthbatch.errors import RequestError
+from depthbatch.params import MAX_STOP_TOKENS, SamplingParams, check_number
+from depthbatch.protocol import ExitRule, ModelInfo, Request
+
+_DEFAULT_THRESHOLDS = {"latent-diff": 0.03, "cosine": 1e-3}  # the publisher's
+_CRITERIA_THAT_NEED_THE_CODA = ("entropy-diff", "kl", "minp-kl", "argmax-stability")
+_INITIAL_STATES = ("random", "zeros")
+
+
+def make_request(
+    request_id: int,
+    prompt: Sequence[int],
+    params: SamplingParams,
+    info: ModelInfo,
+    choice: int = 0,
+    turn_ends: Iterable[int] = (),
+) -> Request:
+    """One of the `n` choices for a prompt. Raises `RequestError` for what cannot be served."""
+    max_tokens = _max_tokens(len(prompt), params, info)
+    _check_tokens("prompt", prompt, info)
+    _check_tokens("logit_bias", params.logit_bias or (), info)
+    _check_tokens("stop_token_ids", params.stop_token_ids or (), info)
+    stops = {*(params.stop_token_ids or ())}
+    if not params.ignore_eos:
+        stops.update(token for token in (*info.eos_tokens, *turn_ends) if token < info.vocabulary)
+    if len(stops) > min(MAX_STOP_TOKENS, info.vocabulary - 1):
+        raise RequestError(f"too many stop tokens: {len(stops)} with the model's", "stop_token_ids")
+
+    given = {name: value for name, value in vars(params).items() if value is not None}
+    if params.exit_criterion not in (None, info.defaults.exit_criterion):
+        given["exit_threshold"] = params.exit_threshold  # the server's is for another criterion
+    sampling = dataclasses.replace(info.defaults, **given)
+    depth = info.max_depth if sampling.depth is None else sampling.depth
+    check_number("depth", depth, 1, info.max_depth, whole=True)
+    if params.min_depth is not None:
+        check_number("min_depth", params.min_depth, 1, depth, whole=True)
+    return Request(
+        id=request_id,
+        prompt=np.array(prompt, np.int32),
+        max_tokens=max_tokens,
+        depth=depth,
+        seed=_seed(params.seed, choice),
+        stop_tokens=tuple(sorted(stops)),
+        exit_rule=_exit_rule(sampling, info),
+        random_state=_random_state(sampling, info),
+        sampling=sampling,
+    )
+
+
+def context_error(info: ModelInfo, problem: str, param: str) -> RequestError:
+    cause = f", limited by {info.context_limited_by}" if info.context_limited_by else ""
+    # Some clients know an overflow by these opening words.
+    message = f"This model's maximum context length is {info.context} tokens{cause}. {problem}"
+    return RequestError(message, param, "context_length_exceeded")
+
+
+def _max_tokens(prompt_length: int, params: SamplingParams, info: ModelInfo) -> int:
+    room = info.context - prompt_length
+    if not prompt_length:
+        raise RequestError("the prompt is empty", "prompt")
+    if room < 1:
+        problem = f"The prompt has {prompt_length} tokens, which leaves no room for a reply."
+        raise context_error(info, problem, "prompt")
+    max_tokens = params.max_tokens or room
+    if max_tokens > room:
+        problem = (
+            f"You asked for {prompt_length + max_tokens}: {prompt_length} in the prompt and"
+            f" {max_tokens} for the completion."
+        )
+        raise context_error(info, problem, "max_tokens")
+    if params.min_tokens is not None:
+        check_number("min_tokens", params.min_tokens, 0, max_tokens, whole=True)
+    return max_tokens
+
+
+def _check_tokens(name: str, tokens: Iterable[int], info: ModelInfo) -> None:
+    for token in tokens:
+        whole = type(token) is int or isinstance(token, np.integer)
+        if not whole or not 0 <= token < info.vocabulary:
+            raise RequestError(
+                f"{name} holds {reprlib.repr(token)}, and token ids are integers from 0 to"
+                f" {info.vocabulary - 1}",
+                name,
+            )
+
+
+def _seed(seed: int | None, choice: int) -> int:
+    if seed is None:
+        return secrets.randbits(64)
+    return int.from_bytes(hashlib.blake2b(f"{seed} {choice}".encode(), digest_size=8).digest())
+
+
+def _exit_rule(params: SamplingParams, info: ModelInfo) -> ExitRule | None:
+    criterion, threshold = params.exit_criterion, params.exit_threshold
+    if criterion is None and threshold is None:
+        return None
+    if not info.exit_criteria:
+        param = "exit_threshold" if criterion is None else "exit_criterion"
+        allowed = (
+            f"use depth, from 1 to {info.max_depth}" if info.max_depth > 1 else "its depth is 1"
+        )
+        raise RequestError(
+            f"this model has no exit rule, so {param} is not allowed: {allowed}", param
+        )
+    criterion = info.exit_criteria[0] if criterion is None else criterion
+    if criterion not in info.exit_criteria:
+        why = "is not one of this model's"
+        if criterion in _CRITERIA_THAT_NEED_THE_CODA:
+            why = "needs the coda at every loop, which is not implemented"
+        raise RequestError(
+            f"exit_criterion {reprlib.repr(criterion)} {why}; allowed:"
+            f" {', '.join(info.exit_criteria)}",
+            "exit_criterion",
+        )
+    threshold = _DEFAULT_THRESHOLDS.get(criterion) if threshold is None else threshold
+    if threshold is None:
+        raise RequestError(f"{criterion} needs an exit_threshold from 0 to 1", "exit_threshold")
+    if criterion == "gate-cdf":
+        check_number("exit_threshold", threshold, 0, 1)
+    # Said outright, since rounding could otherwise meet these thresholds.
+    if threshold == (1 if criterion == "gate-cdf" else 0):
+        return None
+    return ExitRule(criterion, threshold, params.min_depth or 1)
+
+
+def _random_state(params: SamplingParams, info: ModelInfo) -> bool:
+    if params.initial_state is None:
+        return info.has_initial_state
+    if not info.has_initial_state:
+        raise RequestError("this model has no initial state to choose", "initial_state")
+    if params.initial_state not in _INITIAL_STATES:
+        raise RequestError('initial_state must be "random" or "zeros"', "initial_state")
+    return params.initial_state == "random"

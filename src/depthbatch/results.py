@@ -1,0 +1,31 @@
+"""What `LLM` returns. The server writes its responses from the same objects."""
+
+from dataclasses import dataclass, field
+
+from depthbatch.timeline.timings import Timings
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    token_id: int
+    logprob: float
+    top: dict[int, float]  # the likeliest tokens, best first
+    text_offset: int  # where the token starts in the output's text
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)  # a stop token included
+    depths: list[int] = field(default_factory=list)  # the loops behind each token
+    logprobs: list[TokenLogprob] | None = None
+    finish_reason: str | None = None  # "stop" or "length"
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    cached_tokens: int  # of the prompt, found in the prefix cache
+    timings: Timings

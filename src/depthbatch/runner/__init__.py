@@ -1,0 +1,1 @@
+"""A plan becomes tensors: rows move through the stages, exit, and are sampled."""

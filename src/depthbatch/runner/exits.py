@@ -1,0 +1,82 @@
+"""Whether a token has looped enough."""
+
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from depthbatch.arrays import Flags, Floats, Ints
+from depthbatch.kernels.sampling import mix
+from depthbatch.protocol import Request
+from depthbatch.runner.flight import Flight
+from depthbatch.steps import Layout
+
+_NONE, _GATE_CDF, _LATENT_DIFF, _COSINE = range(4)
+_CODES = {"gate-cdf": _GATE_CDF, "latent-diff": _LATENT_DIFF, "cosine": _COSINE}
+
+
+class ExitRules:
+    """Each request's own rule, applied to what the model computed."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._criterion = np.zeros(layout.seats, np.int64)
+        self._threshold = np.zeros(layout.seats)
+        self._min_depth = np.zeros(layout.seats, np.int64)
+        self._staying = np.ones(layout.rows, np.float32)  # by place: the chance of no exit so far
+
+    def seat(self, seat: int, request: Request) -> None:
+        self._criterion[seat] = _NONE
+        if rule := request.exit_rule:
+            self._criterion[seat] = _CODES[rule.criterion]
+            self._threshold[seat], self._min_depth[seat] = rule.threshold, rule.min_depth
+
+    def decide(
+        self, rows: Flight, tokens: Ints, before: Floats, after: Floats, gate: Floats | None
+    ) -> Flags:
+        criteria, exits = self._criterion[rows.seats], np.zeros(len(rows), np.bool_)
+        if not criteria.any():
+            return exits
+        thresholds = self._threshold[rows.seats]
+        # A zero state makes 0/0, which meets no rule.
+        with np.errstate(all="ignore"):
+            if gate is not None:
+                staying = np.where(rows.loops == 0, np.float32(1), self._staying[rows.places])
+                staying *= (1 / (1 + np.exp(gate[:, 0].astype(np.float64)))).astype(np.float32)
+                self._staying[rows.places] = staying
+                exits |= (criteria == _GATE_CDF) & (1 - staying >= thresholds)
+            if (chosen := criteria == _LATENT_DIFF).any():
+                old, new = before[chosen].astype(np.float64), after[chosen].astype(np.float64)
+                exits[chosen] = _length(new - old) / _length(new) < thresholds[chosen]
+            if (chosen := criteria == _COSINE).any():
+                old, new = before[chosen].astype(np.float64), after[chosen].astype(np.float64)
+                cosine = (old * new).sum(axis=1) / (_length(old) * _length(new))
+                exits[chosen] = 1 - cosine < thresholds[chosen]
+        exits &= rows.loops + 1 >= self._min_depth[rows.seats]
+        return exits
+
+
+class ReplayedExits:
+    """For benchmarks: a depth drawn evenly from a list, revealed only once that loop has run.
+
+    Like a real gate's, the draw depends on the text alone, so every policy sees the same exits.
+    """
+
+    def __init__(self, layout: Layout, depths: Sequence[int]) -> None:
+        self._depths = np.array(depths)
+        self._prompt_key = np.zeros(layout.seats, np.uint64)
+
+    def seat(self, seat: int, request: Request) -> None:
+        self._prompt_key[seat] = zlib.crc32(request.prompt.astype(np.int32).tobytes())
+
+    def decide(
+        self, rows: Flight, tokens: Ints, before: Floats, after: Floats, gate: Floats | None
+    ) -> Flags:
+        token_key = (rows.positions << 32 | tokens).astype(np.uint64)
+        draws = mix(mix(self._prompt_key[rows.seats]) + token_key) % len(self._depths)
+        exits: Flags = rows.loops + 1 >= self._depths[draws]
+        return exits
+
+
+def _length(vectors: Floats) -> Floats:
+    lengths: Floats = np.sqrt((vectors * vectors).sum(axis=1))
+    return lengths

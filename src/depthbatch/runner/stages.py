@@ -1,0 +1,115 @@
+"""A model's stages on a back end, and the pool of hidden states between them."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from depthbatch.arrays import Flags, Floats, Ints
+from depthbatch.host import lazy_zeros
+from depthbatch.kernels.interface import Backend, Matrix, Rows, Value
+from depthbatch.kernels.sampling import Samples, SamplingTable
+from depthbatch.models.base import Model
+from depthbatch.protocol import Request
+from depthbatch.runner.exits import ExitRules, ReplayedExits
+from depthbatch.runner.flight import Flight
+from depthbatch.steps import Layout
+
+
+@dataclass
+class StageMeter:
+    """What a stage has done so far."""
+
+    weight_bytes: int  # read at each pass
+    passes: int = 0
+    rows: int = 0
+    seconds: float = 0.0
+
+
+class ModelStages:
+    def __init__(
+        self, model: Model, backend: Backend, layout: Layout, replay_depths: Sequence[int] | None
+    ) -> None:
+        self.table: Ints = lazy_zeros(layout.table_shape, np.int32)
+        self.sampling = SamplingTable(layout.seats, layout.max_length)
+        self.meters: dict[str, StageMeter] = {}
+        self.slot_bytes = backend.slot_bytes(model.cache)
+        self.backend = backend
+        self._model, self._layout = model, layout
+        self._exits = ReplayedExits(layout, replay_depths) if replay_depths else ExitRules(layout)
+        self._random_state = np.zeros(layout.seats, np.bool_)
+        # A token carries its state, and in some models what the prelude made of it too.
+        self._pool = lazy_zeros((1 + model.has_initial_state, layout.rows, model.width), np.float32)
+
+        backend.allocate_cache(
+            model.cache, layout.slots + 1, self.table.reshape(-1, layout.max_length)
+        )
+        self._prelude = self._compile(model.prelude, 0, layout.rows)
+        self._core = self._compile(model.core, len(self._pool), layout.rows)
+        if layout.outer_planes:
+            self._coda = self._compile(model.coda, 1, layout.rows)
+        self._head = self._compile(model.head, 1, min(layout.seats, layout.rows))
+
+    def seat(self, seat: int, request: Request) -> None:
+        self._exits.seat(seat, request)
+        self._random_state[seat] = request.random_state
+
+    def prelude(self, rows: Flight) -> None:
+        [self._pool[-1, rows.places]] = self._prelude(self._batch(rows, 0))
+        if self._model.has_initial_state:
+            self._pool[0, rows.places] = 0
+            noisy = rows[self._random_state[rows.seats]]
+            for place, position in zip(noisy.places, noisy.positions.tolist(), strict=True):
+                self._pool[0, place] = self._model.initial_state(position)
+
+    def core(self, rows: Flight) -> Flags:
+        batch = self._batch(rows, self._layout.outer_planes + rows.loops)
+        inputs = self._pool[:, rows.places]
+        state, *gate = self._core(batch, *inputs)
+        self._pool[0, rows.places] = state
+        return self._exits.decide(rows, batch.tokens, inputs[0], state, gate[0] if gate else None)
+
+    def coda(self, rows: Flight) -> None:
+        [self._pool[0, rows.places]] = self._coda(self._batch(rows, 0), self._pool[0, rows.places])
+
+    def sample(self, rows: Flight) -> Samples:
+        [logits] = self._head(self._batch(rows, 0), self._pool[0, rows.places])
+        return self.backend.sample(logits, self.sampling, rows.seats, rows.positions + 1)
+
+    def _batch(self, rows: Flight, planes: Ints | int) -> Rows:
+        tokens = self.sampling.tokens[rows.seats, rows.positions]
+        return Rows(tokens, rows.positions, rows.seats * self.table.shape[1] + planes)
+
+    def _compile(
+        self, definition: Callable[..., Sequence[Value]], inputs: int, max_rows: int
+    ) -> Callable[..., Sequence[Floats]]:
+        stage = self.backend.compile(definition, [self._model.width] * inputs, max_rows)
+        scale = _Scale()
+        definition(scale, *[None] * inputs)
+        meter = self.meters[definition.__name__] = StageMeter(scale.bytes)
+
+        def metered(rows: Rows, *values: Floats) -> Sequence[Floats]:
+            began = time.perf_counter()
+            results = stage(rows, *values)
+            meter.seconds += time.perf_counter() - began
+            meter.passes += 1
+            meter.rows += len(rows.tokens)
+            return results
+
+        return metered
+
+
+class _Scale:
+    """`Ops` that only weigh the matrices that a stage multiplies by."""
+
+    bytes = 0
+
+    def linear(self, x: Value, matrix: Matrix, add: Value | None = None) -> None:
+        self.bytes += matrix.nbytes
+
+    def _nothing(self, *arguments: Any, **keywords: Any) -> None:
+        pass
+
+    embed = rotation = norm = attention = _nothing

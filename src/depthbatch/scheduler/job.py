@@ -1,0 +1,72 @@
+"""A request as the scheduler sees it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from depthbatch.arrays import Ints
+from depthbatch.protocol import Request
+from depthbatch.timeline.stopwatch import Timeline
+
+
+@dataclass(eq=False)
+class Job:
+    request: Request
+    timeline: Timeline
+    tokens: Ints  # as of when it last left a seat
+    depths: Ints  # of the settled tokens, which run again at these same depths
+    cached_tokens: int | None = None  # of the prompt, when it first started
+
+    # While it has a seat:
+    seat: int = -1
+    joined: bool = False  # whether the runner has been told
+    cursor: int = 0  # the settled tokens before this are cached, or planned to their last loop
+    span: int = 0  # how many tokens from the cursor are in flight
+    span_loop: int = 0
+    owed_slots: int = 0  # what the settled tokens still need
+    computed: int = 0  # the settled tokens that are reported done
+
+    @classmethod
+    def new(cls, request: Request, now: float) -> "Job":
+        depths = np.full(len(request.prompt), request.depth, np.int16)
+        return cls(request, Timeline(now), request.prompt.astype(np.int32), depths)
+
+    @property
+    def unplanned(self) -> int:
+        return len(self.depths) - self.cursor
+
+    @property
+    def tokens_left(self) -> int:
+        return len(self.request.prompt) + self.request.max_tokens - len(self.tokens)
+
+    @property
+    def shareable(self) -> Ints:
+        """The computed tokens before the first early exit."""
+        early = np.flatnonzero(self.depths[: self.computed] < self.request.depth)
+        return self.tokens[: early[0] if len(early) else self.computed]
+
+    @property
+    def mean_depth(self) -> float:
+        """Of the loops behind each generated token."""
+        behind = self.depths[len(self.request.prompt) - 1 : len(self.tokens) - 1]
+        return float(behind.mean()) if len(behind) else 0.0
+
+    def skip_to(self, cursor: int, outer_planes: int) -> None:
+        self.cursor = self.computed = cursor
+        self.owed_slots = int(self.depths[cursor:].sum()) + self.unplanned * outer_planes
+
+    def span_slots(self, outer_planes: int) -> int:
+        """What the span writes in its next step."""
+        depths = self.depths[self.cursor : self.cursor + self.span]
+        outer = 0 if self.span_loop else self.span * outer_planes
+        return int(np.count_nonzero(depths > self.span_loop)) + outer
+
+    def advance_span(self, outer_planes: int) -> bool:
+        """Note that the span's next step is planned, and say whether that is its last."""
+        self.owed_slots -= self.span_slots(outer_planes)
+        self.span_loop += 1
+        if self.span_loop < self.depths[self.cursor : self.cursor + self.span].max():
+            return False
+        self.cursor += self.span
+        self.span = self.span_loop = 0
+        return True

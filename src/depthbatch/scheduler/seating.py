@@ -1,0 +1,90 @@
+"""The requests that hold a seat, and the cache that goes with it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from depthbatch.cache.ledger import Ledger
+from depthbatch.host import lazy_zeros
+from depthbatch.scheduler.job import Job
+from depthbatch.steps import Join, Layout, NewTokens
+
+# Tokens of room for each seated request, so that a newcomer is not preempted right away.
+_HEADROOM = 8
+
+
+class Seating:
+    def __init__(self, layout: Layout, ledger: Ledger) -> None:
+        self.jobs: dict[int, Job] = {}  # by seat, oldest first
+        self.prefilling: dict[int, Job] = {}  # those with settled tokens yet to plan
+        self.generating = np.zeros(layout.seats, np.bool_)
+        self.request_ids = np.zeros(layout.seats, np.int64)
+        self._ledger = ledger
+        self._outer_planes = layout.outer_planes
+        self._free_seats = list(reversed(range(layout.seats)))
+        self._promised = 0
+        # What was generated since each job sat down.
+        self._lengths = np.zeros(layout.seats, np.int64)
+        self._tokens = lazy_zeros((layout.seats, layout.max_length), np.int32)
+        self._depths = lazy_zeros((layout.seats, layout.max_length), np.int16)
+
+    def try_seat(self, job: Job) -> bool:
+        """Seat a job if there is room for all its settled tokens, beside what others are owed."""
+        if not self._free_seats:
+            return False
+        job.seat = self._free_seats[-1]
+        request = job.request
+        kind = request.depth, request.random_state
+        self._ledger.open(job.seat, kind, self._outer_planes + request.depth)
+        self.match_prefix(job)
+        owed = sum(other.owed_slots for other in self.prefilling.values()) + job.owed_slots
+        if self.jobs and owed + self._promised + self._headroom(job) > self._ledger.available:
+            self._ledger.close(job.seat, job.tokens[:0], 0)
+            job.seat = -1
+            return False
+        self.jobs[self._free_seats.pop()] = self.prefilling[job.seat] = job
+        self._promised += self._headroom(job)
+        self.request_ids[job.seat], self._lengths[job.seat] = request.id, len(job.tokens)
+        return True
+
+    def match_prefix(self, job: Job) -> None:
+        """Skip what the cache holds. One settled token always runs, to make a span."""
+        job.computed = len(job.depths) - 1
+        job.skip_to(self._ledger.match(job.seat, job.shareable), self._outer_planes)
+
+    def join(self, job: Job) -> Join:
+        job.joined = True
+        if job.cached_tokens is None:
+            job.cached_tokens = job.cursor
+        slots = self._ledger.matched_slots(job.seat)
+        return Join(job.seat, job.request, job.tokens, job.depths, slots)
+
+    def start_generating(self, job: Job) -> None:
+        del self.prefilling[job.seat]
+        self.generating[job.seat] = True
+
+    def record(self, new: NewTokens) -> None:
+        self._tokens[new.seats, new.positions] = new.samples.tokens
+        self._depths[new.seats, new.positions - 1] = new.depths
+        self._lengths[new.seats] = new.positions + 1
+
+    def unseat(self, job: Job) -> None:
+        """Free a job's seat and slots. It keeps what it needs to be resumed exactly."""
+        seat, length = job.seat, int(self._lengths[job.seat])
+        self._promised -= self._headroom(job)
+        if length > len(job.tokens):
+            job.tokens = np.append(job.tokens, self._tokens[seat, len(job.tokens) : length])
+            job.depths = np.append(job.depths, self._depths[seat, len(job.depths) : length - 1])
+            job.computed = length - 1
+        self._ledger.close(seat, job.shareable, length)
+        del self.jobs[seat]
+        self.prefilling.pop(seat, None)
+        self.generating[seat] = False
+        self._free_seats.append(seat)
+        job.seat, job.joined, job.span, job.span_loop = -1, False, 0, 0
+
+    def in_spans(self) -> Iterator[Job]:
+        return (job for job in self.prefilling.values() if job.span)
+
+    def _headroom(self, job: Job) -> int:
+        return min(_HEADROOM, job.tokens_left) * (self._outer_planes + job.request.depth)

@@ -1,0 +1,1 @@
+"""HTTP: the OpenAI routes. This process imports no torch."""

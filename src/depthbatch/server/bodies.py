@@ -1,0 +1,131 @@
+"""The bodies of the two completion routes. Ranges are checked by `SamplingParams`."""
+
+import dataclasses
+import json
+import math
+import reprlib
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from depthbatch.errors import RequestError
+from depthbatch.params import MAX_TOP_LOGPROBS, SamplingParams, check_number
+
+# Fields that would change the answer, with the values at which they don't. Others are ignored.
+_NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
+    "add_generation_prompt": (True,),
+    "add_special_tokens": (),
+    "allowed_token_ids": (),
+    "audio": (),
+    "bad_words": ([],),
+    "best_of": (1,),
+    "chat_template": (),
+    "continue_final_message": (False,),
+    "documents": ([],),
+    "echo": (False,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "grammar": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "include_stop_str_in_output": (False,),
+    "json_schema": (),
+    "modalities": (["text"],),
+    "prompt_logprobs": (),
+    "reasoning_effort": (),
+    "response_format": ({"type": "text"},),
+    "skip_special_tokens": (True,),
+    "structured_outputs": (),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "truncate_prompt_tokens": (),
+    "typical_p": (1,),
+    "use_beam_search": (False,),
+    "verbosity": (),
+    "web_search_options": (),
+}
+_SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)}
+
+
+class StreamOptions(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    include_usage: bool | None = None
+
+
+class Body(BaseModel):
+    """The fields of `SamplingParams` arrive as extras, under their own names."""
+
+    model_config = ConfigDict(strict=True, extra="allow")
+
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool | None = None
+    ignore_eos: bool | None = None
+    logit_bias: dict[str, Any] | None = None
+
+    def sampling(self) -> SamplingParams:
+        given = {name: value for name, value in self if name in _SAMPLING_FIELDS}
+        given["logit_bias"] = {_token(key): bias for key, bias in (self.logit_bias or {}).items()}
+        given["ignore_eos"] = bool(self.ignore_eos)
+        return SamplingParams(**given | self._own_sampling(given))
+
+    def _own_sampling(self, given: dict[str, Any]) -> dict[str, Any]:
+        """The settings that a route spells in its own way."""
+        raise NotImplementedError
+
+
+class CompletionBody(Body):
+    prompt: Any
+
+    def _own_sampling(self, given: dict[str, Any]) -> dict[str, Any]:
+        return {"max_tokens": given.get("max_tokens", 16)}  # OpenAI's default; null has no limit
+
+
+class ChatBody(Body):
+    messages: Any
+    max_completion_tokens: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def _own_sampling(self, given: dict[str, Any]) -> dict[str, Any]:
+        check_number("top_logprobs", self.top_logprobs or 0, 0, MAX_TOP_LOGPROBS, whole=True)
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        own: dict[str, Any] = {"logprobs": self.top_logprobs or 0 if self.logprobs else None}
+        if self.max_completion_tokens is not None:
+            check_number("max_completion_tokens", self.max_completion_tokens, 1, math.inf, True)
+            own["max_tokens"] = self.max_completion_tokens
+        return own
+
+
+AnyBody = TypeVar("AnyBody", bound=Body)
+
+
+def parse_body(data: bytes, kind: type[AnyBody]) -> AnyBody:
+    try:
+        fields = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"the body is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise RequestError("the body must be a JSON object")
+    for name, harmless in _NOT_IMPLEMENTED.items():
+        if fields.get(name) is not None and fields[name] not in harmless:
+            raise RequestError(f"{name} is not implemented", name, "unsupported_parameter")
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        param = ".".join(map(str, first["loc"]))
+        raise RequestError(f"{param or 'the body'}: {first['msg']}", param or None) from None
+
+
+def _token(key: str) -> int:
+    if not (key.isascii() and key.isdigit() and len(key) < 10):
+        raise RequestError(f"logit_bias key {reprlib.repr(key)} is not a token id", "logit_bias")
+    return int(key)

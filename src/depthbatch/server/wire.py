@@ -1,0 +1,44 @@
+"""JSON and errors as they go over the wire."""
+
+import json
+import logging
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+
+from depthbatch.errors import EngineError, RequestError
+
+logger = logging.getLogger("depthbatch")
+
+# ASCII, so that half a surrogate pair encodes, and no client splits a line at U+2028.
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+class JsonResponse(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        return _encode(content).encode()
+
+
+def event(content: Any) -> bytes:
+    return f"data: {_encode(content)}\n\n".encode()
+
+
+def describe_error(error: Exception) -> tuple[dict[str, Any], int]:
+    """OpenAI's error body, and the status that goes with it."""
+    param = code = None
+    if isinstance(error, RequestError):
+        message, status, param, code = str(error), error.status, error.param, error.code
+    elif isinstance(error, HTTPException):
+        message, status = error.detail, error.status_code
+    elif isinstance(error, EngineError):
+        message, status = str(error), 503
+    else:
+        logger.error("a request failed", exc_info=error)
+        message, status = "internal error; the server's log has the cause", 500
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}, status
+
+
+def error_response(error: Exception) -> JsonResponse:
+    return JsonResponse(*describe_error(error))

@@ -1,0 +1,107 @@
+"""One sequence's tokens become its text. Streamed or not, the same pieces are joined."""
+
+import codecs
+import dataclasses
+import time
+from collections.abc import Iterator, Mapping, Sequence
+
+from depthbatch.errors import EngineError
+from depthbatch.protocol import Finished, Output, Request
+from depthbatch.results import CompletionOutput, TokenLogprob
+from depthbatch.text.stops import StopFilter
+from depthbatch.text.tokenizer import Tokenizer
+from depthbatch.timeline.timings import Timings
+
+_LOGPROB_FLOOR = -9999.0
+
+
+class Choice:
+    def __init__(self, index: int, request: Request, tokenizer: Tokenizer, is_chat: bool) -> None:
+        self.index, self.request = index, request
+        self.token_count = 0
+        self.finished: Finished | None = None
+        self.first_token_at: float | None = None
+        self._tokenizer, self._is_chat = tokenizer, is_chat
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._stops = StopFilter(request.sampling.stop_strings)
+        self._characters = self.loops = 0
+        self._pieces: list[str] = []
+        self._unread = self._empty()
+
+    @property
+    def stopped(self) -> bool:
+        """A stop string was met. The engine runs on until it is told."""
+        return self._stops.matched
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.finished.cached_tokens if self.finished else 0
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._unread.token_ids or self._unread.finish_reason)
+
+    def add(self, output: Output, row: int) -> None:
+        if self.stopped:
+            return
+        request, samples = self.request, output.samples
+        token, depth = int(samples.tokens[row]), int(output.depths[row])
+        self.first_token_at = self.first_token_at or time.monotonic()
+        self.token_count += 1
+        self.loops += depth
+        self._unread.token_ids.append(token)
+        self._unread.depths.append(depth)
+        if self._unread.logprobs is not None:
+            best = slice(request.sampling.logprobs)
+            values = samples.top_logprobs[row, best].clip(_LOGPROB_FLOOR).tolist()
+            top = dict(zip(samples.top_tokens[row, best].tolist(), values, strict=True))
+            own = max(float(samples.logprobs[row]), _LOGPROB_FLOOR)
+            self._unread.logprobs.append(TokenLogprob(token, own, top, self._characters))
+        if token not in request.stop_tokens and token not in self._tokenizer.special:
+            opens_text = self._is_chat and self.token_count == 1
+            self._write(self._decoder.decode(self._tokenizer.token_bytes(token, opens_text)))
+
+    def finish(self, finished: Finished) -> None:
+        self.finished = finished
+        if not self.stopped:
+            self._write(self._decoder.decode(b"", final=True))
+            self._pieces.append(self._stops.flush())
+        self._unread.finish_reason = "stop" if self.stopped else finished.reason
+
+    def read(self) -> CompletionOutput:
+        """What is new since the last read."""
+        news, self._unread = self._unread, self._empty()
+        if news.finish_reason == "error":
+            raise EngineError("the model's logits were not finite: its weights may be damaged")
+        news.text, self._pieces = "".join(self._pieces), []
+        return news
+
+    def _write(self, text: str) -> None:
+        self._characters += len(text)
+        may_stop = self.token_count >= (self.request.sampling.min_tokens or 0)
+        self._pieces.append(self._stops.feed(text, may_stop))
+
+    def _empty(self) -> CompletionOutput:
+        wanted = self.request.sampling.logprobs is not None
+        return CompletionOutput(self.index, logprobs=[] if wanted else None)
+
+
+def deliver(output: Output, choices: Mapping[int, Choice]) -> Iterator[Choice]:
+    """Hand a step's output to the choices that are still wanted, and yield each that changed."""
+    for row, request_id in enumerate(output.request_ids.tolist()):
+        if choice := choices.get(request_id):
+            choice.add(output, row)
+            yield choice
+    for finished in output.finished:
+        if choice := choices.get(finished.id):
+            choice.finish(finished)
+            yield choice
+
+
+def joint_timings(choices: Sequence[Choice], began: float, ended: float) -> Timings:
+    """The parts are those of the choice that took longest."""
+    parts = max((c.finished.timings for c in choices if c.finished), key=lambda t: t.total_ms)
+    first_token = min(choice.first_token_at or ended for choice in choices)
+    depth = sum(c.loops for c in choices) / max(1, sum(c.token_count for c in choices))
+    parts = dataclasses.replace(parts, mean_depth=round(depth, 3))
+    return parts.seen_from_outside(ended - began, first_token - began)

@@ -1,0 +1,97 @@
+"""Chat templates, run in Jinja's sandbox with the helpers that publishers expect."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from depthbatch.checkpoint import Checkpoint
+from depthbatch.errors import ConfigError, RequestError
+
+_SET_BY_US = ("messages", "add_generation_prompt", "tools")
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own escapes HTML
+
+
+class ChatTemplate:
+    def __init__(self, checkpoint: Checkpoint, override: Path | None = None) -> None:
+        settings = checkpoint.read_json("special_tokens_map.json")
+        settings |= checkpoint.read_json("tokenizer_config.json")
+        tokens = {
+            name: value.get("content") if isinstance(value, dict) else value
+            for name, value in settings.items()
+            if name.endswith("_token")
+        }
+        self.special_tokens = {name: text for name, text in tokens.items() if isinstance(text, str)}
+        source = _source(checkpoint, settings, override)
+
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=[_GenerationTag, "jinja2.ext.loopcontrols"],
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _raise_exception
+        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        try:
+            self._template = environment.from_string(source) if source else None
+        except jinja2.TemplateSyntaxError as error:
+            message = f"line {error.lineno} of the chat template is not valid: {error.message}"
+            raise ConfigError(message) from None
+
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        if self._template is None:
+            raise RequestError(
+                "this model has no chat template: send a plain prompt, or set --chat-template",
+                "messages",
+            )
+        for name in _SET_BY_US:
+            if name in variables:
+                raise RequestError(
+                    f"chat_template_kwargs cannot set {name}", "chat_template_kwargs"
+                )
+        given = {**self.special_tokens, "documents": None, **variables}
+        try:
+            return self._template.render(
+                given | {"messages": messages, "add_generation_prompt": True, "tools": None}
+            )
+        except Exception as error:  # a template is a program, and fails in any way
+            message = f"the model's chat template refused these messages: {error}"
+            raise RequestError(message, "messages") from None
+
+
+def _source(checkpoint: Checkpoint, settings: dict[str, Any], override: Path | None) -> str | None:
+    path = override or checkpoint.folder / "chat_template.jinja"
+    if override or path.is_file():
+        try:
+            data = path.read_bytes()
+            return data.decode(json.detect_encoding(data))  # as editors save it: BOM, UTF-16
+        except (OSError, UnicodeDecodeError) as error:
+            raise ConfigError(f"the chat template {path} cannot be read: {error}") from None
+    source = settings.get("chat_template")
+    if isinstance(source, list):
+        source = {entry.get("name"): entry.get("template") for entry in source}.get("default")
+    return source

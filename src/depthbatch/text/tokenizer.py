@@ -1,0 +1,89 @@
+"""A checkpoint's tokenizer, seen as a map between text and the bytes of each token."""
+
+import json
+import re
+
+import tokenizers
+
+from depthbatch.checkpoint import Checkpoint
+from depthbatch.errors import ConfigError, RequestError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes printable bytes as themselves, and the others from U+0100 up."""
+    printable = {*range(0x21, 0x7F), *range(0xA1, 0x100)} - {0xAD}
+    others = sorted(set(range(256)) - printable)
+    return {chr(byte): byte for byte in printable} | {
+        chr(256 + index): byte for index, byte in enumerate(others)
+    }
+
+
+_ALPHABET = _byte_alphabet()
+
+
+class Tokenizer:
+    """Without a tokenizer.json, prompts must be token ids and every token's text is empty."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        path = checkpoint.folder / "tokenizer.json"
+        self._bytes: dict[int, bytes] = {}
+        self._inner: tokenizers.Tokenizer | None = None
+        self.special: frozenset[int] = frozenset()
+        self.longest_token = 0  # in characters; 0 if unknown
+        if not path.is_file():
+            return
+        try:
+            self._inner = inner = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing narrower
+            raise ConfigError(f"{path} cannot be read: {error}") from None
+        inner.no_truncation()
+        inner.no_padding()
+        self._added = inner.get_added_tokens_decoder()
+        self.special = frozenset(id for id, token in self._added.items() if token.special)
+        self.longest_token = max(map(len, inner.get_vocab()))
+        decoder = json.loads(inner.decoder.__getstate__()) if inner.decoder else {}
+        kinds = {part.get("type") for part in decoder.get("decoders", [decoder])}
+        self._byte_level, self._byte_fallback = "ByteLevel" in kinds, "ByteFallback" in kinds
+
+    @property
+    def exists(self) -> bool:
+        return self._inner is not None
+
+    def encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
+        if self._inner is None:
+            raise RequestError("this model has no tokenizer.json: send token ids", param)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            half = ascii(text[error.start])
+            raise RequestError(f"{param} holds half a surrogate pair, {half}", param) from None
+        # The batch form is the one that lets other threads run.
+        [encoding] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def token_id(self, token: str) -> int | None:
+        return self._inner.token_to_id(token) if self._inner else None
+
+    def token_bytes(self, token: int, opens_text: bool = False) -> bytes:
+        """What a token adds to a text. SentencePiece drops the space that opens one."""
+        if token not in self._bytes:
+            self._bytes[token] = self._spell(token)
+        spelled = self._bytes[token]
+        if opens_text and spelled.startswith(b" ") and self._inner and not self._byte_level:
+            return str(self._inner.decode([token], skip_special_tokens=False)).encode()
+        return spelled
+
+    def _spell(self, token: int) -> bytes:
+        # A model's vocabulary may be padded past the tokenizer's.
+        if self._inner is None or (piece := self._inner.id_to_token(token)) is None:
+            return b""
+        if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(piece)):
+            return bytes.fromhex(match[1])
+        if self._byte_level:
+            if token in self._added or not _ALPHABET.keys() >= set(piece):
+                return str(piece).encode()
+            return bytes(_ALPHABET[character] for character in piece)
+        once, twice = (self._inner.decode([token] * n, skip_special_tokens=False) for n in (1, 2))
+        return str(twice[len(once) :]).encode()
