@@ -123,6 +123,13 @@ def test_rows_without_tokens_are_left_out_and_said_to_be(read):
     assert "left out" in dataset.notes.pop()
 
 
+@pytest.mark.parametrize("zeros", ["", "000", "000000"])
+def test_times_since_1970_may_be_in_any_unit(read, zeros):
+    rows = "".join(f"{seconds}{zeros},1,1\n" for seconds in (1700000000, 1700000002))
+    samples = read("timestamp,input_tokens,output_tokens\n" + rows).samples
+    assert [sample.offset for sample in samples] == pytest.approx([0, 2])
+
+
 def test_reading_stops_when_it_has_enough(read):
     assert len(read(MOONCAKE + "{broken", most=2).samples) == 2
 

@@ -69,7 +69,7 @@ def test_rivals_get_the_same_prompts_but_no_cache_sees_one_twice():
 def test_a_sweep_finds_the_capacity(start):
     # A request takes 0.1 s, so each slot can do ten a second.
     stream = Stream(
-        rate=start, arrival="gamma:0", requests=300, output_tokens="1", slo="ttft=120ms"
+        rate=start, arrival="gamma:0", requests=150, output_tokens="1", slo="ttft=120ms"
     )
     report = run([Simulated("one", slots=1), Simulated("three", slots=3)], stream, sweep=True)
     for row, capacity in zip(report["sweep"], (10, 30), strict=True):

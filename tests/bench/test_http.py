@@ -150,8 +150,10 @@ def test_what_goes_on_the_wire(bench, canned, tmp_path, monkeypatch):
     assert "secret" not in json.dumps(result.report) + result.output
 
 
-def test_a_password_in_the_url_is_sent_but_not_shown(bench, canned):
-    result = bench(f"--url {canned(TOKEN, DONE).replace('//', '//me:secret@')} --burst 1")
+@pytest.mark.parametrize("scheme", ["http://", ""])
+def test_a_password_in_the_url_is_sent_but_not_shown(bench, canned, scheme):
+    url = canned(TOKEN, DONE).replace("http://", f"{scheme}me:secret@")
+    result = bench(f"--url {url}/v1?key=secret --burst 1")
     assert canned.seen[0][1]["Authorization"].startswith("Basic ")
     assert "secret" not in json.dumps(result.report) + result.output
 

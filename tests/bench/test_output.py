@@ -80,6 +80,8 @@ def test_a_dry_run_needs_no_target(bench):
         ("--url ftp://localhost", "is not a URL"),
         ("--url URL --rate 1,x", "rate must be a number, not 'x'"),
         ("--url URL --rate 1,2 --speedup 1,2", "only one flag may list"),
+        ("--url URL --speedup 2 --concurrency 2", "--speedup has no effect"),
+        ("--url URL --rate 2 --scenario DIR/mix", "--rate has no effect"),
         ("--url URL --sweep", "add --slo"),
         ("--url URL --sweep --slo ttft=1s --concurrency 2", "open-loop"),
         ("--url URL --set depth=2", "is written body.depth"),
@@ -92,5 +94,6 @@ def test_a_dry_run_needs_no_target(bench):
 )
 def test_bad_flags_are_refused_before_anything_runs(bench, mock, tmp_path, flags, message):
     (tmp_path / "prompts").write_text("Hello there\n")
+    (tmp_path / "mix").write_text("[streams.a]\nrate = 1\n")
     flags = flags.replace("URL", mock()).replace("DIR", str(tmp_path))
     assert re.search(f"^Error: .*{re.escape(message)}", bench(flags, exit_code=2).stderr)

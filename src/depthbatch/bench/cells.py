@@ -9,6 +9,7 @@ from typing import Any
 from depthbatch.bench.files import LineError
 
 MAX_TOKENS = 2_000_000
+LATEST_EPOCH_SECONDS = 1e11
 
 
 def _number(value: Any) -> float:
@@ -41,6 +42,8 @@ def offsets(stamps: list[tuple[int, Any]], unit: float) -> list[float]:
                 raise LineError(line, f"the timestamp {value!r:.60} is not a number")
         numbers = [_clock(value) for _, value in stamps]
         first = min(numbers)
+        while first * unit > LATEST_EPOCH_SECONDS:  # since 1970, in ms, µs or ns
+            unit /= 1000
         return [(number - first) * unit for number in numbers]
     readings, faults = [], []
     for day_first in (False, True):

@@ -39,6 +39,8 @@ def make_loads(scenario: Path | None, flags: dict[str, Any], seed: int) -> list[
         traffic = [Traffic(stream, seed, datasets.get(stream.name)) for stream in streams]
         datasets = {each.stream.name: each.dataset for each in traffic}
         loads.append(Load(name, traffic))
+    if "speedup" in flags and not loads[0].rate:
+        raise BenchError("--speedup has no effect: no stream has a rate")
     return loads
 
 

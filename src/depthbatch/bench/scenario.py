@@ -18,7 +18,8 @@ from depthbatch.bench.settings import BenchError, check_key, typed_fields
 SCENARIO_VERSION = 1
 MAX_REQUESTS = 1_000_000
 SLO_NAMES = ("ttft", "tpot", "gap", "e2e")
-PACE_KEYS = {"rate", "arrival", "burst", "concurrency"}
+OWN_PACE_KEYS = {"rate", "burst", "concurrency"}  # a stream with one of these takes none from flags
+PACE_KEYS = {*OWN_PACE_KEYS, "arrival"}
 NORMAL_P99 = 2.326348
 
 
@@ -143,6 +144,9 @@ def make_streams(scenario: Path | None, flags: dict[str, Any]) -> list[Stream]:
         if not tables or not isinstance(tables, dict):
             raise BenchError("has no [streams.NAME] table")
         streams = [_stream(name, table, scenario.parent, flags) for name, table in tables.items()]
+        unused = PACE_KEYS & flags.keys()
+        if unused and all(table.keys() & OWN_PACE_KEYS for table in tables.values()):
+            raise BenchError(f"--{min(unused)} has no effect, as every stream sets its own pace")
         if all(stream.until_others_end for stream in streams):
             raise BenchError("every stream has until_others_end, so the run would never end")
     except (BenchError, tomllib.TOMLDecodeError) as error:
@@ -155,7 +159,7 @@ def _stream(name: str, table: Any, folder: Path, flags: dict[str, Any]) -> Strea
         if not isinstance(table, dict):
             raise BenchError("must be a table")
         own = typed_fields(Stream, {key.replace("-", "_"): value for key, value in table.items()})
-        if own.keys() & {"rate", "burst", "concurrency"}:
+        if own.keys() & OWN_PACE_KEYS:
             flags = {key: value for key, value in flags.items() if key not in PACE_KEYS}
         if own.get("until_others_end"):
             flags = {key: flags[key] for key in flags.keys() - {"requests", "duration"}}

@@ -17,7 +17,8 @@ from depthbatch.bench.traffic import Request, Traffic, total_width
 
 Status = Literal["ok", "refused", "failed", "cancelled"]
 
-PREPARED_AHEAD = 2048  # a stream's first requests are built before the clock starts
+# A stream's first requests are built before the clock starts, up to either of these.
+PREPARED_REQUESTS, PREPARED_TOKENS = 2048, 30_000_000
 PAUSE_AFTER_FAULT = 0.1  # or a closed loop would spin on a server that refuses it
 
 
@@ -66,7 +67,11 @@ class Schedule:
         for each in traffic:
             stream = each.stream
             pairs = ((request, prepare(request)) for request in each.requests(salt, body))
-            ready = list(itertools.islice(pairs, PREPARED_AHEAD))
+            ready, size = [], 0
+            for pair in itertools.islice(pairs, PREPARED_REQUESTS):
+                ready.append(pair)
+                if (size := size + len(pair[0].prompt)) > PREPARED_TOKENS:
+                    break
             self._waiting[stream.name] = itertools.chain(ready, pairs)
             for _ in range(stream.concurrency or 1):
                 self._queue_next(stream.name, stream.start)

@@ -81,7 +81,7 @@ def heading(report: Report) -> list[str]:
     for target in report["targets"]:
         settings = target["settings"] | {f"body.{k}": v for k, v in target["body"].items()}
         words = [target["address"]]
-        words += [f"{key}={value}" for key, value in settings.items()]
+        words += [f"{key}={_as_typed(value)}" for key, value in settings.items()]
         if engine := engines.get(target["name"]):
             words.append(f"in-process: {engine['description']}")
         name = f" {target['name']}" * (len(report["targets"]) > 1)
@@ -91,8 +91,13 @@ def heading(report: Report) -> list[str]:
         for stream in load["streams"]:
             slo = f"; targets {stream['slo']}" if stream["slo"] else ""
             lines.append(f"Stream {stream['name']}{first}: {stream['description']}{slo}")
+    cores = f"{machine['cores']} core{'s' * (machine['cores'] > 1)}"
     pooled = f"; {rounds} rounds, pooled" * (rounds > 1)
-    return [*lines, f"Run from {machine['cpu']}, {machine['cores']} cores{pooled}"]
+    return [*lines, f"Run from {machine['cpu']}, {cores}{pooled}"]
+
+
+def _as_typed(value: Any) -> str:
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
 def tables(report: Report) -> list[Table]:

@@ -28,7 +28,7 @@ class TargetSpec:
     def public(self) -> dict[str, Any]:
         """What a report may show: no key and no password."""
         settings = {key: value for key, value in self.settings.items() if key != "api_key"}
-        address = without_password(self.address)
+        address = without_password(self.address) if self.kind == "url" else self.address
         return {**vars(self), "address": address, "settings": settings}
 
 
@@ -46,7 +46,8 @@ class Target(Protocol):
 
 
 def without_password(url: str) -> str:
-    return re.sub(r"//[^/]*@", "//", url)
+    """Without the query either, where some services take a key."""
+    return re.sub(r"(?:^|(?<=//))[^/\s]*@|\?\S*", "", url)
 
 
 def parse_targets(

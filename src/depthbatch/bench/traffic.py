@@ -67,6 +67,7 @@ class Traffic:
         timed = self.samples[0].offset is not None
         self.replays = timed and not (stream.concurrency or stream.burst)
         self.replays &= stream.arrival in (None, "trace")
+        self.replays &= bool(self.samples[-1].offset or not stream.rate)  # an instant can't stretch
         if stream.arrival == "trace" and not timed:
             raise BenchError("arrival is trace, but there is no dataset with timestamps")
         if self.has_text and (stream.input_tokens or stream.send_as == "ids"):
