@@ -70,8 +70,8 @@ class Scheduler:
         """End a request, unless it has ended already."""
         job = self._jobs.get(request_id)
         if job and job.joined and self._pending:
-            self._seating.generating[job.seat] = False
-            self._seating.prefilling.pop(job.seat, None)
+            self._seating.stop_planning(job)
+            self._leaves.append(job.seat)
             self._pending[-1].aborted.append(job)
         elif job:
             self._finish(job, "abort", self._clock())

@@ -63,6 +63,10 @@ class Seating:
         del self.prefilling[job.seat]
         self.generating[job.seat] = True
 
+    def stop_planning(self, job: Job) -> None:
+        self.prefilling.pop(job.seat, None)
+        self.generating[job.seat] = False
+
     def record(self, new: NewTokens) -> None:
         self._tokens[new.seats, new.positions] = new.samples.tokens
         self._depths[new.seats, new.positions - 1] = new.depths
@@ -78,8 +82,7 @@ class Seating:
             job.computed = length - 1
         self._ledger.close(seat, job.shareable, length)
         del self.jobs[seat]
-        self.prefilling.pop(seat, None)
-        self.generating[seat] = False
+        self.stop_planning(job)
         self._free_seats.append(seat)
         job.seat, job.joined, job.span, job.span_loop = -1, False, 0, 0
 

@@ -1,64 +1,38 @@
 """Attention over the slot table, with one path for prompts and outputs.
 
-A layer's cache is [head][key or value][slot][padded head size], in strips. Keys are read in
-blocks of absolute position and merged in order, and never past a task's last row: what lies in
-other slots, NaN included, is not touched.
+Keys are read in blocks of absolute position and merged in order, and never past a task's last
+row: what lies in other slots, NaN included, is not touched.
 """
 
-from typing import Any
 
 import numpy as np
-from llvmlite import ir
 
 from depthbatch.kernels.cpu.jit import (
-    FLOAT_POINTER,
-    I64,
-    INT,
-    INT32_POINTER,
-    VOID,
     Pointer,
     Record,
-    arguments,
     batch_at,
     ceil_div,
     floats,
-    instruction,
     ints,
     kernel,
     longs,
-    record_at,
 )
-from depthbatch.kernels.cpu.rowwise import normalize, task_rows
+from depthbatch.kernels.cpu.slots import gather_keys, head_address
 from depthbatch.kernels.cpu.target import LANES, STRIP
 from depthbatch.kernels.cpu.tiles import add_gathered, multiply_packed, strips_at_once, tile_height
 from depthbatch.kernels.cpu.vectors import (
-    CACHE_LINE,
     INFINITY,
     ONE,
-    WORDS,
     ZERO,
-    emit_address,
-    emit_load,
-    emit_store,
-    emit_widen,
     exp,
     first_lane,
     lane_max,
     lane_sum,
     load,
     maximum,
-    prefetch,
     splat,
     store,
-    store_bfloat16,
 )
-
-ATTENTION = arguments(
-    "qkv qkv_stride rotation rotation_stride out out_stride query_norm key_norm"
-    " query_heads heads size padded_size window cache item_size slots table table_stride",
-    "epsilon",
-)
-attention_at = record_at(ATTENTION)
 
 BLOCK = 64  # keys; part of the arithmetic, so changing it changes the last bits of answers
 TASK_QUERIES = 96
@@ -67,43 +41,6 @@ TASK_QUERIES = 96
 def scratch_floats(padded_size: int, queries_per_key: int) -> int:
     queries = max(TASK_QUERIES, queries_per_key)
     return BLOCK * padded_size + queries * (2 * padded_size + BLOCK + 2)
-
-
-@kernel
-def _head_address(op: Record, head: int, is_value: int) -> int:
-    return int(op.cache + (2 * head + is_value) * op.slots * op.padded_size * op.item_size)
-
-
-@kernel
-def run_cache_write(op: Record, task: int, scratch: int) -> None:
-    """Norm and rotate queries and keys in place, and store keys and values in their slots."""
-    batch, half = batch_at(op.batch), op.size // 2
-    for row in task_rows(op, task):
-        turn = floats(op.rotation, row * op.rotation_stride)
-        for head in range(op.query_heads + op.heads):
-            x = floats(op.qkv, row * op.qkv_stride + head * op.size)
-            if op.query_norm:
-                weight = op.query_norm if head < op.query_heads else op.key_norm
-                normalize(x, floats(weight, 0), op.size, op.epsilon, x)
-            for i in range(half):
-                a, b, cos, sin = x[i], x[half + i], turn[i], turn[half + i]
-                x[i], x[half + i] = a * cos - b * sin, b * cos + a * sin
-
-        plane, position = longs(batch.planes, row)[0], longs(batch.positions, row)[0]
-        slot = ints(op.table, plane * op.table_stride)[position]
-        padded = floats(scratch, 0)
-        for index in range(2 * op.heads):
-            x = floats(op.qkv, row * op.qkv_stride + (op.query_heads + index) * op.size)
-            is_value, head = divmod(index, op.heads)
-            place = _head_address(op, head, is_value) + slot * op.padded_size * op.item_size
-            target = padded if op.item_size == 2 else floats(place, 0)
-            for i in range(op.size):
-                target[i] = x[i]
-            for i in range(op.size, op.padded_size):
-                target[i] = ZERO
-            if op.item_size == 2:
-                for i in range(0, op.padded_size, STRIP):
-                    store_bfloat16(place + 2 * i, load(padded, i), load(padded, i + LANES))
 
 
 @kernel
@@ -158,7 +95,7 @@ def run_attention(op: Record, task: int, scratch: int) -> None:
     end = positions[rows - 1] + 1
     for start in range(max(0, positions[0] + 1 - op.window) // BLOCK * BLOCK, end, BLOCK):
         length = min(BLOCK, end - start)
-        _gather_keys(op, head, ints(table, start), length, end - start, keys)
+        gather_keys(op, head, ints(table, start), length, keys)
         _score(count, queries, op.size, size, keys, length, scores)
         for row in range(rows):
             last = positions[row] - start
@@ -168,7 +105,8 @@ def run_attention(op: Record, task: int, scratch: int) -> None:
                     weights, last + 1 - op.window, last + 1, length, peaks[query], totals[query],
                     total, size,
                 )  # fmt: skip
-        _add_values(op, head, ints(table, start), length, count, scores, sums)
+        upcoming = ints(table, min(start + BLOCK, end - length))
+        _add_values(op, head, ints(table, start), upcoming, length, count, scores, sums)
 
     for query in range(count):
         row, index = divmod(query, shared)
@@ -176,70 +114,6 @@ def run_attention(op: Record, task: int, scratch: int) -> None:
         total, inverse = floats(sums, query * size), ONE / totals[query]
         for i in range(op.size):
             out[i] = total[i] * inverse
-
-
-def _emit_transposed(
-    b: ir.IRBuilder, base: ir.Value, slots: ir.Value, last: ir.Value, slot_bytes: ir.Value
-) -> list[ir.Value]:
-    """Load a vector of words from each of LANES slots, and turn them so that lanes are slots."""
-    vectors = []
-    for lane in range(LANES):
-        index = b.select(b.icmp_signed("<", last, I64(lane)), last, I64(lane))
-        slot = b.sext(b.load(b.gep(slots, [index])), I64)
-        vectors.append(emit_load(b, emit_address(b, b.add(base, b.mul(slot, slot_bytes))), WORDS))
-    step = LANES // 2
-    while step:
-        # Swap the off-diagonal corners of every square of twice this size.
-        low = WORDS([LANES + i - step if i & step else i for i in range(LANES)])
-        high = WORDS([LANES + i if i & step else i + step for i in range(LANES)])
-        for i in range(LANES):
-            if not i & step:
-                pair = vectors[i], vectors[i + step]
-                vectors[i] = b.shuffle_vector(*pair, low)
-                vectors[i + step] = b.shuffle_vector(*pair, high)
-        step //= 2
-    return vectors
-
-
-@instruction(VOID, FLOAT_POINTER, INT, INT32_POINTER, INT, INT)
-def _turn_float32(b: ir.IRBuilder, out: ir.Value, *source: Any) -> None:
-    for i, words in enumerate(_emit_transposed(b, *source)):
-        emit_store(b, b.gep(out, [I64(i * STRIP)]), words)
-
-
-@instruction(VOID, FLOAT_POINTER, INT, INT32_POINTER, INT, INT)
-def _turn_bfloat16(b: ir.IRBuilder, out: ir.Value, *source: Any) -> None:
-    for i, words in enumerate(_emit_transposed(b, *source)):
-        for half, vector in enumerate(emit_widen(b, words)):
-            emit_store(b, b.gep(out, [I64((half * LANES + i) * STRIP)]), vector)
-
-
-@instruction(INT32_POINTER, INT32_POINTER, INT)
-def _skip(b: ir.IRBuilder, pointer: ir.Value, count: ir.Value) -> ir.Value:
-    return b.gep(pointer, [count])
-
-
-@kernel
-def _gather_keys(op: Record, head: int, slots: Pointer, length: int, left: int, out: int) -> None:
-    """Lay a block's keys out as packed float32 weights, a key to a column."""
-    size, slot_bytes = op.padded_size, op.padded_size * op.item_size
-    keys, values = _head_address(op, head, 0), _head_address(op, head, 1)
-    for key in range(0, ceil_div(length, STRIP) * STRIP, LANES):
-        for ahead in range(key, min(key + LANES, length)):
-            for line in range(0, slot_bytes, CACHE_LINE):
-                prefetch(values + slots[ahead] * slot_bytes + line)
-                if ahead + BLOCK < left:
-                    prefetch(keys + slots[ahead + BLOCK] * slot_bytes + line)
-        # Columns past the end repeat the last key; their scores are masked.
-        source = min(key, length - 1)
-        lanes, last = _skip(slots, source), length - 1 - source
-        at = key // STRIP * size * STRIP + key % STRIP
-        if op.item_size == 2:
-            for i in range(0, size, STRIP):
-                _turn_bfloat16(floats(out, at + i * STRIP), keys + 2 * i, lanes, last, slot_bytes)
-        else:
-            for i in range(0, size, LANES):
-                _turn_float32(floats(out, at + i * STRIP), keys + 4 * i, lanes, last, slot_bytes)
 
 
 @kernel
@@ -313,9 +187,17 @@ def _soften(
 
 @kernel
 def _add_values(
-    op: Record, head: int, slots: Pointer, length: int, count: int, weights: int, sums: int
+    op: Record,
+    head: int,
+    slots: Pointer,
+    upcoming: Pointer,
+    length: int,
+    count: int,
+    weights: int,
+    sums: int,
 ) -> None:
-    size, values = op.padded_size, _head_address(op, head, 1)
+    """Add a block's weighted values to the sums, while the upcoming block's keys are fetched."""
+    size, values = op.padded_size, head_address(op, head, 1)
     all_strips, step = size // STRIP, strips_at_once(count)
     for strip in range(0, all_strips, step):
         query = 0
@@ -333,5 +215,7 @@ def _add_values(
                 values + strip * STRIP * op.item_size,
                 slots,
                 size * op.item_size,
+                head_address(op, head, 0) + strip * STRIP * op.item_size,
+                upcoming,
             )
             query += height

@@ -20,6 +20,7 @@ linear_at = record_at(LINEAR)
 
 # A task's rows stay in the second-level cache while the panels pass by.
 BLOCK_ROWS = 16 * TILE_ROWS
+_NEAR_BYTES = 1024  # how far ahead a lone pass prefetches
 SCRATCH_FLOATS = BLOCK_ROWS * PANEL
 
 
@@ -45,7 +46,8 @@ def run_linear(op: Record, task: int, scratch: int) -> None:
     strips = strips_at_once(rows)
     # Fetch the next panel evenly over this one's passes, so that memory and arithmetic overlap.
     passes = ceil_div(rows, TILE_ROWS) * (2 // strips)
-    ahead, ahead_step = weights + 2 * strip_bytes, ceil_div(PANEL * op.item_size, passes)
+    ahead = weights + (2 * strip_bytes if passes > 1 else _NEAR_BYTES)
+    ahead_step = ceil_div(PANEL * op.item_size, passes * strips)
     for strip in range(0, 2, strips):
         row = 0
         while row < rows:

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from depthbatch.kernels.cpu import attention, linear, rowwise, sampler
-from depthbatch.kernels.cpu.attention import attention_at
+from depthbatch.kernels.cpu import attention, linear, rowwise, sampler, slots
 from depthbatch.kernels.cpu.jit import batch_at, kernel, longs
 from depthbatch.kernels.cpu.linear import linear_at
 from depthbatch.kernels.cpu.rowwise import rowwise_at
 from depthbatch.kernels.cpu.sampler import sample_at
+from depthbatch.kernels.cpu.slots import attention_at
 
 END, LINEAR, EMBED, ROTATION, NORM, GROUPING, CACHE_WRITE, ATTENTION, SAMPLE = range(9)
 CELL_BYTES = 256
@@ -20,7 +20,7 @@ _RECORDS = {
     LINEAR: linear.LINEAR,
     SAMPLE: sampler.SAMPLE,
     **dict.fromkeys((EMBED, ROTATION, NORM), rowwise.ROWWISE),
-    **dict.fromkeys((GROUPING, CACHE_WRITE, ATTENTION), attention.ATTENTION),
+    **dict.fromkeys((GROUPING, CACHE_WRITE, ATTENTION), slots.ATTENTION),
 }
 
 
@@ -59,7 +59,7 @@ def run_task(op: int, task: int, scratch: int) -> None:
     elif kind == NORM:
         rowwise.run_norm(rowwise_at(op), task)
     elif kind == CACHE_WRITE:
-        attention.run_cache_write(attention_at(op), task, scratch)
+        slots.run_cache_write(attention_at(op), task, scratch)
     elif kind == GROUPING:
         attention.run_grouping(attention_at(op))
     elif kind == EMBED:

@@ -89,6 +89,11 @@ def _emit_strip(b: ir.IRBuilder, address: ir.Value, item_size: int) -> list[ir.V
     return [emit_load(b, emit_address(b, b.add(address, I64(4 * v)))) for v in _vectors(1)]
 
 
+def _emit_prefetches(b: ir.IRBuilder, address: ir.Value, size: int) -> None:
+    for offset in range(0, size, CACHE_LINE):
+        emit_prefetch(b, b.add(address, I64(offset)))
+
+
 _COMMON = INT, INT, INT, FLOAT_POINTER, INT, INT, FLOAT_POINTER, INT
 
 
@@ -99,21 +104,24 @@ def _packed_tile(b: ir.IRBuilder, *values: Any) -> None:
 
     def locate(index: ir.Value, strip: int, item_size: int) -> ir.Value:
         width = STRIP * item_size
-        for offset in range(strip * width, (strip + 1) * width, 16):
-            if offset % CACHE_LINE == 0:
-                emit_prefetch(b, b.add(b.add(ahead, b.mul(index, ahead_step)), I64(offset)))
-        return b.add(weights, b.mul(b.add(b.mul(inputs, I64(strip)), index), I64(width)))
+        start = b.mul(inputs, I64(strip * width))
+        _emit_prefetches(b, b.add(b.add(ahead, start), b.mul(index, ahead_step)), width)
+        return b.add(b.add(weights, start), b.mul(index, I64(width)))
 
     _emit_tiles(b, common, locate, accumulate=False)
 
 
-@instruction(VOID, *_COMMON, INT, INT32_POINTER, INT)
+@instruction(VOID, *_COMMON, INT, INT32_POINTER, INT, INT, INT32_POINTER)
 def _gathered_tile(b: ir.IRBuilder, *values: Any) -> None:
-    *common, base, slots, slot_bytes = values
+    *common, base, slots, slot_bytes, ahead_base, ahead_slots = values
 
     def locate(index: ir.Value, strip: int, item_size: int) -> ir.Value:
-        slot = b.sext(b.load(b.gep(slots, [index])), I64)
-        return b.add(b.add(base, b.mul(slot, slot_bytes)), I64(strip * STRIP * item_size))
+        def address(start: ir.Value, table: ir.Value) -> ir.Value:
+            slot = b.sext(b.load(b.gep(table, [index])), I64)
+            return b.add(b.add(start, b.mul(slot, slot_bytes)), I64(strip * STRIP * item_size))
+
+        _emit_prefetches(b, address(ahead_base, ahead_slots), STRIP * item_size)
+        return address(base, slots)
 
     _emit_tiles(b, common, locate, accumulate=True)
 
@@ -132,7 +140,7 @@ def multiply_packed(
     ahead: int,
     ahead_step: int,
 ) -> None:
-    """`out = x @ weights`, laid out [strip][input][STRIP]. Prefetches a step at each input."""
+    """`out = x @ weights`, laid out [strip][input][STRIP]. Prefetches from `ahead`."""
     _packed_tile(
         rows, strips, item_size, x, x_stride, inputs, out, out_stride, weights, ahead, ahead_step
     )
@@ -151,11 +159,14 @@ def add_gathered(
     base: int,
     slots: Pointer,
     slot_bytes: int,
+    ahead_base: int,
+    ahead_slots: Pointer,
 ) -> None:
-    """`out += x @ values`, where the values of input i lie in `slots[i]`."""
+    """`out += x @ values`, where input i's values lie in `slots[i]`. Prefetches other slots."""
     _gathered_tile(
-        rows, strips, item_size, x, x_stride, inputs, out, out_stride, base, slots, slot_bytes
-    )
+        rows, strips, item_size, x, x_stride, inputs, out, out_stride,
+        base, slots, slot_bytes, ahead_base, ahead_slots,
+    )  # fmt: skip
 
 
 @kernel

@@ -1,0 +1,144 @@
+"""The CPU kernels against the reference, at shapes that fit no vector width."""
+
+import numpy as np
+import pytest
+import torch
+
+from depthbatch.kernels.cpu.backend import CpuBackend
+from depthbatch.kernels.interface import Attention, CacheShape, Rows
+from depthbatch.kernels.reference.backend import ReferenceBackend
+
+pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+
+ROW_COUNTS = [1, 2, 3, 5, 6, 7, 9, 13, 97, 200]
+
+
+def noise(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def build(backend, define, widths, shape=None, table=None):
+    table = np.zeros((1, 1), np.int32) if table is None else table
+    backend.allocate_cache(shape or CacheShape(1, 1, 2), int(table.max()) + 1, table)
+    return backend.compile(define(backend), widths, 300)
+
+
+def plain_rows(count):
+    return Rows(np.arange(count) * 7 % 101, np.arange(count) * 41, np.zeros(count, int))
+
+
+def check_rowwise(dtype, define, widths, tolerance=2e-5):
+    """Close to the reference; and the same bits whatever the batch or the number of threads."""
+    inputs = [noise(200, width, seed=i).numpy() for i, width in enumerate(widths)]
+    [expected] = build(ReferenceBackend(dtype), define, widths)(plain_rows(200), *inputs)
+    [whole] = build(CpuBackend(dtype, 1), define, widths)(plain_rows(200), *inputs)
+    np.testing.assert_allclose(whole, expected, atol=tolerance, rtol=tolerance)
+    stage = build(CpuBackend(dtype, 3), define, widths)
+    for count in ROW_COUNTS:
+        rows = Rows(*(column[-count:] for column in plain_rows(200)))
+        [part] = stage(rows, *(x[-count:] for x in inputs))
+        np.testing.assert_array_equal(part, whole[-count:])
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 48), (50, 33), (192, 512)])
+def test_linear_with_bias_and_residual(dtype, outputs, inputs):
+    def define(backend):
+        matrix = backend.matrix(noise(outputs, inputs) / inputs**0.5, noise(outputs))
+        return lambda ops, x, add: [ops.linear(x, matrix, add=add)]
+
+    check_rowwise(dtype, define, [inputs, outputs])
+
+
+@pytest.mark.parametrize("scale", [0.2, 20])
+def test_gated_linear(dtype, scale):
+    def define(backend):
+        matrix = backend.gated_matrix(noise(70, 45, seed=1) * scale, noise(70, 45) / 50 / scale)
+        return lambda ops, x: [ops.linear(x, matrix)]
+
+    check_rowwise(dtype, define, [45])
+
+
+@pytest.mark.parametrize("width", [3, 50, 576])
+def test_norm(dtype, width):
+    def define(backend):
+        weight = backend.vector(noise(width))
+        return lambda ops, x, add: [ops.norm(ops.norm(x, weight, 0.1), weight, 1e-6, add=add)]
+
+    check_rowwise(dtype, define, [width, width])
+
+
+def test_embedding(dtype):
+    def define(backend):
+        table = backend.matrix(noise(101, 37))
+        return lambda ops: [ops.embed(table, 2.0)]
+
+    check_rowwise(dtype, define, [], tolerance=0)
+
+
+def test_rotation(dtype):
+    def define(backend):
+        frequencies = backend.vector(noise(9).abs())
+        return lambda ops: [ops.rotation(frequencies)]
+
+    check_rowwise(dtype, define, [])
+
+
+@pytest.mark.parametrize(
+    ("query_heads", "heads", "size", "window", "normed"),
+    [
+        (9, 3, 64, None, False),
+        (2, 2, 96, None, True),
+        (4, 1, 10, 70, False),
+        (2, 1, 128, 5, True),
+        (100, 1, 16, None, False),
+    ],
+)
+def test_attention_over_scattered_slots(dtype, query_heads, heads, size, window, normed):
+    length, width = 150, (query_heads + 2 * heads) * size
+    shape = CacheShape(2, heads, size)
+    table = np.random.default_rng(0).permutation(3 * length).astype(np.int32).reshape(3, -1)
+    qkv = noise(2, length, width).numpy()
+
+    def define(backend):
+        norms = [backend.vector(noise(size, seed=i)) if normed else None for i in (1, 2)]
+        layer = Attention(1, query_heads, window, *norms, 1e-6)
+        frequencies = backend.vector(noise(size // 2).abs())
+        return lambda ops, x: [ops.attention(x, ops.rotation(frequencies), layer)]
+
+    def in_chunks(backend, chunk):
+        stage, out = build(backend, define, [width], shape, table), []
+        if isinstance(backend, CpuBackend):
+            backend.cache.data.view(np.uint8)[:] = 0xFF  # NaN in both types
+        for start in range(0, length, chunk):
+            positions = np.arange(start, min(start + chunk, length))
+            both = np.tile(positions, 2)
+            rows = Rows(both, both, np.repeat([2, 0], len(positions)))
+            [result] = stage(rows, qkv[:, positions].reshape(-1, width))
+            out.append(result.reshape(2, len(positions), -1).copy())
+        return np.concatenate(out, axis=1)
+
+    whole = in_chunks(CpuBackend(dtype, 2), length)
+    # In bfloat16, a key that differs in its last float32 bit can round the other way.
+    tolerance = 2e-5 if dtype == torch.float32 else 5e-3
+    np.testing.assert_allclose(whole, in_chunks(ReferenceBackend(dtype), length), atol=tolerance)
+    for chunk in (1, 7, 65):
+        np.testing.assert_array_equal(in_chunks(CpuBackend(dtype, 2), chunk), whole)
+
+
+def test_more_threads_than_cores_lose_no_task(dtype):
+    def define(backend):
+        matrix, weight = backend.matrix(noise(130, 130)), backend.vector(torch.ones(130))
+
+        def stage(ops, x):
+            for _ in range(20):
+                x = ops.norm(ops.linear(x, matrix, add=x), weight, 1e-6)
+            return [x]
+
+        return stage
+
+    x = noise(40, 130).numpy()
+    [expected] = build(CpuBackend(dtype, 1), define, [130])(plain_rows(40), x)
+    stage = build(CpuBackend(dtype, 8), define, [130])
+    for turn in range(1000):
+        count = 1 + turn % 40
+        np.testing.assert_array_equal(stage(plain_rows(count), x[:count])[0], expected[:count])

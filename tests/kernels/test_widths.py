@@ -1,0 +1,34 @@
+"""The kernel tests again at the vector widths that this machine does not have."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from depthbatch.kernels.cpu.target import LANES
+
+HERE = Path(__file__).parent
+
+
+@pytest.mark.parametrize("lanes", sorted({4, 8, 16} - {LANES}))
+def test_other_vector_widths(lanes):
+    files = [HERE / "test_ops.py", HERE / "test_sampler.py"]
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *files],
+        env=os.environ | {"DEPTHBATCH_VECTOR_LANES": str(lanes)},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout[-3000:]
+
+
+def test_a_second_start_compiles_nothing():
+    program = (
+        "from depthbatch.kernels.cpu import threads; threads.ThreadPool(1);"
+        "print(len(threads._entry().stats.cache_hits), len(threads._work.signatures))"
+    )
+    for _ in range(2):
+        output = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert output.split() == ["1", "0"]

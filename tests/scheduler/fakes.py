@@ -1,0 +1,150 @@
+"""A model made of hashes: whatever goes wrong with a slot changes the tokens.
+
+`FakeStages` runs it through the slot table, under the real row bookkeeping. `oracle` runs it one
+token at a time with no table at all.
+"""
+
+import itertools
+
+import numpy as np
+
+from depthbatch.engine.engine import Engine
+from depthbatch.kernels.sampling import Samples, SamplingTable
+from depthbatch.options import EngineOptions
+from depthbatch.protocol import Request
+from depthbatch.runner.runner import HostRunner
+from depthbatch.scheduler.scheduler import Scheduler
+from depthbatch.steps import Layout
+
+VOCABULARY = 12
+
+
+def exits(request, state, loop):
+    rule = request.exit_rule
+    return bool(rule) and loop >= rule.min_depth and state % 100 < 100 * rule.threshold
+
+
+def oracle(request, outer_planes):
+    """The tokens and depths that a request must get."""
+    tokens, depths, planes = request.prompt.tolist(), [], [[] for _ in range(request.depth + 1)]
+    for position in itertools.count():
+        state = hash((tokens[position], position, request.random_state))
+        for loop in range(1, request.depth + 1):
+            planes[loop].append(state)
+            state = hash(tuple(planes[loop]))
+            if position >= len(request.prompt) and exits(request, state, loop):
+                break
+        for skipped in planes[loop + 1 :]:
+            skipped.append(planes[loop][-1])
+        if outer_planes:
+            planes[0].append(state)
+            state = hash(tuple(planes[0]))
+        if position == len(tokens) - 1:
+            tokens.append(hash((state, request.seed)) % VOCABULARY)
+            depths.append(loop)
+            if tokens[-1] in request.stop_tokens or len(depths) == request.max_tokens:
+                break
+    return tokens[len(request.prompt) :], depths
+
+
+class FakeStages:
+    def __init__(self, layout):
+        self.table = np.zeros(layout.table_shape, np.int32)
+        self.sampling = SamplingTable(layout.seats, layout.max_length)
+        self.core_calls = []  # the (request id, position, loop) of each row
+        self.sample_calls = 0
+        self._layout, self._requests = layout, {}
+        self._slots = np.zeros(layout.slots + 1, np.int64)
+        self._states = np.zeros(layout.rows, np.int64)
+
+    def seat(self, seat, request):
+        self._requests[seat] = request
+
+    def prelude(self, rows):
+        for seat, position, place in self._each(rows):
+            token = int(self.sampling.tokens[seat, position])
+            self._states[place] = hash((token, position, self._requests[seat].random_state))
+
+    def core(self, rows):
+        self._attend(rows, self._layout.outer_planes + rows.loops)
+        loops = (rows.loops + 1).tolist()
+        requests = [self._requests[seat] for seat in rows.seats]
+        ids = [request.id for request in requests]
+        self.core_calls.append(list(zip(ids, rows.positions.tolist(), loops, strict=True)))
+        return np.array(list(map(exits, requests, self._states[rows.places].tolist(), loops)))
+
+    def coda(self, rows):
+        self._attend(rows, np.zeros_like(rows.seats))
+
+    def sample(self, rows):
+        self.sample_calls += 1
+        samples = Samples.zeros(len(rows))
+        for row, (seat, _, place) in enumerate(self._each(rows)):
+            seed = self._requests[seat].seed
+            samples.tokens[row] = hash((int(self._states[place]), seed)) % VOCABULARY
+        return samples
+
+    def _attend(self, rows, planes):
+        self._slots[self.table[rows.seats, planes, rows.positions]] = self._states[rows.places]
+        for (seat, position, place), plane in zip(self._each(rows), planes, strict=True):
+            seen = self._slots[self.table[seat, plane, : position + 1]]
+            self._states[place] = hash(tuple(seen.tolist()))
+
+    def _each(self, rows):
+        return zip(rows.seats.tolist(), rows.positions.tolist(), rows.places.tolist(), strict=True)
+
+
+class LateRunner:
+    """Reports a step late, as a GPU's runner does."""
+
+    def __init__(self, runner):
+        self._runner, self._report = runner, None
+
+    def run(self, plan):
+        due, self._report = self._report, self._runner.run(plan)
+        return due
+
+
+class Rig:
+    """An engine on the fake model, with a clock that moves as the stages' costs say."""
+
+    def __init__(self, layout, late=False, outer_cost=0.0, **options):
+        self.layout, self.stages, self._outer_cost = layout, FakeStages(layout), outer_cost
+        self.scheduler = Scheduler(layout, EngineOptions(**options), self.clock)
+        runner = HostRunner(layout, self.stages, self.clock)
+        self.engine = Engine(self.scheduler, LateRunner(runner) if late else runner)
+        self.tokens, self.depths, self.finished = {}, {}, {}
+
+    def clock(self):
+        return len(self.stages.core_calls) + self._outer_cost * self.stages.sample_calls
+
+    def submit(self, prompt, max_tokens, depth=None, seed=0, **settings):
+        depth = depth or self.layout.loops
+        request = Request(len(self.tokens), np.array(prompt), max_tokens, depth, seed, **settings)
+        self.tokens[request.id], self.depths[request.id] = [], []
+        self.engine.submit(request)
+        return request
+
+    def step(self, count=1):
+        for _ in range(count):
+            output = self.engine.step()
+            rows = zip(output.request_ids, output.samples.tokens, output.depths, strict=True)
+            for request_id, token, depth in rows:
+                assert request_id not in self.finished
+                self.tokens[request_id].append(token)
+                self.depths[request_id].append(depth)
+            for finished in output.finished:
+                assert finished.id not in self.finished
+                self.finished[finished.id] = finished
+
+    def drain(self):
+        for _ in range(50_000):
+            if not self.engine.busy:
+                return
+            self.step()
+        raise AssertionError("some request never ends")
+
+
+def layout(seats=8, rows=64, max_length=256, loops=1, outer_planes=0, cache_tokens=4096):
+    slots = cache_tokens * (loops + outer_planes)
+    return Layout(seats, rows, min(max_length, cache_tokens), loops, outer_planes, slots)

@@ -1,0 +1,102 @@
+"""Seeded random histories of arrivals, exits, aborts and pressure, checked against the oracle."""
+
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from depthbatch.protocol import ExitRule
+from tests.scheduler.fakes import VOCABULARY, Rig, layout, oracle
+
+
+def random_rig(rng):
+    shape = layout(
+        seats=rng.choice([1, 3, 8]),
+        rows=rng.choice([2, 5, 16, 64]),
+        max_length=80,
+        loops=rng.choice([1, 2, 4]),
+        outer_planes=rng.choice([0, 1]),
+        cache_tokens=rng.choice([40, 80, 120, 400]),
+    )
+    return Rig(
+        shape,
+        late=rng.random() < 0.5,
+        outer_cost=rng.choice([0, 0.1, 2]),
+        policy=rng.choice(["depth", "depth", "continuous"]),
+        prefix_caching=rng.random() < 0.8,
+    )
+
+
+def submit_random(rig, rng, texts):
+    """Prompts begin like earlier prompts and replies, so that prefixes are often shared."""
+    limit = rig.layout.max_length
+    prompt = rng.choice(texts)[: rng.choice([0, 15, 16, 17, 32, 70])]
+    prompt = (prompt + rng.choices(range(VOCABULARY), k=rng.randint(not prompt, 8)))[: limit - 1]
+    request = rig.submit(
+        prompt,
+        min(rng.choice([1, 5, 30, 80]), limit - len(prompt)),
+        depth=rng.choice([rig.layout.loops, rng.randint(1, rig.layout.loops)]),
+        seed=rng.randrange(2),
+        stop_tokens=rng.choice([(), (), (0,)]),
+        exit_rule=rng.choice([None, ExitRule("", rng.choice([0.05, 0.5]), rng.randint(1, 2))]),
+        random_state=rng.random() < 0.1,
+    )
+    expected = oracle(request, rig.layout.outer_planes)
+    texts.append(prompt + expected[0])
+    return expected
+
+
+def assert_each_slot_is_in_one_place(rig):
+    ledger, pool = rig.scheduler.ledger, rig.scheduler.ledger.pool
+    places = [
+        pool._returned[: pool._count],
+        np.arange(pool.touched + 1, rig.layout.slots + 1),
+        ledger._owned[ledger._owned > 0],
+        *(block.slots.ravel() for block in ledger._index._blocks.values()),
+        *(pending.plan.slots for pending in rig.scheduler._pending),
+    ]
+    assert np.array_equal(np.sort(np.concatenate(places)), np.arange(1, rig.layout.slots + 1))
+
+
+def play(seed):
+    rng = random.Random(seed)
+    rig, expected, aborted = random_rig(rng), [], set()
+    texts = [rng.choices(range(VOCABULARY), k=70)]
+    for _ in range(rng.randint(2, 12)):
+        expected.append(submit_random(rig, rng, texts))
+        rig.step(rng.choice([0, 0, 1, 4, 25]))
+        if rng.random() < 0.2:
+            aborted.add(victim := rng.randrange(len(expected)))
+            rig.engine.abort(victim)
+        assert_each_slot_is_in_one_place(rig)
+    rig.drain()
+
+    assert_each_slot_is_in_one_place(rig)
+    assert rig.scheduler.ledger.available == rig.layout.slots
+    assert (rig.scheduler.running, rig.scheduler.waiting) == (0, 0)
+    for call in rig.stages.core_calls:
+        assert len(call) <= rig.layout.rows
+        assert len({request_id for request_id, _, _ in call}) <= rig.layout.seats
+    for request_id, (tokens, depths) in enumerate(expected):
+        finished, count = rig.finished[request_id], len(rig.tokens[request_id])
+        assert (rig.tokens[request_id], rig.depths[request_id]) == (tokens[:count], depths[:count])
+        assert request_id in aborted if finished.reason == "abort" else count == len(tokens)
+    ends = rig.finished.values()
+    return Counter(
+        preemptions=sum(end.timings.preemptions for end in ends),
+        hits=sum(end.cached_tokens > 0 for end in ends),
+        aborts=sum(end.reason == "abort" for end in ends),
+    )
+
+
+@pytest.mark.parametrize("first", range(0, 1000, 250))
+def test_random_histories(first):
+    seen = Counter()
+    for seed in range(first, first + 250):
+        try:
+            seen += play(seed)
+        except Exception as error:
+            error.add_note(f"in play({seed})")
+            raise
+    assert min(seen["preemptions"], seen["hits"], seen["aborts"]) > 30

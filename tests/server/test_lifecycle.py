@@ -1,0 +1,105 @@
+"""Clients that leave, prompts that are long, and processes that end."""
+
+import json
+import socket
+import subprocess
+
+import openai
+import psutil
+import pytest
+
+from tests.server.running import command, serving, wait_for
+from tests.support import HI, HI_REPLY, OURO_MINI
+
+ENDLESS = {"prompt": [5], "max_tokens": 8000, "ignore_eos": True}
+LONG_PROMPT = {"prompt": list(range(100, 8100)), "max_tokens": 100}
+MINI_STREAM = {"model": "", "prompt": "def", "max_tokens": 1000, "stream": True}
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("body", [ENDLESS, ENDLESS | {"n": 4}, LONG_PROMPT], ids=["1", "4", "long"])
+def test_a_client_that_leaves_frees_its_place(server, body, stream):
+    with server.send_and_hold("completions", body | {"stream": stream}):
+        wait_for(lambda: server.load()["running"] == body.get("n", 1))
+        assert server.load()["cache_used_bytes"] > 0
+    server.wait_until_idle()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_the_queue(server, stream):
+    with server.send_and_hold("completions", ENDLESS | {"n": 8}):
+        wait_for(lambda: server.load()["running"] == 8)
+        with server.send_and_hold("completions", ENDLESS | {"stream": stream}):
+            wait_for(lambda: server.load()["waiting"] == 1)
+        wait_for(lambda: server.load()["waiting"] == 0, seconds=20)
+        assert server.load()["running"] == 8
+    server.wait_until_idle()
+
+
+def test_a_chat_answers_while_a_long_prompt_is_read(server):
+    with server.send_and_hold("completions", LONG_PROMPT | {"max_tokens": 1}):
+        wait_for(lambda: server.load()["running"] == 1)
+        reply = server.post("chat/completions", {"messages": HI, "temperature": 0}).json()
+        assert reply["choices"][0]["message"]["content"] == HI_REPLY
+        assert server.load()["running"] == 1
+    server.wait_until_idle()
+
+
+def test_when_the_engine_dies_streams_get_an_error_and_health_says_so():
+    with serving(OURO_MINI) as server:
+        stream = server.openai.completions.create(**MINI_STREAM, extra_body={"ignore_eos": True})
+        next(stream)
+        server.engine.kill()
+        with pytest.raises(openai.APIError, match="engine's process ended"):
+            for chunk in stream:
+                assert chunk.choices[0].finish_reason is None
+        assert server.http.get("/health").status_code == 503
+        assert server.post("completions", MINI_STREAM).status_code == 503
+
+
+def test_sigterm_lets_a_stream_finish():
+    with serving(OURO_MINI) as server:
+        stream = server.openai.completions.create(**MINI_STREAM, extra_body={"ignore_eos": True})
+        next(stream)
+        server.process.terminate()
+        server.engine.terminate()
+        assert list(stream)[-1].choices[0].finish_reason == "length"
+        assert server.process.wait(60) == 0
+        assert has_ended(server.engine)
+
+
+def test_flags_and_no_engine_outlives_its_front():
+    flags = "--api-key", "sesame", "--served-model-name", "mini", "--exit-threshold", "0"
+    with serving(OURO_MINI, *flags, "--depth", "3", "--kv-cache-tokens", "128") as server:
+        body = {"model": "mini", "prompt": "def", "max_tokens": 3, "return_token_ids": True}
+        for headers in ({}, {"authorization": "Bearer wrong"}):
+            assert server.post("completions", body, headers=headers).status_code == 401
+        assert server.load()["status"] == "ok"
+        key = {"authorization": "Bearer sesame", "x-request-id": "mine-1"}
+        reply = server.post("completions", body | {"ignore_eos": True}, headers=key).json()
+        assert (reply["id"], reply["choices"][0]["depths"]) == ("mine-1", [3, 1, 1])
+        too_long = server.post("completions", body | {"prompt": [5] * 200}, headers=key)
+        assert (too_long.status_code, "--kv-cache-tokens" in too_long.text) == (400, True)
+        server.process.kill()
+        wait_for(lambda: has_ended(server.engine), seconds=20)
+
+
+def test_start_up_errors_are_one_clear_line(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mamba"}))
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        cases = {
+            "already in use": command(OURO_MINI, "--port", str(taken.getsockname()[1])),
+            "'mamba' is not implemented": command(tmp_path, "--port", "0"),
+            "'tpu' is not implemented": command(OURO_MINI, "--device", "tpu"),
+        }
+        for cause, arguments in cases.items():
+            result = subprocess.run(arguments, capture_output=True, text=True, timeout=120)
+            assert (result.returncode, "Traceback" in result.stderr) == (1, False)
+            assert cause in result.stderr.splitlines()[-1]

@@ -1,0 +1,30 @@
+"""Models and shortcuts that many tests use."""
+
+import json
+import shutil
+from pathlib import Path
+
+DATA = Path(__file__).parent / "data"
+GOLDEN = DATA / "golden"
+OURO_MINI = DATA / "ouro-mini"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+HI = [{"role": "user", "content": "Hi"}]
+HI_REPLY = "Hello! How can I help you today?"
+APPLE = 11977  # " apple"
+
+
+def run(llm, prompts, params):
+    return llm.generate(prompts, params, progress=False)
+
+
+def answer(result):
+    """Everything that batching must not change."""
+    return [(o.token_ids, o.text, o.depths, o.logprobs, o.finish_reason) for o in result.outputs]
+
+
+def edited_copy(source, folder, file="config.json", **changes):
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    path = folder / file
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+    return folder

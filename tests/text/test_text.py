@@ -1,0 +1,121 @@
+"""Tokens become the text that the tokenizer itself would decode, with stops cut exactly."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+import tokenizers
+from tokenizers import decoders, models
+
+from depthbatch import SamplingParams
+from depthbatch.checkpoint import Checkpoint
+from depthbatch.errors import ConfigError, RequestError
+from depthbatch.kernels.sampling import Samples
+from depthbatch.protocol import Finished, Output, Request
+from depthbatch.text.choice import Choice
+from depthbatch.text.messages import plain_messages
+from depthbatch.text.stops import StopFilter
+from depthbatch.text.template import ChatTemplate
+from depthbatch.text.tokenizer import Tokenizer
+from depthbatch.timeline.timings import Timings
+from tests.support import HI, SMOLLM2
+
+
+def pieces(tokenizer, tokens, is_chat=False, **settings):
+    request = Request(0, np.array([1]), 99, 1, 0, sampling=SamplingParams(**settings))
+    choice, texts = Choice(0, request, tokenizer, is_chat), []
+    for token in tokens:
+        samples = Samples.zeros(1)
+        samples.tokens[0] = token
+        choice.add(Output(np.array([0]), samples, np.array([1])), 0)
+        texts.append(choice.read().text)
+    choice.finish(Finished(0, "length", Timings(), 0))
+    return [*texts, choice.read().text]
+
+
+@pytest.fixture(scope="module")
+def smollm2():
+    return Checkpoint.open(SMOLLM2)
+
+
+def test_a_split_character_is_sent_once_and_whole(smollm2):
+    tokenizer = Tokenizer(smollm2)
+    assert pieces(tokenizer, [10813, 242, 218]) == ["", "", "😀", ""]
+    assert pieces(tokenizer, [10813, 242]) == ["", "", "\ufffd"]
+
+
+def test_any_tokens_decode_as_the_library_decodes_them(smollm2):
+    ours = Tokenizer(smollm2)
+    theirs = tokenizers.Tokenizer.from_file(str(smollm2.folder / "tokenizer.json"))
+    rng = random.Random(0)
+    for _ in range(2000):
+        tokens = [rng.randrange(rng.choice([260, 49152])) for _ in range(8)]
+        assert "".join(pieces(ours, tokens)) == theirs.decode(tokens)
+
+
+def test_sentencepiece_spaces_and_bytes(tmp_path):
+    vocabulary = ["▁Hello", "▁", "world", "<0xC3>", "<0xA9>"]
+    inner = tokenizers.Tokenizer(models.BPE({p: i for i, p in enumerate(vocabulary)}, []))
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
+    inner.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    inner.save(str(tmp_path / "tokenizer.json"))
+    tokenizer, tokens = Tokenizer(Checkpoint(tmp_path)), [0, 1, 2, 3, 4, 0, 77]
+    assert "".join(pieces(tokenizer, tokens)) == " Hello worldé Hello"
+    assert "".join(pieces(tokenizer, tokens, is_chat=True)) == "Hello worldé Hello"
+
+
+def test_stops_against_a_search_of_the_whole_text():
+    rng = random.Random(0)
+
+    def word(longest):
+        return "".join(rng.choices("ab", k=rng.randint(1, longest)))
+
+    for _ in range(3000):
+        stops, parts = [word(6) + "b" for _ in range(2)], [word(3) for _ in range(5)]
+        stop_filter, sent, text = StopFilter(stops), "", ""
+        for part in parts:
+            sent, text = sent + stop_filter.feed(part), text + part
+            if starts := [text.index(stop) for stop in stops if stop in text]:
+                assert (stop_filter.matched, sent) == (True, text[: min(starts)])
+                break
+            assert sent == text or any(stop.startswith(text[len(sent) :]) for stop in stops)
+        else:
+            assert (stop_filter.matched, sent + stop_filter.flush()) == (False, text)
+
+
+def template(folder, source):
+    settings = {"chat_template": source, "bos_token": {"content": "<s>"}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return ChatTemplate(Checkpoint(folder))
+
+
+def test_template_helpers_and_named_templates(tmp_path):
+    source = "{{ bos_token }}{{ {'a': '<é>'} | tojson }}{{ strftime_now('%%') }}{{ mood }}"
+    named = [{"name": "tool_use", "template": "no"}, {"name": "default", "template": source}]
+    assert template(tmp_path, named).render(HI, {"mood": "!"}) == '<s>{"a": "<é>"}%!'
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{{ raise_exception('system goes first') }}", "system goes first"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        (None, "no chat template"),
+    ],
+)
+def test_a_template_that_fails_refuses_the_request(tmp_path, source, message):
+    with pytest.raises(RequestError, match=message):
+        template(tmp_path, source).render(HI, {})
+
+
+def test_a_broken_template_is_found_at_the_start(tmp_path):
+    with pytest.raises(ConfigError, match="line 2"):
+        template(tmp_path, "fine\n{% if %}")
+
+
+def test_tool_call_arguments_reach_the_template_as_an_object():
+    call = {"id": "1", "function": {"name": "f", "arguments": '{"x": 1}'}}
+    [message] = plain_messages([{"role": "assistant", "content": None, "tool_calls": [call]}])
+    assert message["content"] == ""
+    assert message["tool_calls"][0]["function"] == {"name": "f", "arguments": {"x": 1}}
