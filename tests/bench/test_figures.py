@@ -60,6 +60,11 @@ def test_one_stall_breaks_a_gap_target_but_not_the_mean():
     assert summarise(runs, {"s": {"gap": 200}}, None, None)["goodput"]["share"] == 0
 
 
+def test_a_cancelled_request_counts_only_if_it_was_already_late():
+    runs = [[record(0, [0.1]), record(0, [], "cancelled", ended=9), record(8.9, [], "cancelled")]]
+    assert summarise(runs, {"s": {"ttft": 1000}}, None, None)["goodput"]["share"] == 0.5
+
+
 def test_steady_decode_leaves_out_prompts_and_the_tail():
     # The first crawls while the second's prompt is read, and speeds up once that has ended.
     first = record(0, [1, 4, 5, 6, 7, 7.1, 7.2])

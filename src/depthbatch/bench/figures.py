@@ -49,9 +49,13 @@ def latencies_ms(record: Record) -> dict[str, float]:
     return {name: value * 1000 for name, value in seconds.items()}
 
 
-def is_good(record: Record, limits: dict[str, float]) -> bool:
+def met_targets(record: Record, limits: dict[str, float]) -> bool | None:
+    """None if there are no targets, or if we cancelled the request before it missed one."""
     measured = latencies_ms(record)
-    return record.status == "ok" and all(measured.get(k, 0) <= limits[k] for k in limits)
+    in_time = all(measured.get(name, 0) <= limit for name, limit in limits.items())
+    if not limits or (in_time and record.status == "cancelled"):
+        return None
+    return in_time and record.status == "ok"
 
 
 def summarise(
@@ -96,8 +100,9 @@ def summarise(
         "goodput": None,
         "cost_per_million": None,
     }
-    if judged := [r for r in records if limits[r.stream] and r.status != "cancelled"]:
-        good = [record for record in judged if is_good(record, limits[record.stream])]
+    verdicts = {record: met_targets(record, limits[record.stream]) for record in records}
+    if judged := [record for record in records if verdicts[record] is not None]:
+        good = [record for record in judged if verdicts[record]]
         figures["goodput"] = {
             "share": len(good) / len(judged),
             "requests_per_s": _over(len(good), seconds),
