@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from depthbatch.engine.requests import context_error, make_request
+from depthbatch.engine.requests import another_choice, context_error, make_request
 from depthbatch.errors import RequestError
 from depthbatch.params import SamplingParams
 from depthbatch.protocol import ModelInfo
@@ -59,11 +60,14 @@ class Intake:
     ) -> list[Choice]:
         if params.stop_strings and not self.tokenizer.exists:
             raise RequestError("this model has no tokenizer.json: use stop_token_ids", "stop")
+        # Special tokens never reach the text, so a stop string that is one stops by its id.
+        ids = map(self.tokenizer.token_id, params.stop_strings)
+        if special := sorted(self.tokenizer.special.intersection(ids)):
+            params = replace(params, stop_token_ids=[*(params.stop_token_ids or ()), *special])
         turn_ends = self._turn_ends if is_chat else ()
-        requests = (
-            make_request(next(self._ids), prompt, params, self.info, choice, turn_ends)
-            for choice in range(params.n or 1)
-        )
+        first = make_request(next(self._ids), prompt, params, self.info, turn_ends)
+        requests = [first]
+        requests += [another_choice(first, next(self._ids), i) for i in range(1, params.n or 1)]
         return [
             Choice(index, request, self.tokenizer, is_chat)
             for index, request in enumerate(requests, first_index)

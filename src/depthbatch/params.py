@@ -79,6 +79,7 @@ class SamplingParams:
             if not isinstance(stop, str) or not 0 < len(stop) <= MAX_STOP_LENGTH:
                 message = f"each stop must be a string of 1 to {MAX_STOP_LENGTH} characters"
                 raise RequestError(message, "stop")
+            check_text("stop", stop)
 
     @property
     def stop_strings(self) -> Sequence[str]:
@@ -97,6 +98,14 @@ def check_number(name: str, value: Any, low: float, high: float, whole: bool = F
         elif low > -math.inf:
             noun += f" of at least {low}"
         raise RequestError(f"{name} must be {noun}, not {reprlib.repr(value)}", name)
+
+
+def check_text(name: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        message = f"{name} holds half a surrogate pair, {text[error.start]!a}"
+        raise RequestError(message, name) from None
 
 
 def _check_size(name: str, value: Any, kind: type, limit: int) -> None:

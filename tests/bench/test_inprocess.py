@@ -55,6 +55,14 @@ def test_the_bytes_to_read_follow_from_the_models_shape(bench):
     assert figures["batch_size"]["max"] == 3
 
 
+def test_the_attainable_gain_stands_beside_a_shallower_target(bench):
+    variants = "--variant name=full --variant body.depth=2 --rounds 1"
+    [ratio] = bench(f"--burst 2 {SHORT} {variants} --engine", MINI).report["ratios"]
+    gain = ratio["possible_gain"]
+    assert (gain["baseline_depth"], gain["mean_depth"]) == (4, 2)
+    assert gain["attainable"] < gain["bound"] < 2
+
+
 def test_a_lone_config_takes_any_option_for_each_target(bench, builds, tmp_path):
     config = shutil.copy(MINI / "config.json", tmp_path / "a shape.json")
     variants = [

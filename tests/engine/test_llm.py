@@ -93,3 +93,9 @@ def test_what_each_part_loads(module, unwanted):
     program = f"import sys, {module}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not unwanted.intersection(loaded)
+
+
+def test_a_stop_string_that_is_a_special_token(llm):
+    params = SamplingParams(max_tokens=5, logit_bias={1: 100}, stop="<|im_start|>")
+    [output] = run(llm, "def", params)[0].outputs
+    assert (output.token_ids, output.finish_reason) == ([1], "stop")

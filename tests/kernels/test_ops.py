@@ -40,7 +40,7 @@ def check_rowwise(dtype, define, widths, tolerance=2e-5):
         np.testing.assert_array_equal(part, whole[-count:])
 
 
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 48), (50, 33), (192, 512)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 48), (50, 33), (192, 512), (20, 2101)])
 def test_linear_with_bias_and_residual(dtype, outputs, inputs):
     def define(backend):
         matrix = backend.matrix(noise(outputs, inputs) / inputs**0.5, noise(outputs))

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from depthbatch import LLM, SamplingParams
-from depthbatch.errors import ConfigError, EngineError, RequestError
+from depthbatch.errors import ConfigError, RequestError
 from tests.support import GOLDEN, HI, answer, edited_copy, run
 
 GREEDY = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True, logprobs=0)
@@ -34,6 +34,7 @@ def with_tensors(folder, change, family="ouro", **config):
         ("ouro", {"use_sliding_window": True}, "use_sliding_window"),
         ("ouro", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ("ouro", {"early_exit_threshold": 0.5}, "early_exit_threshold"),
+        ("ouro", {"early_exit_step": 0}, "early_exit_step"),
         ("ouro", {"hidden_size": None}, "hidden_size is missing"),
         ("ouro", {"num_hidden_layers": "3"}, "num_hidden_layers is '3'"),
         ("ouro", {"num_key_value_heads": 3}, "num_key_value_heads"),
@@ -119,6 +120,8 @@ def test_generation_config_gives_defaults_and_stop_tokens(tmp_path):
     assert output.finish_reason == "stop"
     [own] = run(llm, [9, 8], SamplingParams(max_tokens=8, top_k=0, temperature=50, seed=1))
     assert own.outputs[0].token_ids[0] != tokens[0]
+    llm = LLM(edited_copy(GOLDEN / "ouro", tmp_path, file, max_new_tokens=2))
+    assert len(run(llm, [9, 8], None)[0].outputs[0].token_ids) == 2
     with pytest.raises(ConfigError, match="num_beams"):
         LLM(edited_copy(GOLDEN / "ouro", tmp_path, file, num_beams=4))
 
@@ -137,12 +140,17 @@ def test_quantized_tensors_are_refused(tmp_path):
         LLM(with_tensors(tmp_path, quantize))
 
 
-def test_a_request_that_meets_nan_harms_no_later_one(tmp_path):
+def test_a_request_that_meets_nan_harms_no_other(tmp_path):
     def poison(tensors):
         tensors["model.embed_tokens.weight"][300] = torch.nan
 
     llm, prompt = LLM(with_tensors(tmp_path, poison)), list(range(40))
-    with pytest.raises(EngineError, match="not finite"):
-        run(llm, [*prompt, 300], GREEDY)
+    results = run(llm, [[*prompt, 300], [5]], GREEDY)
+    assert [result.outputs[0].finish_reason for result in results] == ["error", "length"]
     [expected] = run(LLM(GOLDEN / "ouro"), prompt, GREEDY)
     assert answer(run(llm, prompt, GREEDY)[0]) == answer(expected)
+
+
+def test_float16_weights_are_not_rounded_silently(tmp_path, caplog):
+    LLM(with_tensors(tmp_path, lambda t: t.update({name: x.half() for name, x in t.items()})))
+    assert "--dtype float32" in caplog.text

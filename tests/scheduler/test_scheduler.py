@@ -37,6 +37,29 @@ def test_a_long_prompt_stops_neither_short_ones_nor_streams(loops):
     assert len(rig.tokens[stream.id]) >= 13
 
 
+@pytest.mark.parametrize("delay", range(12))
+def test_a_short_prompt_is_not_left_with_the_one_row_that_a_stream_freed(delay):
+    rig = Rig(layout(max_length=2100, loops=4))
+    rig.submit([1], 2)
+    rig.step(2)
+    rig.submit([2] * 2000, 1)
+    rig.step(delay)
+    short = rig.submit([3] * 20, 1)
+    rig.step(12)
+    assert short.id in rig.finished
+
+
+def test_a_few_short_requests_pass_a_long_one_that_waits_for_cache():
+    rig = Rig(layout(seats=32, max_length=400, cache_tokens=500))
+    rig.submit([1] * 300, 50)
+    blocked = rig.submit([2] * 300, 1)
+    short = streams(rig, 10, max_tokens=2)
+    rig.step(20)
+    assert [request.id in rig.finished for request in short] == [True] * 4 + [False] * 6
+    rig.drain()
+    assert rig.finished[blocked.id].reason == "length"
+
+
 def test_short_prompts_never_starve_a_long_one():
     rig = Rig(layout(seats=64, rows=32))
     long = rig.submit([2] * 160, 1)

@@ -56,9 +56,13 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(model, *flags):
+def serving(model, *flags, patch=None):
+    """`patch` is Python that runs first in the front's process."""
+    arguments = command(model, "--port", "0", *flags)
+    if patch:
+        arguments[1:3] = "-c", f"{patch}; import depthbatch.__main__"
     with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen(command(model, "--port", "0", *flags), stderr=log)
+        process = subprocess.Popen(arguments, stderr=log)
 
         def port():
             text = Path(log.name).read_text()

@@ -103,6 +103,8 @@ def test_limits_and_routes(server):
     pieces = (b" " * (1 << 20) for _ in range(MAX_BODY_BYTES // (1 << 20) + 1))
     assert "limit" in refusal(server.http.post("/v1/completions", content=pieces), 413)["message"]
     assert "1024" in refusal(server.post("completions", {"prompt": ["a"] * 1025}))["message"]
+    many = {"messages": HI, "n": 128, "logprobs": True}
+    assert refusal(server.post("chat/completions", many))["param"] == "logprobs"
     refusal(server.http.get("/v1/completions"), 405)
     refusal(server.post("nothing", {}), 404)
 

@@ -75,6 +75,33 @@ def test_sigterm_lets_a_stream_finish():
         assert has_ended(server.engine)
 
 
+def test_a_stream_that_outlasts_the_drain_gets_an_error():
+    patch = "from depthbatch.server import run; run._DRAIN_SECONDS = 0"
+    with serving(OURO_MINI, patch=patch) as server:
+        stream = server.openai.completions.create(**MINI_STREAM, extra_body={"ignore_eos": True})
+        next(stream)
+        server.engine.suspend()
+        server.process.terminate()
+        with pytest.raises(openai.APIError, match="shut down"):
+            list(stream)
+        assert server.process.wait(60) == 0
+
+
+def test_a_port_that_is_taken_while_the_model_loads():
+    with socket.socket() as rival:
+        rival.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        rival.bind(("127.0.0.1", 0))
+        arguments = command(OURO_MINI, "--port", str(rival.getsockname()[1]))
+        with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
+            try:
+                process.stderr.readline()
+                rival.listen()
+                assert process.wait(120) == 1
+                assert process.stderr.read().startswith("error: cannot listen")
+            finally:
+                process.kill()
+
+
 def test_flags_and_no_engine_outlives_its_front():
     flags = "--api-key", "sesame", "--served-model-name", "mini", "--exit-threshold", "0"
     with serving(OURO_MINI, *flags, "--depth", "3", "--kv-cache-tokens", "128") as server:

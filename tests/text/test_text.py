@@ -19,7 +19,7 @@ from depthbatch.text.stops import StopFilter
 from depthbatch.text.template import ChatTemplate
 from depthbatch.text.tokenizer import Tokenizer
 from depthbatch.timeline.timings import Timings
-from tests.support import HI, SMOLLM2
+from tests.support import HI, OURO_MINI, SMOLLM2, edited_copy
 
 
 def pieces(tokenizer, tokens, is_chat=False, **settings):
@@ -63,6 +63,18 @@ def test_sentencepiece_spaces_and_bytes(tmp_path):
     tokenizer, tokens = Tokenizer(Checkpoint(tmp_path)), [0, 1, 2, 3, 4, 0, 77]
     assert "".join(pieces(tokenizer, tokens)) == " Hello worldé Hello"
     assert "".join(pieces(tokenizer, tokens, is_chat=True)) == "Hello worldé Hello"
+
+
+def test_tokens_declared_only_in_the_tokenizers_config(tmp_path):
+    def declaring(token_id):
+        added = {token_id: {"content": "<think>", "special": False, "normalized": False}}
+        edited_copy(OURO_MINI, tmp_path, "tokenizer_config.json", added_tokens_decoder=added)
+        return Tokenizer(Checkpoint(tmp_path))
+
+    assert declaring(4096).encode("<think>", False, "prompt") == [4096]
+    assert pieces(declaring(4096), [4096]) == ["<think>", ""]
+    with pytest.raises(ConfigError, match="the id 5000"):
+        declaring(5000)
 
 
 def test_stops_against_a_search_of_the_whole_text():

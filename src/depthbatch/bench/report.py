@@ -11,6 +11,7 @@ from typing import Any
 from depthbatch import host
 from depthbatch.bench.experiment import Experiment, Load, Run
 from depthbatch.bench.figures import latencies_ms, look_up
+from depthbatch.bench.gain import possible_gain
 from depthbatch.bench.limit import pooled
 from depthbatch.bench.notes import notes
 from depthbatch.bench.schedule import Record
@@ -148,7 +149,14 @@ def _ratios(runs: list[Report], summary: list[Report], baseline: str) -> Iterato
                     few = any(path[-1] in parent.get("too_few", ()) for parent in parents)
                     figures[name] = ratio | {"too_few": few}
             head = {"target": target, "baseline": baseline, "load": load, "stream": stream}
-            yield head | {"figures": figures}
+            gain = _possible_gain(summary, row, baseline) if stream is None else None
+            yield head | {"figures": figures, "possible_gain": gain}
+
+
+def _possible_gain(summary: list[Report], row: Report, baseline: str) -> Report | None:
+    bases = [base for base in summary if (base["target"], base["load"]) == (baseline, row["load"])]
+    stages = [each["engine"]["decode"]["stages"] for each in [*bases, row] if "engine" in each]
+    return possible_gain(*stages) if len(stages) == 2 else None
 
 
 def _at(table: Report, path: list[str]) -> Report:

@@ -120,6 +120,7 @@ def tables(report: Report) -> list[Table]:
         ),
         Table("Share of the physical limit", [*place, "Steps"], list(_limits(report))),
         Table(f"Ratio to {baseline}: median (least–most)", [*place, "Figure"], _ratios(report)),
+        Table(f"Steady decode with early exits, over {baseline}", place, list(_gains(report))),
         Table(f"Highest rate at which {share} meet the targets", place, _sweep(report)),
         Table("Errors", [*place, "Error"], list(_errors(report))),
     ]
@@ -196,6 +197,21 @@ def _ratios(report: Report) -> list[dict[str, str]]:
             column = f"{row['target']} ×"
             rows.setdefault(tuple(label.values()), label)[column] = _range(spread)
     return list(rows.values())
+
+
+def _gains(report: Report) -> Iterator[dict[str, str]]:
+    for row in report["ratios"]:
+        gain, measured = row["possible_gain"], row["figures"].get("steady_decode_tokens_per_s")
+        if gain and measured:
+            yield _label(report, row) | {
+                "Depth": number(gain["mean_depth"]),
+                "Loop ms": number(gain["loop_ms"]),
+                "Outer ms": number(gain["outer_ms"]),
+                "Bound": number(gain["bound"]),
+                "Attainable": number(gain["attainable"]),
+                "Measured": _range(measured),
+                "Of attainable": percent(measured["median"] / gain["attainable"]),
+            }
 
 
 def _sweep(report: Report) -> list[dict[str, str]]:

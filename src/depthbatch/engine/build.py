@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from depthbatch.models.config import Config
 from depthbatch.models.families import model_for
 from depthbatch.models.weights import RandomWeights, StoredWeights
 from depthbatch.options import EngineOptions
+from depthbatch.params import SamplingParams
 from depthbatch.protocol import ModelInfo
 from depthbatch.runner.runner import HostRunner
 from depthbatch.runner.stages import ModelStages
@@ -53,12 +55,8 @@ def build_engine(checkpoint: Checkpoint, options: EngineOptions) -> LoadedEngine
     info = _describe(model, config, generation, options)
 
     stored = None if options.random_weights else StoredWeights(checkpoint.weight_files())
-    is_wide = (
-        stored.is_wide if stored else config.get("dtype", config.get("torch_dtype")) == "float32"
-    )
-    dtype = options.dtype
-    if dtype == "auto":
-        dtype = "float32" if is_wide and not model.runs_in_bfloat16 else "bfloat16"
+    declared = config.get("dtype", config.get("torch_dtype"))
+    dtype = _choose_dtype(options, model, stored.dtype if stored else declared)
     threads = options.threads or host.usable_cores()
     backend = _backend(options, getattr(torch, dtype), threads)
     with _torch_threads(threads):
@@ -109,13 +107,24 @@ def _describe(
     if max(options.replay_depths or [0]) > info.max_depth:
         raise ConfigError(f"replay_depths must be from 1 to {info.max_depth} for this model")
     try:
-        rule = make_request(0, [0], info.defaults, info).exit_rule
+        rule = make_request(0, [0], SamplingParams(min_depth=options.min_depth), info).exit_rule
     except RequestError as error:
         raise ConfigError(str(error)) from None
     if rule:  # name the criterion, so that a request that names it too keeps the threshold
         defaults = dataclasses.replace(info.defaults, exit_criterion=rule.criterion)
         info = dataclasses.replace(info, defaults=defaults)
     return info
+
+
+def _choose_dtype(options: EngineOptions, model: Model, stored: str | None) -> str:
+    if options.dtype != "auto":
+        return options.dtype
+    if stored == "float16":
+        logging.getLogger("depthbatch").warning(
+            "The float16 weights are rounded to bfloat16. --dtype float32 keeps them exact."
+        )
+    is_wide = stored in ("float32", "float64")
+    return "float32" if is_wide and not model.runs_in_bfloat16 else "bfloat16"
 
 
 @contextlib.contextmanager

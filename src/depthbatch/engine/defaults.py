@@ -20,7 +20,7 @@ def eos_tokens(*configs: Config) -> tuple[int, ...]:
 
 
 def default_params(generation: Config, options: EngineOptions, loops: int) -> SamplingParams:
-    for key in ("num_beams", "typical_p", "encoder_repetition_penalty"):
+    for key in ("num_beams", "typical_p", "encoder_repetition_penalty", "guidance_scale"):
         generation.only(key, 1)
     generation.unset(
         "no_repeat_ngram_size",
@@ -31,6 +31,10 @@ def default_params(generation: Config, options: EngineOptions, loops: int) -> Sa
         "penalty_alpha",
         "epsilon_cutoff",
         "eta_cutoff",
+        "min_length",
+        "min_new_tokens",
+        "forced_bos_token_id",
+        "forced_eos_token_id",
     )
     sampling = {key: generation.get(key) for key in _SAMPLING_KEYS}
     if generation.get("do_sample") is False:
@@ -38,6 +42,7 @@ def default_params(generation: Config, options: EngineOptions, loops: int) -> Sa
     try:
         return SamplingParams(
             **sampling,
+            max_tokens=generation.get("max_new_tokens"),
             stop=generation.get("stop_strings"),
             depth=options.depth or loops,
             exit_criterion=options.exit_criterion,

@@ -22,10 +22,9 @@ def make_request(
     prompt: Sequence[int],
     params: SamplingParams,
     info: ModelInfo,
-    choice: int = 0,
     turn_ends: Iterable[int] = (),
 ) -> Request:
-    """One of the `n` choices for a prompt. Raises `RequestError` for what cannot be served."""
+    """The first choice for a prompt. Raises `RequestError` for what cannot be served."""
     max_tokens = _max_tokens(len(prompt), params, info)
     _check_tokens("prompt", prompt, info)
     _check_tokens("logit_bias", params.logit_bias or (), info)
@@ -49,12 +48,16 @@ def make_request(
         prompt=np.array(prompt, np.int32),
         max_tokens=max_tokens,
         depth=depth,
-        seed=_seed(params.seed, choice),
+        seed=_seed(params.seed, 0),
         stop_tokens=tuple(sorted(stops)),
         exit_rule=_exit_rule(sampling, info),
         random_state=_random_state(sampling, info),
         sampling=sampling,
     )
+
+
+def another_choice(first: Request, request_id: int, choice: int) -> Request:
+    return dataclasses.replace(first, id=request_id, seed=_seed(first.sampling.seed, choice))
 
 
 def context_error(info: ModelInfo, problem: str, param: str) -> RequestError:
@@ -71,7 +74,7 @@ def _max_tokens(prompt_length: int, params: SamplingParams, info: ModelInfo) -> 
     if room < 1:
         problem = f"The prompt has {prompt_length} tokens, which leaves no room for a reply."
         raise context_error(info, problem, "prompt")
-    max_tokens = params.max_tokens or room
+    max_tokens = params.max_tokens or min(info.defaults.max_tokens or room, room)
     if max_tokens > room:
         problem = (
             f"You asked for {prompt_length + max_tokens}: {prompt_length} in the prompt and"

@@ -28,6 +28,7 @@ class Ouro(Llama):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.loops = config.count("total_ut_steps")
+        config.only("early_exit_step")
         if config.number("early_exit_threshold", 1) < 1:
             # The publisher reads an early loop out but runs them all, which no real exit equals.
             config.refuse("early_exit_threshold", ": set it to 1.0, and use --exit-threshold")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from depthbatch.errors import ConfigError
 
-_FLOAT_TYPES = {"F16", "BF16", "F32", "F64"}
+_FLOAT_TYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
 # Tables that some checkpoints store, and that we compute.
 _DERIVED = ("rotary_emb.inv_freq", "freqs_cis")
 
@@ -38,7 +38,7 @@ class StoredWeights:
                             f"{name} is stored as {kind}: quantized weights are not implemented"
                         )
                     sizes[kind] = sizes.get(kind, 0) + math.prod(stored.get_shape())
-        self.is_wide = max(sizes, key=sizes.__getitem__, default=None) in ("F32", "F64")
+        self.dtype = _FLOAT_TYPES[max(sizes, key=sizes.__getitem__, default="BF16")]
         self._unused = {name for name in self._files if not name.endswith(_DERIVED)}
 
     def __contains__(self, name: str) -> bool:

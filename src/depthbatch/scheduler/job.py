@@ -16,6 +16,7 @@ class Job:
     tokens: Ints  # as of when it last left a seat
     depths: Ints  # of the settled tokens, which run again at these same depths
     cached_tokens: int | None = None  # of the prompt, when it first started
+    overtaken_tokens: int = 0  # of later requests that were seated while this one was next
 
     # While it has a seat:
     seat: int = -1

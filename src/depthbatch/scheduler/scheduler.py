@@ -1,6 +1,6 @@
 """Plans each step, and reconciles what the runner made of it."""
 
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from depthbatch.scheduler.budget import share_rows
 from depthbatch.scheduler.coda import CodaPlanner
 from depthbatch.scheduler.job import Job
 from depthbatch.scheduler.seating import Seating
+from depthbatch.scheduler.waiting import WaitingLine
 from depthbatch.steps import BROKEN, FULL, STOPPED, Layout, NewTokens, Plan, Report
 from depthbatch.timeline.stopwatch import Stopwatch
 
@@ -39,7 +40,7 @@ class Scheduler:
         self._coda = CodaPlanner(options.policy, bool(options.replay_depths))
         self._stopwatch = Stopwatch(layout.seats, clock())
         self._jobs: dict[int, Job] = {}
-        self._waiting: OrderedDict[int, Job] = OrderedDict()
+        self._waiting = WaitingLine()
         self._pending: deque[_Pending] = deque()
         self._leaves: list[int] = []
         self._output = Output()
@@ -63,8 +64,9 @@ class Scheduler:
             raise ValueError(f"request {request.id} is already in the engine")
         if len(request.prompt) + request.max_tokens > self._layout.max_length:
             raise ValueError(f"request {request.id} can never fit")
-        self._room_changed |= not self._waiting
-        self._jobs[request.id] = self._waiting[request.id] = Job.new(request, self._clock())
+        self._room_changed = True
+        self._jobs[request.id] = job = Job.new(request, self._clock())
+        self._waiting.add(job)
 
     def abort(self, request_id: int) -> None:
         """End a request, unless it has ended already."""
@@ -141,11 +143,9 @@ class Scheduler:
         return output
 
     def _admit(self) -> None:
-        """Seat requests in order of arrival. None overtakes, so a long one never starves."""
         if self._room_changed or not self._seating.jobs:
             self._room_changed = False
-            while self._waiting and self._seating.try_seat(next(iter(self._waiting.values()))):
-                self._waiting.popitem(last=False)
+            self._waiting.admit(self._seating.try_seat)
 
     def _open_spans(self, rows: int) -> None:
         prefilling = self._seating.prefilling.values()
@@ -153,11 +153,14 @@ class Scheduler:
             return
         if self._mid_depth and not self._coda.refills and self._seating.generating.any():
             return
-        rows -= sum(job.span for job in prefilling)
-        for job, count in list(share_rows([job for job in prefilling if not job.span], rows)):
-            if not job.joined:
-                self._seating.match_prefix(job)  # others may have computed more of it by now
-            job.span = min(count, job.unplanned)
+        free = rows - sum(job.span for job in prefilling)
+        # Those mid-span get a share too, or a span that ends out of turn would retake every row.
+        for job, share in list(share_rows(list(prefilling), rows)):
+            if free > 0 and not job.span:
+                if not job.joined:
+                    self._seating.match_prefix(job)  # others may have computed more of it by now
+                job.span = min(share, free, job.unplanned)
+                free -= job.span
 
     def _deliver(self, new: NewTokens) -> None:
         ended = new.states.nonzero()[0]
@@ -176,13 +179,12 @@ class Scheduler:
     def _preempt(self, job: Job) -> None:
         job.timeline.preemptions += job.joined
         self._unseat(job)
-        self._waiting[job.request.id] = job
-        self._waiting.move_to_end(job.request.id, last=False)
+        self._waiting.add(job, first=True)
 
     def _finish(self, job: Job, reason: FinishReason, now: float) -> None:
         if job.seat >= 0:
             self._unseat(job)
-        self._waiting.pop(job.request.id, None)
+        self._waiting.discard(job)
         del self._jobs[job.request.id]
         self._room_changed = True
         timings = job.timeline.timings(now, job.mean_depth)

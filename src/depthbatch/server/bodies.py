@@ -4,17 +4,17 @@ import dataclasses
 import json
 import math
 import reprlib
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from depthbatch.errors import RequestError
+from depthbatch.intake import split_prompts
 from depthbatch.params import MAX_TOP_LOGPROBS, SamplingParams, check_number
 
 # Fields that would change the answer, with the values at which they don't. Others are ignored.
 _NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "add_generation_prompt": (True,),
-    "add_special_tokens": (),
     "allowed_token_ids": (),
     "audio": (),
     "bad_words": ([],),
@@ -68,6 +68,10 @@ class Body(BaseModel):
     ignore_eos: bool | None = None
     logit_bias: dict[str, Any] | None = None
 
+    @property
+    def prompt_count(self) -> int:
+        return 1
+
     def sampling(self) -> SamplingParams:
         given = {name: value for name, value in self if name in _SAMPLING_FIELDS}
         given["logit_bias"] = {_token(key): bias for key, bias in (self.logit_bias or {}).items()}
@@ -81,6 +85,11 @@ class Body(BaseModel):
 
 class CompletionBody(Body):
     prompt: Any
+    add_special_tokens: Literal[True] | None = None
+
+    @property
+    def prompt_count(self) -> int:
+        return len(split_prompts(self.prompt))
 
     def _own_sampling(self, given: dict[str, Any]) -> dict[str, Any]:
         return {"max_tokens": given.get("max_tokens", 16)}  # OpenAI's default; null has no limit
@@ -88,6 +97,7 @@ class CompletionBody(Body):
 
 class ChatBody(Body):
     messages: Any
+    add_special_tokens: Literal[False] | None = None
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
@@ -117,8 +127,9 @@ def parse_body(data: bytes, kind: type[AnyBody]) -> AnyBody:
     for name, harmless in _NOT_IMPLEMENTED.items():
         if fields.get(name) is not None and fields[name] not in harmless:
             raise RequestError(f"{name} is not implemented", name, "unsupported_parameter")
+    known = fields.keys() & {*kind.model_fields, *_SAMPLING_FIELDS}
     try:
-        return kind.model_validate(fields)
+        return kind.model_validate({name: fields[name] for name in known})
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         param = ".".join(map(str, first["loc"]))

@@ -4,8 +4,10 @@ import dataclasses
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+from depthbatch.errors import EngineError
 from depthbatch.results import CompletionOutput, TokenLogprob
 from depthbatch.text.choice import Choice, joint_timings
 from depthbatch.text.tokenizer import Tokenizer
@@ -62,6 +64,8 @@ class Format(ABC):
         }
 
     def _choice(self, output: CompletionOutput, streamed: bool) -> Json:
+        if output.finish_reason == "error":
+            raise EngineError("the model's logits were not finite: its weights may be damaged")
         choice = {
             "index": output.index,
             **self._text(output.text, streamed),
@@ -109,12 +113,11 @@ class ChatFormat(Format):
             data = list(self.tokenizer.token_bytes(token))
             return {"token": self._spelling(token), "logprob": logprob, "bytes": data}
 
-        content = [
-            item(entry.token_id, entry.logprob)
-            | {"top_logprobs": [item(*pair) for pair in entry.top.items()]}
-            for entry in entries
-        ]
-        return {"content": content}
+        def described(entry: TokenLogprob) -> Json:
+            top = [item(*pair) for pair in entry.top.items()]
+            return item(entry.token_id, entry.logprob) | {"top_logprobs": top}
+
+        return {"content": [partial(described, entry) for entry in entries]}
 
 
 class CompletionFormat(Format):
@@ -128,7 +131,7 @@ class CompletionFormat(Format):
         return {
             "tokens": [self._spelling(entry.token_id) for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [self._top(entry) for entry in entries],
+            "top_logprobs": [partial(self._top, entry) for entry in entries],
             "text_offset": [entry.text_offset for entry in entries],
         }
 

@@ -15,7 +15,7 @@ logger = logging.getLogger("depthbatch")
 class Hub:
     def __init__(self, engine: EngineProcess) -> None:
         self.engine = engine
-        self.failure: str | None = None
+        self._failure: str | None = None
         self._choices: dict[int, Choice] = {}
         self._wakers: dict[int, asyncio.Event] = {}
 
@@ -32,13 +32,17 @@ class Hub:
                     self.engine.send(abort=stopped)
         except Exception as error:  # whatever it was, nobody may be left waiting
             logger.error("%s", error, exc_info=not isinstance(error, EngineError))
-            self.failure = str(error)
-            for waker in self._wakers.values():
-                waker.set()
+            self.fail(str(error))
+
+    def fail(self, reason: str) -> None:
+        """End every open request with an error, and refuse new ones."""
+        self._failure = reason
+        for waker in self._wakers.values():
+            waker.set()
 
     def check(self) -> None:
-        if self.failure is not None:
-            raise EngineError(self.failure)
+        if self._failure is not None:
+            raise EngineError(self._failure)
 
     @contextlib.contextmanager
     def running(self, choices: Sequence[Choice]) -> Iterator[AsyncIterator[None]]:

@@ -41,7 +41,10 @@ class Reply(Response):
             with self._hub.running(self._format.choices) as updates:
                 async for _ in updates:
                     pass
-            response = JsonResponse(self._format.whole())
+            if self._format.choices[0].request.sampling.logprobs is None:
+                response = JsonResponse(self._format.whole())
+            else:  # can be tens of megabytes
+                response = await asyncio.to_thread(lambda: JsonResponse(self._format.whole()))
         except Exception as error:
             response = error_response(error)
         await response(scope, receive, send)

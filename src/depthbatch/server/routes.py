@@ -5,6 +5,7 @@ import dataclasses
 import reprlib
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -22,7 +23,10 @@ from depthbatch.text.choice import Choice
 
 MAX_BODY_BYTES = 16 << 20
 MAX_SEQUENCES = 1024  # prompts times n, in one request
-_QUICK_BYTES = 8 << 10  # more is tokenized in a thread, so that streams keep moving
+MAX_LOGPROBS = 1_000_000  # in one reply of several choices
+_QUICK_BYTES = 8 << 10
+
+Result = TypeVar("Result")
 
 
 def make_app(hub: Hub, intake: Intake, model_name: str) -> FastAPI:
@@ -85,13 +89,15 @@ def make_app(hub: Hub, intake: Intake, model_name: str) -> FastAPI:
         format: type[Format],
     ) -> Response:
         data = await _read_body(request)
-        body = parse_body(data, kind)
-        check_model(body.model)
-        params = body.sampling()
-        if len(data) * (params.n or 1) <= _QUICK_BYTES:
-            prompts = prepare(body, params)
-        else:
-            prompts = await asyncio.to_thread(prepare, body, params)
+
+        def parse() -> tuple[AnyBody, SamplingParams]:
+            body = parse_body(data, kind)
+            check_model(body.model)
+            return body, body.sampling()
+
+        body, params = await _do(parse, len(data))
+        prompts = await _do(lambda: prepare(body, params), len(data) * body.prompt_count)
+        _check_logprob_count([choice for prompt in prompts for choice in prompt])
         hub.check()
         state, with_ids = request.state, bool(body.return_token_ids)
         shape = format(
@@ -100,6 +106,23 @@ def make_app(hub: Hub, intake: Intake, model_name: str) -> FastAPI:
         return Reply(hub, shape, body)
 
     return app
+
+
+async def _do(work: Callable[[], Result], size: int) -> Result:
+    """Large work goes to a thread, so that streams keep moving."""
+    return work() if size <= _QUICK_BYTES else await asyncio.to_thread(work)
+
+
+def _check_logprob_count(choices: list[Choice]) -> None:
+    alternatives = choices[0].request.sampling.logprobs
+    if alternatives is not None and len(choices) > 1:
+        count = (1 + alternatives) * sum(choice.request.max_tokens for choice in choices)
+        if count > MAX_LOGPROBS:
+            raise RequestError(
+                f"these choices could return {count:,} logprobs, and the limit is"
+                f" {MAX_LOGPROBS:,}: lower max_tokens, or send several requests",
+                "logprobs",
+            )
 
 
 async def _read_body(request: Request) -> bytes:

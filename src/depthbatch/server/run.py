@@ -1,6 +1,7 @@
 """Starts both processes, and serves until a signal comes."""
 
 import asyncio
+import contextlib
 import gc
 import ipaddress
 import logging
@@ -8,6 +9,7 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,13 +43,28 @@ class ServerOptions:
     chat_template: Path | None
 
 
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, hub: Hub) -> None:
+        super().__init__(config)
+        self._hub = hub
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # Ahead of uvicorn's own deadline, which cuts requests off with no error to read.
+        reason = "the server shut down before this request was finished"
+        asyncio.get_running_loop().call_later(_DRAIN_SECONDS, self._hub.fail, reason)
+        await super().shutdown(sockets)
+
+
 def serve(model: str, server: ServerOptions, options: EngineOptions) -> None:
     if server.api_key == "":
         raise ConfigError("the API key is empty; leave it out to serve without one")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the engine's
     # Leave by an exception, so that the engine is ended. Uvicorn passes this on after draining.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    with _bind(server.host, server.port) as listener:
+    with socket.socket(socket.AF_INET6 if ":" in server.host else socket.AF_INET) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        with _claiming(server.host, server.port):  # now, not after the wait for the model
+            listener.bind((server.host, server.port))
         checkpoint = Checkpoint.open(model, options.revision)
         logger.info("Loading %s. The first start on a machine also compiles the kernels.", model)
         with EngineProcess(Start(checkpoint, options)) as engine:
@@ -73,11 +90,12 @@ async def _run(
         log_level="warning",
         access_log=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=_DRAIN_SECONDS,
+        timeout_graceful_shutdown=_DRAIN_SECONDS + 2,
     )
     gc.freeze()
-    listener.listen(config.backlog)
     host, port = listener.getsockname()[:2]
+    with _claiming(host, port):  # another server may have bound it too, and been ready first
+        listener.listen(config.backlog)
     logger.info("%s", ready.summary)
     if not tokenizer.exists:
         logger.warning("There is no tokenizer.json: prompts must be token ids, and text is empty.")
@@ -86,18 +104,14 @@ async def _run(
     logger.info("Ready at http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
     pump = asyncio.create_task(hub.pump())
     try:
-        await uvicorn.Server(config).serve([listener])
+        await _Server(config, hub).serve([listener])
     finally:
         pump.cancel()
 
 
-def _bind(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a port in use is reported at once."""
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+@contextlib.contextmanager
+def _claiming(host: str, port: int) -> Iterator[None]:
     try:
-        listener.bind((host, port))
+        yield
     except OSError as error:
-        listener.close()
         raise ConfigError(f"cannot listen on {host} port {port}: {error.strerror}") from None
-    return listener

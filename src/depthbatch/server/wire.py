@@ -2,6 +2,7 @@
 
 import json
 import logging
+import operator
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -12,7 +13,9 @@ from depthbatch.errors import EngineError, RequestError
 logger = logging.getLogger("depthbatch")
 
 # ASCII, so that half a surrogate pair encodes, and no client splits a line at U+2028.
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+# A function stands for its result. Built as it is written, a huge reply is never whole in memory
+# as objects, and the encoder lets other threads run meanwhile.
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=operator.call).encode
 
 
 class JsonResponse(JSONResponse):

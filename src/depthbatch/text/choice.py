@@ -5,7 +5,6 @@ import dataclasses
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
-from depthbatch.errors import EngineError
 from depthbatch.protocol import Finished, Output, Request
 from depthbatch.results import CompletionOutput, TokenLogprob
 from depthbatch.text.stops import StopFilter
@@ -71,8 +70,6 @@ class Choice:
     def read(self) -> CompletionOutput:
         """What is new since the last read."""
         news, self._unread = self._unread, self._empty()
-        if news.finish_reason == "error":
-            raise EngineError("the model's logits were not finite: its weights may be damaged")
         news.text, self._pieces = "".join(self._pieces), []
         return news
 

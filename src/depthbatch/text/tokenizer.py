@@ -7,6 +7,7 @@ import tokenizers
 
 from depthbatch.checkpoint import Checkpoint
 from depthbatch.errors import ConfigError, RequestError
+from depthbatch.params import check_text
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -40,6 +41,7 @@ class Tokenizer:
             raise ConfigError(f"{path} cannot be read: {error}") from None
         inner.no_truncation()
         inner.no_padding()
+        _add_declared_tokens(inner, checkpoint)
         self._added = inner.get_added_tokens_decoder()
         self.special = frozenset(id for id, token in self._added.items() if token.special)
         self.longest_token = max(map(len, inner.get_vocab()))
@@ -54,11 +56,7 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
         if self._inner is None:
             raise RequestError("this model has no tokenizer.json: send token ids", param)
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            half = ascii(text[error.start])
-            raise RequestError(f"{param} holds half a surrogate pair, {half}", param) from None
+        check_text(param, text)
         # The batch form is the one that lets other threads run.
         [encoding] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
@@ -87,3 +85,17 @@ class Tokenizer:
             return bytes(_ALPHABET[character] for character in piece)
         once, twice = (self._inner.decode([token] * n, skip_special_tokens=False) for n in (1, 2))
         return str(twice[len(once) :]).encode()
+
+
+def _add_declared_tokens(inner: tokenizers.Tokenizer, checkpoint: Checkpoint) -> None:
+    """Some checkpoints list tokens in tokenizer_config.json alone."""
+    declared = checkpoint.read_json("tokenizer_config.json").get("added_tokens_decoder") or {}
+    known = {token.content for token in inner.get_added_tokens_decoder().values()}
+    for key in sorted(declared, key=int):
+        if (content := declared[key]["content"]) not in known:
+            inner.add_tokens([tokenizers.AddedToken(**declared[key])])
+            if (given := inner.token_to_id(content)) != int(key):
+                raise ConfigError(
+                    f"tokenizer_config.json gives {content!r} the id {key}, but by tokenizer.json"
+                    f" it is {given}"
+                )

@@ -4,7 +4,6 @@ Keys are read in blocks of absolute position and merged in order, and never past
 row: what lies in other slots, NaN included, is not touched.
 """
 
-
 import numpy as np
 
 from depthbatch.kernels.cpu.jit import (
@@ -120,9 +119,8 @@ def run_attention(op: Record, task: int, scratch: int) -> None:
 def _score(
     count: int, queries: int, size: int, padded_size: int, keys: int, length: int, scores: int
 ) -> None:
-    all_strips = ceil_div(length, STRIP)
-    # A tile finds its second strip `size` inputs on, which holds only without padding.
-    step = strips_at_once(count) if size == padded_size else 1
+    all_strips, step = ceil_div(length, STRIP), strips_at_once(count)
+    strip_bytes = 4 * padded_size * STRIP
     for strip in range(0, all_strips, step):
         query = 0
         while query < count:
@@ -136,7 +134,9 @@ def _score(
                 size,
                 floats(scores, query * BLOCK + strip * STRIP),
                 BLOCK,
-                keys + 4 * strip * padded_size * STRIP,
+                False,
+                keys + strip * strip_bytes,
+                strip_bytes,
                 keys,
                 0,
             )

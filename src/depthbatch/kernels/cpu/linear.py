@@ -19,8 +19,9 @@ LINEAR = arguments(
 linear_at = record_at(LINEAR)
 
 # A task's rows stay in the second-level cache while the panels pass by.
-BLOCK_ROWS = 16 * TILE_ROWS
-_NEAR_BYTES = 1024  # how far ahead a lone pass prefetches
+BLOCK_ROWS = 8 * TILE_ROWS
+_PART_INPUTS = 1024  # so that a part's weights stay close at hand between passes
+_NEAR_BYTES = 8192, 1024  # how far ahead a lone pass prefetches, reading one strip or two
 SCRATCH_FLOATS = BLOCK_ROWS * PANEL
 
 
@@ -41,14 +42,28 @@ def run_linear(op: Record, task: int, scratch: int) -> None:
     if rows <= 0:
         return
 
-    strip_bytes = op.inputs * STRIP * op.item_size
-    weights = op.weights + panel * 2 * strip_bytes
-    strips = strips_at_once(rows)
-    # Fetch the next panel evenly over this one's passes, so that memory and arithmetic overlap.
-    passes = ceil_div(rows, TILE_ROWS) * (2 // strips)
-    ahead = weights + (2 * strip_bytes if passes > 1 else _NEAR_BYTES)
-    ahead_step = ceil_div(PANEL * op.item_size, passes * strips)
+    # Sums are float32 in registers and in memory alike, so cutting the inputs changes no bit.
+    parts = 1 if rows <= TILE_ROWS else ceil_div(op.inputs, _PART_INPUTS)
+    length = ceil_div(op.inputs, parts)
+    for start in range(0, op.inputs, length):
+        _multiply(op, panel, first, rows, start, min(length, op.inputs - start), scratch)
+    _finish(op, panel, first, rows, scratch)
+
+
+@kernel
+def _multiply(
+    op: Record, panel: int, first: int, rows: int, start: int, length: int, scratch: int
+) -> None:
+    """Add the products of `length` inputs to the sums in `scratch`."""
+    input_bytes = STRIP * op.item_size
+    strip_bytes = op.inputs * input_bytes
+    strips, passes = strips_at_once(rows), ceil_div(rows, TILE_ROWS)
+    # Fetch the next part evenly over this one's passes, so that memory and arithmetic overlap.
+    lead = length * input_bytes + (strip_bytes if start + length == op.inputs else 0)
+    ahead_step = ceil_div(input_bytes, passes)
     for strip in range(0, 2, strips):
+        weights = op.weights + (2 * panel + strip) * strip_bytes + start * input_bytes
+        ahead = weights + (lead if passes > 1 else _NEAR_BYTES[strips - 1])
         row = 0
         while row < rows:
             height = tile_height(rows - row)
@@ -56,18 +71,19 @@ def run_linear(op: Record, task: int, scratch: int) -> None:
                 height,
                 strips,
                 op.item_size,
-                floats(op.x, (first + row) * op.x_stride),
+                floats(op.x, (first + row) * op.x_stride + start),
                 op.x_stride,
-                op.inputs,
+                length,
                 floats(scratch, row * PANEL + strip * STRIP),
                 PANEL,
-                weights + strip * strip_bytes,
+                start > 0,
+                weights,
+                strip_bytes,
                 ahead,
                 ahead_step,
             )
-            ahead += ahead_step * op.inputs
+            ahead += ahead_step * length
             row += height
-    _finish(op, panel, first, rows, scratch)
 
 
 @kernel

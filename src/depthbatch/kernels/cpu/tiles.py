@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
+from numba.core import cgutils, types
 
 from depthbatch.kernels.cpu.jit import (
     FLOAT_POINTER,
@@ -41,7 +41,7 @@ _SHAPES += [(rows, 2) for rows in range(1, PANEL_TILE_ROWS + 1)]
 _Locate = Callable[[ir.Value, int, int], ir.Value]
 
 
-def _emit_tiles(b: ir.IRBuilder, common: list[ir.Value], locate: _Locate, accumulate: bool) -> None:
+def _emit_tiles(b: ir.IRBuilder, common: list[ir.Value], locate: _Locate, adds: ir.Value) -> None:
     """Emit a loop for each shape and element size, and a jump to the one asked for."""
     rows, strips, item_size, x, x_stride, inputs, out, out_stride = common
     done = b.append_basic_block()
@@ -58,7 +58,7 @@ def _emit_tiles(b: ir.IRBuilder, common: list[ir.Value], locate: _Locate, accumu
             ]
             sums = [
                 [
-                    cgutils.alloca_once_value(b, emit_load(b, place) if accumulate else FLOATS(0.0))
+                    cgutils.alloca_once_value(b, b.select(adds, emit_load(b, place), FLOATS(0.0)))
                     for place in row
                 ]
                 for row in places
@@ -97,18 +97,17 @@ def _emit_prefetches(b: ir.IRBuilder, address: ir.Value, size: int) -> None:
 _COMMON = INT, INT, INT, FLOAT_POINTER, INT, INT, FLOAT_POINTER, INT
 
 
-@instruction(VOID, *_COMMON, INT, INT, INT)
+@instruction(VOID, *_COMMON, types.boolean, INT, INT, INT, INT)
 def _packed_tile(b: ir.IRBuilder, *values: Any) -> None:
-    *common, weights, ahead, ahead_step = values
-    inputs = common[5]
+    *common, adds, weights, strip_bytes, ahead, ahead_step = values
 
     def locate(index: ir.Value, strip: int, item_size: int) -> ir.Value:
         width = STRIP * item_size
-        start = b.mul(inputs, I64(strip * width))
+        start = b.mul(strip_bytes, I64(strip))
         _emit_prefetches(b, b.add(b.add(ahead, start), b.mul(index, ahead_step)), width)
         return b.add(b.add(weights, start), b.mul(index, I64(width)))
 
-    _emit_tiles(b, common, locate, accumulate=False)
+    _emit_tiles(b, common, locate, adds)
 
 
 @instruction(VOID, *_COMMON, INT, INT32_POINTER, INT, INT, INT32_POINTER)
@@ -123,7 +122,7 @@ def _gathered_tile(b: ir.IRBuilder, *values: Any) -> None:
         _emit_prefetches(b, address(ahead_base, ahead_slots), STRIP * item_size)
         return address(base, slots)
 
-    _emit_tiles(b, common, locate, accumulate=True)
+    _emit_tiles(b, common, locate, cgutils.true_bit)
 
 
 @kernel
@@ -136,14 +135,17 @@ def multiply_packed(
     inputs: int,
     out: Pointer,
     out_stride: int,
+    adds: bool,
     weights: int,
+    strip_bytes: int,
     ahead: int,
     ahead_step: int,
 ) -> None:
-    """`out = x @ weights`, laid out [strip][input][STRIP]. Prefetches from `ahead`."""
+    """`out = x @ weights` or `+=`, for weights as [strip][input][STRIP]. Prefetches `ahead`."""
     _packed_tile(
-        rows, strips, item_size, x, x_stride, inputs, out, out_stride, weights, ahead, ahead_step
-    )
+        rows, strips, item_size, x, x_stride, inputs, out, out_stride,
+        adds, weights, strip_bytes, ahead, ahead_step,
+    )  # fmt: skip
 
 
 @kernel
