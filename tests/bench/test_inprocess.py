@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from depthbatch import host
+from depthbatch import SamplingParams, host
 from depthbatch.bench import inprocess, limit
+from depthbatch.checkpoint import Checkpoint
+from depthbatch.engine.requests import make_request
+from depthbatch.options import EngineOptions
 
 MINI = Path(__file__).parents[1] / "data" / "ouro-mini"
 SHORT = "--input-tokens 10 --output-tokens 6"
@@ -82,11 +85,34 @@ def test_a_lone_config_takes_any_option_for_each_target(bench, builds, tmp_path)
     assert {"full has random weights.", "one replays its exits."} <= set(result.report["notes"])
 
 
+@pytest.mark.parametrize("kernels", ["native", "reference"])
+def test_engines_share_their_weights_and_nothing_else(kernels):
+    engines, checkpoint = inprocess.Engines(), Checkpoint.open(MINI)
+    variants = {"a": {}, "b": {"kv_cache_tokens": 50}, "c": {"dtype": "float32"}}
+    for key, settings in variants.items():
+        engines.load(key, checkpoint, EngineOptions(kernels=kernels, **settings))
+    a, b, c = engines.loaded.values()
+    assert a.model is b.model is not c.model
+
+    def tokens(loaded, prompt):
+        params = SamplingParams(max_tokens=8, seed=0, ignore_eos=True)
+        loaded.engine.submit(make_request(0, prompt, params, loaded.info))
+        made = []
+        while loaded.engine.busy:
+            made += loaded.engine.step().samples.tokens.tolist()
+        return made
+
+    prompt = list(range(100, 133))
+    cold = tokens(a, prompt)
+    assert tokens(b, prompt[::-1]) != cold
+    assert tokens(a, prompt) == tokens(b, prompt) == cold
+
+
 def test_engines_that_do_not_fit_together_take_turns(bench, builds, monkeypatch):
     monkeypatch.setattr(inprocess, "ROOM_TO_LOAD", host.free_memory())
-    flags = f"--burst 1 {SHORT} --variant depth=1 --variant depth=2 --rounds 2 --engine"
+    flags = f"--burst 1 {SHORT} --variant threads=1 --variant threads=2 --rounds 2 --engine"
     assert len(bench(flags, MINI).report["runs"]) == 4
-    assert [each.depth for each in builds] == [1, 2, 1, 2, 1]
+    assert [each.threads for each in builds] == [1, 2, 1, 2, 1]
 
 
 def test_streams_mix_and_a_refusal_harms_no_other(bench, tmp_path):

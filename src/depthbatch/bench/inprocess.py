@@ -15,6 +15,7 @@ from depthbatch.bench.targets import Target, TargetSpec
 from depthbatch.bench.traffic import Request, is_chat
 from depthbatch.checkpoint import Checkpoint
 from depthbatch.engine.build import LoadedEngine, build_engine
+from depthbatch.engine.loading import LOAD_OPTIONS, LoadedModel
 from depthbatch.errors import ConfigError, RequestError
 from depthbatch.intake import Intake
 from depthbatch.options import EngineOptions
@@ -29,20 +30,28 @@ BODY_FIELDS = [*SAMPLING_FIELDS, "workload"]
 
 
 class Engines:
-    """Keeps engines loaded while memory lasts. Targets with equal options share one."""
+    """Keeps engines loaded while memory lasts. Targets with equal options share one.
+
+    Others share weights where they can: two copies can differ in speed by where they lie in
+    memory, and no interleaving would cancel that.
+    """
 
     def __init__(self) -> None:
         self.loaded: dict[str, LoadedEngine] = {}
         self.intakes: dict[str, Intake] = {}
+        self._models: dict[tuple[Any, ...], LoadedModel] = {}
         self._largest = 0
 
     def load(self, key: str, checkpoint: Checkpoint, options: EngineOptions) -> bool:
         if key in self.loaded:
             return False
-        if host.free_memory() < ROOM_TO_LOAD * self._largest:
+        source = checkpoint, *(getattr(options, name) for name in LOAD_OPTIONS)
+        if source not in self._models and host.free_memory() < ROOM_TO_LOAD * self._largest:
             self.loaded.clear()
+            self._models.clear()
             gc.collect()
-        loaded = self.loaded[key] = build_engine(checkpoint, options)
+        loaded = self.loaded[key] = build_engine(checkpoint, options, self._models.get(source))
+        self._models[source] = loaded.model
         self.intakes[key] = Intake(loaded.info, Tokenizer(checkpoint), ChatTemplate(checkpoint))
         weights = sum(meter.weight_bytes for meter in loaded.stages.meters.values())
         self._largest = max(self._largest, weights)

@@ -1,25 +1,19 @@
 """Puts an engine together from a checkpoint and options."""
 
-import contextlib
 import dataclasses
-import logging
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
-
-import torch
 
 from depthbatch import host
 from depthbatch.checkpoint import Checkpoint
 from depthbatch.engine.defaults import default_params, eos_tokens
 from depthbatch.engine.engine import Engine
+from depthbatch.engine.loading import LoadedModel, load_model
 from depthbatch.engine.requests import make_request
 from depthbatch.errors import ConfigError, RequestError
-from depthbatch.kernels.interface import Backend
 from depthbatch.models.base import Model
 from depthbatch.models.config import Config
 from depthbatch.models.families import model_for
-from depthbatch.models.weights import RandomWeights, StoredWeights
 from depthbatch.options import EngineOptions
 from depthbatch.params import SamplingParams
 from depthbatch.protocol import ModelInfo
@@ -33,6 +27,7 @@ _CACHE_SHARE = 0.5  # of the memory that the weights leave; a CPU host has other
 
 @dataclass
 class LoadedEngine:
+    model: LoadedModel
     info: ModelInfo
     options: EngineOptions
     layout: Layout
@@ -48,21 +43,16 @@ class LoadedEngine:
         self.engine = Engine(scheduler, HostRunner(self.layout, self.stages, time.monotonic))
 
 
-def build_engine(checkpoint: Checkpoint, options: EngineOptions) -> LoadedEngine:
+def build_engine(
+    checkpoint: Checkpoint, options: EngineOptions, loaded: LoadedModel | None = None
+) -> LoadedEngine:
+    """Engines may share a `loaded` model if they agree on `LOAD_OPTIONS`, and take turns."""
     config = Config(checkpoint.read_json(checkpoint.config_name))
     generation = Config(checkpoint.read_json("generation_config.json"), "generation_config.json")
-    model = model_for(config)
+    model = loaded.model if loaded else model_for(config)
     info = _describe(model, config, generation, options)
-
-    stored = None if options.random_weights else StoredWeights(checkpoint.weight_files())
-    declared = config.get("dtype", config.get("torch_dtype"))
-    dtype = _choose_dtype(options, model, stored.dtype if stored else declared)
-    threads = options.threads or host.usable_cores()
-    backend = _backend(options, getattr(torch, dtype), threads)
-    with _torch_threads(threads):
-        model.load(stored or RandomWeights(), backend)
-    if stored:
-        stored.check_all_used()
+    loaded = loaded or load_model(model, checkpoint, config, options)
+    backend = loaded.backend
 
     planes = model.has_outer_layers + info.max_depth
     token_bytes = planes * backend.slot_bytes(model.cache)
@@ -80,10 +70,10 @@ def build_engine(checkpoint: Checkpoint, options: EngineOptions) -> LoadedEngine
     )
     stages = ModelStages(model, backend, layout, options.replay_depths)
     summary = (
-        f"{model.architecture} in {dtype} on {threads} CPU threads; context {info.context:,};"
+        f"{loaded.summary}; context {info.context:,};"
         f" cache of {cache_tokens:,} tokens (up to {cache_tokens * token_bytes / 2**20:,.0f} MiB)"
     )
-    return LoadedEngine(info, options, layout, stages, summary)
+    return LoadedEngine(loaded, info, options, layout, stages, summary)
 
 
 def _describe(
@@ -114,38 +104,6 @@ def _describe(
         defaults = dataclasses.replace(info.defaults, exit_criterion=rule.criterion)
         info = dataclasses.replace(info, defaults=defaults)
     return info
-
-
-def _choose_dtype(options: EngineOptions, model: Model, stored: str | None) -> str:
-    if options.dtype != "auto":
-        return options.dtype
-    if stored == "float16":
-        logging.getLogger("depthbatch").warning(
-            "The float16 weights are rounded to bfloat16. --dtype float32 keeps them exact."
-        )
-    is_wide = stored in ("float32", "float64")
-    return "float32" if is_wide and not model.runs_in_bfloat16 else "bfloat16"
-
-
-@contextlib.contextmanager
-def _torch_threads(count: int) -> Iterator[None]:
-    """Torch counts the machine's cores, not a container's quota. The setting may be a caller's."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
-def _backend(options: EngineOptions, dtype: torch.dtype, threads: int) -> Backend:
-    if options.kernels == "reference":
-        from depthbatch.kernels.reference.backend import ReferenceBackend
-
-        return ReferenceBackend(dtype)
-    from depthbatch.kernels.cpu.backend import CpuBackend
-
-    return CpuBackend(dtype, threads)
 
 
 def _cache_tokens(options: EngineOptions, token_bytes: int, most_useful: int) -> int:

@@ -84,7 +84,7 @@ class Backend(Protocol):
     def compile(
         self, stage: Callable[..., Sequence[Value]], input_widths: Sequence[int], max_rows: int
     ) -> Stage:
-        """Prepare `stage(ops, *inputs)` to be run many times. The cache must exist."""
+        """Prepare `stage(ops, *inputs)` to be run many times, on the cache made last."""
 
     def sample(self, logits: Floats, table: SamplingTable, seats: Ints, positions: Ints) -> Samples:
         """For each row of logits, draw the token that goes at that position of that seat."""

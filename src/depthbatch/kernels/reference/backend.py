@@ -51,8 +51,10 @@ class ReferenceBackend:
     def compile(
         self, stage: Callable[..., Sequence[Tensor]], input_widths: Sequence[int], max_rows: int
     ) -> Stage:
+        cache, table = self.cache, self.table
+
         def run(rows: Rows, *inputs: Floats) -> list[Floats]:
-            ops = _Ops(rows, self.cache, self.table)
+            ops = _Ops(rows, cache, table)
             return [value.numpy() for value in stage(ops, *map(torch.tensor, inputs))]
 
         return run

@@ -1,0 +1,72 @@
+"""Puts a model's weights on a back end."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from depthbatch import host
+from depthbatch.checkpoint import Checkpoint
+from depthbatch.kernels.interface import Backend
+from depthbatch.models.base import Model
+from depthbatch.models.config import Config
+from depthbatch.models.weights import RandomWeights, StoredWeights
+from depthbatch.options import EngineOptions
+
+LOAD_OPTIONS = ("revision", "device", "dtype", "kernels", "threads", "random_weights")
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    model: Model
+    backend: Backend
+    summary: str
+
+
+def load_model(
+    model: Model, checkpoint: Checkpoint, config: Config, options: EngineOptions
+) -> LoadedModel:
+    stored = None if options.random_weights else StoredWeights(checkpoint.weight_files())
+    declared = config.get("dtype", config.get("torch_dtype"))
+    dtype = _choose_dtype(options, model, stored.dtype if stored else declared)
+    threads = options.threads or host.usable_cores()
+    backend = _backend(options, getattr(torch, dtype), threads)
+    with _torch_threads(threads):
+        model.load(stored or RandomWeights(), backend)
+    if stored:
+        stored.check_all_used()
+    return LoadedModel(model, backend, f"{model.architecture} in {dtype} on {threads} CPU threads")
+
+
+def _choose_dtype(options: EngineOptions, model: Model, stored: str | None) -> str:
+    if options.dtype != "auto":
+        return options.dtype
+    if stored == "float16":
+        logging.getLogger("depthbatch").warning(
+            "The float16 weights are rounded to bfloat16. --dtype float32 keeps them exact."
+        )
+    is_wide = stored in ("float32", "float64")
+    return "float32" if is_wide and not model.runs_in_bfloat16 else "bfloat16"
+
+
+@contextlib.contextmanager
+def _torch_threads(count: int) -> Iterator[None]:
+    """Torch counts the machine's cores, not a container's quota. The setting may be a caller's."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _backend(options: EngineOptions, dtype: torch.dtype, threads: int) -> Backend:
+    if options.kernels == "reference":
+        from depthbatch.kernels.reference.backend import ReferenceBackend
+
+        return ReferenceBackend(dtype)
+    from depthbatch.kernels.cpu.backend import CpuBackend
+
+    return CpuBackend(dtype, threads)
