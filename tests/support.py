@@ -8,6 +8,8 @@ DATA = Path(__file__).parent / "data"
 GOLDEN = DATA / "golden"
 OURO_MINI = DATA / "ouro-mini"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_LINES = (DATA / "ouro-mini-prompts.jsonl").read_text().splitlines()
+MINI_PROMPTS = [json.loads(line)["prompt"] for line in _LINES]
 
 HI = [{"role": "user", "content": "Hi"}]
 HI_REPLY = "Hello! How can I help you today?"

@@ -9,10 +9,16 @@ class RequestError(ValueError):
     """A request that is refused before it is queued."""
 
     def __init__(
-        self, message: str, param: str | None = None, code: str | None = None, status: int = 400
+        self,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        status: int = 400,
+        retry_after: int | None = None,
     ) -> None:
         super().__init__(message)
         self.param, self.code, self.status = param, code, status
+        self.retry_after = retry_after  # seconds
 
 
 class EngineError(RuntimeError):

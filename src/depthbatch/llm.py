@@ -1,5 +1,6 @@
 """The engine in the caller's own process."""
 
+import dataclasses
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,13 @@ from depthbatch.results import RequestOutput
 from depthbatch.text.choice import Choice, deliver, joint_timings
 from depthbatch.text.template import ChatTemplate
 from depthbatch.text.tokenizer import Tokenizer
+from depthbatch.workloads import BUILT_IN
+
+# A call brings all its prompts at once, so no window could gather more.
+_WORKLOADS = {
+    name: dataclasses.replace(workload, window_ms=0, static_wait_ms=0)
+    for name, workload in BUILT_IN.items()
+}
 
 _Prompt = str | Sequence[int]
 _Chat = Sequence[Mapping[str, Any]]
@@ -35,7 +43,7 @@ class LLM:
         checkpoint = Checkpoint.open(model, settings.revision)
         tokenizer = Tokenizer(checkpoint)
         template = ChatTemplate(checkpoint, Path(chat_template) if chat_template else None)
-        self._loaded = build_engine(checkpoint, settings)
+        self._loaded = build_engine(checkpoint, settings, workloads=_WORKLOADS)
         self._intake = Intake(self._loaded.info, tokenizer, template)
         self._lock = threading.Lock()
 
@@ -100,6 +108,8 @@ class LLM:
             task = bar.add_task("Generating", total=len(choices), rate=0)
             began, tokens = time.monotonic(), 0
             while engine.busy:
+                if idle := engine.idle_seconds:
+                    time.sleep(idle)
                 output = engine.step()
                 for choice in deliver(output, by_id):
                     if choice.finished:

@@ -1,8 +1,9 @@
-"""The engine's settings: the flags of `depthbatch serve` and the keywords of `LLM`."""
+"""The flags of `depthbatch serve`. The engine's are also the keywords of `LLM`."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, get_args
 
 from depthbatch.errors import ConfigError, RequestError
@@ -11,9 +12,18 @@ from depthbatch.params import check_number
 Device = Literal["auto", "cpu"]
 DType = Literal["auto", "float32", "bfloat16"]
 Kernels = Literal["native", "reference"]
-Policy = Literal["continuous", "depth"]
+Policy = Literal["none", "static", "dynamic", "continuous", "depth"]
+Speculation = Literal["auto", "on", "off"]
 
-_CHOICES = {"device": Device, "dtype": DType, "kernels": Kernels, "policy": Policy}
+WHOLE_BATCH_POLICIES = ("none", "static", "dynamic")  # a freed place waits for the batch to end
+
+_CHOICES = {
+    "device": Device,
+    "dtype": DType,
+    "kernels": Kernels,
+    "policy": Policy,
+    "speculation": Speculation,
+}
 _COUNTS = {
     "threads": 1024,
     "max_num_seqs": 65536,
@@ -37,12 +47,15 @@ class EngineOptions:
     max_model_len: int | None = None
     kv_cache_tokens: int | None = None
     prefix_caching: bool = True
+    share_prefixes: bool = False  # between API keys
     depth: int | None = None
     exit_criterion: str | None = None
     exit_threshold: float | None = None
     min_depth: int | None = None
+    speculation: Speculation = "auto"
     random_weights: bool = False
     replay_depths: Sequence[int] | None = None
+    replay_acceptance: Sequence[float] | None = None
 
     def __post_init__(self) -> None:
         for name, literal in _CHOICES.items():
@@ -55,5 +68,30 @@ class EngineOptions:
                     check_number(name, value, 1, limit, whole=True)
             for depth in self.replay_depths or ():
                 check_number("replay_depths", depth, 1, _COUNTS["depth"], whole=True)
+            for rate in self.replay_acceptance or ():
+                check_number("replay_acceptance", rate, 0, 1)
+        except RequestError as error:
+            raise ConfigError(str(error)) from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = field(default=None, repr=False)
+    served_model_name: str | None = None
+    chat_template: Path | None = None
+    state_dir: Path | None = None
+    request_log_mb: int = 256
+    log_stdout: bool = False
+    log_text: bool = False
+    cors_origins: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.api_key == "":
+            raise ConfigError("the API key is empty; leave it out to serve without one")
+        try:
+            check_number("port", self.port, 0, 65535, whole=True)
+            check_number("request_log_mb", self.request_log_mb, 0, math.inf, whole=True)
         except RequestError as error:
             raise ConfigError(str(error)) from None

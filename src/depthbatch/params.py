@@ -62,6 +62,7 @@ class SamplingParams:
     exit_threshold: float | None = None
     min_depth: int | None = None
     initial_state: str | None = None
+    workload: str | None = None
 
     def __post_init__(self) -> None:
         for ranges, whole in ((_INTEGER_RANGES, True), (_NUMBER_RANGES, False)):

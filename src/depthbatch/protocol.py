@@ -7,8 +7,9 @@ from depthbatch.arrays import NO_INTS, Ints
 from depthbatch.kernels.sampling import Samples
 from depthbatch.params import SamplingParams
 from depthbatch.timeline.timings import Timings
+from depthbatch.workloads import BUILT_IN, INTERACTIVE, Workloads
 
-FinishReason = Literal["stop", "length", "abort", "error"]
+FinishReason = Literal["stop", "length", "abort", "error", "timeout"]
 
 
 class ExitRule(NamedTuple):
@@ -30,6 +31,8 @@ class ModelInfo:
     eos_tokens: tuple[int, ...]
     turn_ends: tuple[str, ...]  # tokens that end a chat turn, whatever the checkpoint declares
     defaults: SamplingParams
+    workloads: Workloads = field(default_factory=lambda: BUILT_IN)
+    default_workload: str = INTERACTIVE
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +48,11 @@ class Request:
     exit_rule: ExitRule | None = None
     random_state: bool = False
     sampling: SamplingParams = field(default_factory=SamplingParams)
+    workload: str = INTERACTIVE
+    owner: str = ""  # the name of its API key
+    scores_prompt: bool = False
+    grammar: str | None = None  # in llguidance's format
+    overload: tuple[ExitRule, float] | None = None  # its usual rule, and the farthest threshold
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,34 @@ class Finished:
     reason: FinishReason
     timings: Timings
     cached_tokens: int
+    causes: dict[str, float] = field(default_factory=dict)  # milliseconds, by `waits.Cause`
+    holders: dict[str, int] = field(default_factory=dict)  # who had the room that it waited for
+    exit_threshold: float | None = None
+    error: str | None = None
+
+
+class PromptScores(NamedTuple):
+    """The logprobs of a run of a prompt's tokens. The first token has none."""
+
+    id: int
+    first_position: int
+    samples: Samples
+
+
+class LaneLoad(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    room: int = 0  # for how many more there is a seat at once
+
+
+class StepTrace(NamedTuple):
+    """A step's times, and an entry for each row of its core."""
+
+    began: float
+    ended: float
+    request_ids: Ints
+    seats: Ints
+    loops: Ints  # from 1
 
 
 _NO_SAMPLES = Samples.zeros(0)
@@ -66,3 +102,4 @@ class Output:
     samples: Samples = _NO_SAMPLES
     depths: Ints = field(default_factory=lambda: NO_INTS)  # the loops behind each token
     finished: list[Finished] = field(default_factory=list)
+    prompt_scores: list[PromptScores] = field(default_factory=list)  # they precede its tokens

@@ -3,7 +3,8 @@
 A running request has a *seat*. Its tokens up to `settled` have a depth known in advance: the
 prompt, and after a preemption its earlier output. They run in *spans* that the scheduler cuts,
 and a span takes one step for each loop. Later tokens run one at a time, and only the runner
-knows which loop each is at, so such a seat is granted one row a step whatever it does with it.
+knows which loop each is at, so such a seat is granted one row a step whatever it does with it,
+or more rows for a *chain* of drafts (see `runner/drafts.py`).
 
 A *plane* is a line of a seat's slot table: the first is for layers outside the loop, if the model
 has any, and then comes one for each loop. Reports come in the order of plans, maybe a step late.
@@ -17,6 +18,7 @@ from depthbatch.kernels.sampling import Samples
 from depthbatch.protocol import Request
 
 RUNNING, STOPPED, FULL, BROKEN = range(4)  # a request's state after a token
+MAX_CHAIN = 8  # a token and its drafts
 
 
 @dataclass(frozen=True)
@@ -24,11 +26,19 @@ class Layout:
     """The sizes that scheduler and runner agree on."""
 
     seats: int
-    rows: int  # in one step, and so in the pool of hidden states
+    rows: int  # in one step
     max_length: int
     loops: int
     outer_planes: int  # 1 if prelude or coda has layers, else 0
     slots: int  # numbered from 1: slot 0 means none
+
+    @property
+    def places(self) -> int:
+        """In the pool of hidden states: for each stream, a step of drafts, and two of spans.
+
+        The second lets a higher priority start while a lower one's spans wait between loops.
+        """
+        return self.seats + 3 * self.rows
 
     @property
     def table_shape(self) -> tuple[int, int, int]:
@@ -59,6 +69,8 @@ class Plan:
     rows: Ints  # for each, how many tokens it starts if it has none in flight
     slots: Ints  # enough fresh ones for every row that could run
     coda: CodaRule
+    chains: Ints | None = None  # for the first seats, how many tokens each may have in flight
+    streams: int = 0  # how many of the first seats are past their settled tokens
 
 
 class Writes(NamedTuple):
@@ -78,15 +90,36 @@ class NewTokens(NamedTuple):
     samples: Samples
 
 
+class Scores(NamedTuple):
+    """Logprobs of prompts' own tokens."""
+
+    seats: Ints
+    positions: Ints
+    samples: Samples
+
+
+class Drafting(NamedTuple):
+    counts: Ints  # [made or kept, seat]
+    dropped_seats: Ints  # these tokens' slots are free again, this step's too
+    dropped_positions: Ints
+    final: int  # tokens that chains gave
+    steady_loops: int  # summed over those: the loop from which its draft was right
+
+
 @dataclass
 class Report:
     seats: Ints  # those of the plan that had not ended by then
     writes: Writes
     unused_slots: Ints
     tokens: NewTokens | None
-    mid_depth: bool  # whether any row is left between loops
+    mid_depth: bool  # whether any of its rows is left between loops
     core_seconds: float
     outer_seconds: float  # prelude, coda and sampling
+    scores: Scores | None = None
+    drafting: Drafting | None = None
+    core_rows: int = 0
+    head_rows: int = 0
+    steps: int = 1  # a simulation may run one plan several times over
 
 
 class Runner(Protocol):

@@ -14,10 +14,9 @@ from depthbatch.protocol import ExitRule, Request
 from depthbatch.runner.exits import ExitRules
 from depthbatch.runner.flight import Flight
 from depthbatch.steps import Layout
-from tests.support import DATA, GOLDEN, HI, OURO_MINI, answer, edited_copy, run
+from tests.support import GOLDEN, HI, MINI_PROMPTS, OURO_MINI, answer, edited_copy, run
 
-LINES = (DATA / "ouro-mini-prompts.jsonl").read_text().splitlines()
-PROMPTS = [json.loads(line)["prompt"] for line in LINES[:16]]
+PROMPTS = MINI_PROMPTS[:16]
 
 
 def params(**settings):
@@ -50,10 +49,10 @@ def test_policies_and_pressure_change_no_answer_with_a_real_gate(mini):
     ]
     mixed = [dataclasses.replace(each, logprobs=2) for each in mixed]
     alone = [answer(run(mini, *pair)[0]) for pair in zip(PROMPTS, mixed, strict=True)]
-    for policy in ("depth", "continuous"):
+    for policy in ("depth", "continuous", "dynamic", "static", "none"):
         results = run(LLM(OURO_MINI, policy=policy, kv_cache_tokens=200), PROMPTS, mixed)
         assert list(map(answer, results)) == alone
-        assert any(result.timings.preemptions for result in results)
+        assert any(result.timings.preemptions for result in results) == (policy != "none")
 
 
 def test_a_request_overrides_the_servers_settings():

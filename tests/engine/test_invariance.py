@@ -28,7 +28,7 @@ PROMPTS = [words(count, count) for count in (70, 33, 5, 17, 48)]
 
 @pytest.fixture(scope="module")
 def cold():
-    return LLM(SMOLLM2, prefix_caching=False, threads=1)
+    return LLM(SMOLLM2, prefix_caching=False, threads=1, speculation="off")
 
 
 @pytest.fixture(scope="module")

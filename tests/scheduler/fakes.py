@@ -15,6 +15,7 @@ from depthbatch.protocol import Request
 from depthbatch.runner.runner import HostRunner
 from depthbatch.scheduler.scheduler import Scheduler
 from depthbatch.steps import Layout
+from depthbatch.workloads import Workload
 
 VOCABULARY = 12
 
@@ -22,6 +23,12 @@ VOCABULARY = 12
 def exits(request, state, loop):
     rule = request.exit_rule
     return bool(rule) and loop >= rule.min_depth and state % 100 < 100 * rule.threshold
+
+
+def token_for(request, state):
+    """Odd seeds say the same thing most of the time, so that their drafts often hold."""
+    draw = hash((state, request.seed))
+    return 1 if request.seed % 2 and draw % 97 < 75 else draw % VOCABULARY
 
 
 def oracle(request, outer_planes):
@@ -40,7 +47,7 @@ def oracle(request, outer_planes):
             planes[0].append(state)
             state = hash(tuple(planes[0]))
         if position == len(tokens) - 1:
-            tokens.append(hash((state, request.seed)) % VOCABULARY)
+            tokens.append(token_for(request, state))
             depths.append(loop)
             if tokens[-1] in request.stop_tokens or len(depths) == request.max_tokens:
                 break
@@ -52,10 +59,11 @@ class FakeStages:
         self.table = np.zeros(layout.table_shape, np.int32)
         self.sampling = SamplingTable(layout.seats, layout.max_length)
         self.core_calls = []  # the (request id, position, loop) of each row
-        self.sample_calls = 0
+        self.sample_calls = self.dear_rows = 0
         self._layout, self._requests = layout, {}
         self._slots = np.zeros(layout.slots + 1, np.int64)
-        self._states = np.zeros(layout.rows, np.int64)
+        self._states = np.zeros(layout.places, np.int64)
+        self._for_head = self._states.copy() if layout.outer_planes else self._states
 
     def seat(self, seat, request):
         self._requests[seat] = request
@@ -66,7 +74,8 @@ class FakeStages:
             self._states[place] = hash((token, position, self._requests[seat].random_state))
 
     def core(self, rows):
-        self._attend(rows, self._layout.outer_planes + rows.loops)
+        self._attend(rows, self._layout.outer_planes + rows.loops, self._states)
+        self.dear_rows += max(0, len(rows) - 4)
         loops = (rows.loops + 1).tolist()
         requests = [self._requests[seat] for seat in rows.seats]
         ids = [request.id for request in requests]
@@ -74,21 +83,20 @@ class FakeStages:
         return np.array(list(map(exits, requests, self._states[rows.places].tolist(), loops)))
 
     def coda(self, rows):
-        self._attend(rows, np.zeros_like(rows.seats))
+        self._attend(rows, np.zeros_like(rows.seats), self._for_head)
 
     def sample(self, rows):
         self.sample_calls += 1
         samples = Samples.zeros(len(rows))
         for row, (seat, _, place) in enumerate(self._each(rows)):
-            seed = self._requests[seat].seed
-            samples.tokens[row] = hash((int(self._states[place]), seed)) % VOCABULARY
+            samples.tokens[row] = token_for(self._requests[seat], int(self._for_head[place]))
         return samples
 
-    def _attend(self, rows, planes):
+    def _attend(self, rows, planes, results):
         self._slots[self.table[rows.seats, planes, rows.positions]] = self._states[rows.places]
         for (seat, position, place), plane in zip(self._each(rows), planes, strict=True):
             seen = self._slots[self.table[seat, plane, : position + 1]]
-            self._states[place] = hash(tuple(seen.tolist()))
+            results[place] = hash(tuple(seen.tolist()))
 
     def _each(self, rows):
         return zip(rows.seats.tolist(), rows.positions.tolist(), rows.places.tolist(), strict=True)
@@ -106,33 +114,44 @@ class LateRunner:
 
 
 class Rig:
-    """An engine on the fake model, with a clock that moves as the stages' costs say."""
+    """An engine on the fake model, with a clock that moves as the stages' costs say.
 
-    def __init__(self, layout, late=False, outer_cost=0.0, **options):
-        self.layout, self.stages, self._outer_cost = layout, FakeStages(layout), outer_cost
-        self.scheduler = Scheduler(layout, EngineOptions(**options), self.clock)
+    A core step lasts a second, and `row_cost` more for each row past the fourth.
+    """
+
+    def __init__(self, layout, late=False, outer_cost=0, row_cost=0, workloads=None, **options):
+        self.layout, self.stages = layout, FakeStages(layout)
+        self._outer_cost, self._row_cost, self.slept = outer_cost, row_cost, 0.0
+        options = EngineOptions(**{"speculation": "off"} | options)
+        workloads = workloads or {"interactive": Workload()}
+        self.scheduler = Scheduler(layout, options, self.clock, workloads)
         runner = HostRunner(layout, self.stages, self.clock)
         self.engine = Engine(self.scheduler, LateRunner(runner) if late else runner)
-        self.tokens, self.depths, self.finished = {}, {}, {}
+        self.tokens, self.depths, self.times, self.finished = {}, {}, {}, {}
 
     def clock(self):
-        return len(self.stages.core_calls) + self._outer_cost * self.stages.sample_calls
+        stages = self.stages
+        busy = len(stages.core_calls) + self._outer_cost * stages.sample_calls
+        return busy + self._row_cost * stages.dear_rows + self.slept
 
     def submit(self, prompt, max_tokens, depth=None, seed=0, **settings):
         depth = depth or self.layout.loops
         request = Request(len(self.tokens), np.array(prompt), max_tokens, depth, seed, **settings)
-        self.tokens[request.id], self.depths[request.id] = [], []
+        self.tokens[request.id], self.depths[request.id], self.times[request.id] = [], [], []
         self.engine.submit(request)
         return request
 
     def step(self, count=1):
         for _ in range(count):
+            if (wake_at := self.scheduler.wake_at) is not None:
+                self.slept += max(0, wake_at - self.clock()) + 1e-9
             output = self.engine.step()
             rows = zip(output.request_ids, output.samples.tokens, output.depths, strict=True)
             for request_id, token, depth in rows:
                 assert request_id not in self.finished
                 self.tokens[request_id].append(token)
                 self.depths[request_id].append(depth)
+                self.times[request_id].append(self.clock())
             for finished in output.finished:
                 assert finished.id not in self.finished
                 self.finished[finished.id] = finished

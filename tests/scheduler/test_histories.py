@@ -7,7 +7,24 @@ import numpy as np
 import pytest
 
 from depthbatch.protocol import ExitRule
+from depthbatch.workloads import Workload
 from tests.scheduler.fakes import VOCABULARY, Rig, layout, oracle
+
+
+def random_workloads(rng):
+    return {
+        name: Workload(
+            priority=rng.randrange(3),
+            window_ms=rng.choice([0, 0, 3000]),
+            adaptive_window=rng.random() < 0.5,
+            max_batch_size=rng.choice([None, None, 1, 2]),
+            queue_timeout_ms=rng.choice([None, None, None, 20_000]),
+            min_share=rng.choice([0, 0.1, 0.3]),
+            max_slowdown=rng.choice([1, 1.5, 4]),
+            max_step_ms=rng.choice([None, None, 500, 3000]),
+        )
+        for name in "abc"
+    }
 
 
 def random_rig(rng):
@@ -23,7 +40,10 @@ def random_rig(rng):
         shape,
         late=rng.random() < 0.5,
         outer_cost=rng.choice([0, 0.1, 2]),
-        policy=rng.choice(["depth", "depth", "continuous"]),
+        row_cost=rng.choice([0, 0.2]),
+        workloads=random_workloads(rng),
+        policy=rng.choice(["depth"] * 5 + ["continuous"] * 2 + ["dynamic", "static", "none"]),
+        speculation=rng.choice(["on", "auto", "off"]),
         prefix_caching=rng.random() < 0.8,
     )
 
@@ -41,6 +61,8 @@ def submit_random(rig, rng, texts):
         stop_tokens=rng.choice([(), (), (0,)]),
         exit_rule=rng.choice([None, ExitRule("", rng.choice([0.05, 0.5]), rng.randint(1, 2))]),
         random_state=rng.random() < 0.1,
+        workload=rng.choice("aabc"),
+        owner=rng.choice("xxxy"),
     )
     expected = oracle(request, rig.layout.outer_planes)
     texts.append(prompt + expected[0])
@@ -69,6 +91,8 @@ def play(seed):
         if rng.random() < 0.2:
             aborted.add(victim := rng.randrange(len(expected)))
             rig.engine.abort(victim)
+        if rng.random() < 0.1:
+            rig.scheduler.set_workloads(random_workloads(rng))
         assert_each_slot_is_in_one_place(rig)
     rig.drain()
 
@@ -81,12 +105,19 @@ def play(seed):
     for request_id, (tokens, depths) in enumerate(expected):
         finished, count = rig.finished[request_id], len(rig.tokens[request_id])
         assert (rig.tokens[request_id], rig.depths[request_id]) == (tokens[:count], depths[:count])
-        assert request_id in aborted if finished.reason == "abort" else count == len(tokens)
+        if finished.reason == "abort":
+            assert request_id in aborted
+        else:
+            assert count == (0 if finished.reason == "timeout" else len(tokens))
+        assert sum(finished.causes.values()) == pytest.approx(finished.timings.total_ms, abs=0.02)
     ends = rig.finished.values()
     return Counter(
         preemptions=sum(end.timings.preemptions for end in ends),
         hits=sum(end.cached_tokens > 0 for end in ends),
         aborts=sum(end.reason == "abort" for end in ends),
+        timeouts=sum(end.reason == "timeout" for end in ends),
+        kept=sum(end.timings.drafts.kept for end in ends),
+        dropped=sum(end.timings.drafts.made - end.timings.drafts.kept for end in ends),
     )
 
 
@@ -99,4 +130,4 @@ def test_random_histories(first):
         except Exception as error:
             error.add_note(f"in play({seed})")
             raise
-    assert min(seen["preemptions"], seen["hits"], seen["aborts"]) > 30
+    assert len(seen) == 6 and min(seen.values()) > 15, seen

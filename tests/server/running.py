@@ -28,8 +28,8 @@ def command(model, *flags):
 
 
 class Server:
-    def __init__(self, process, port):
-        self.process, self.port = process, port
+    def __init__(self, process, port, log):
+        self.process, self.port, self.log = process, port, log
         [self.engine] = psutil.Process(process.pid).children()
         url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
@@ -70,7 +70,7 @@ def serving(model, *flags, patch=None):
             return re.search(r"Ready at .*:(\d+)/v1", text)
 
         try:
-            yield Server(process, int(wait_for(port)[1]))
+            yield Server(process, int(wait_for(port)[1]), Path(log.name))
             assert "Traceback" not in (text := Path(log.name).read_text()), text
         finally:
             process.kill()

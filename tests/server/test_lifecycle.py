@@ -52,16 +52,22 @@ def test_a_chat_answers_while_a_long_prompt_is_read(server):
     server.wait_until_idle()
 
 
-def test_when_the_engine_dies_streams_get_an_error_and_health_says_so():
-    with serving(OURO_MINI) as server:
+@pytest.mark.parametrize(("fault", "cause"), [("kill", "process ended"), ("suspend", "no step")])
+def test_an_engine_that_dies_or_hangs_fails_its_streams_and_is_replaced(fault, cause):
+    patch = "from depthbatch.engine import supervisor; supervisor._STUCK_SECONDS = 2"
+    with serving(OURO_MINI, patch=patch) as server:
         stream = server.openai.completions.create(**MINI_STREAM, extra_body={"ignore_eos": True})
         next(stream)
-        server.engine.kill()
-        with pytest.raises(openai.APIError, match="engine's process ended"):
+        getattr(server.engine, fault)()
+        with pytest.raises(openai.APIError, match=cause):
             for chunk in stream:
                 assert chunk.choices[0].finish_reason is None
         assert server.http.get("/health").status_code == 503
+        assert server.http.get("/health/live").status_code == 200
         assert server.post("completions", MINI_STREAM).status_code == 503
+        wait_for(lambda: server.http.get("/health").status_code == 200)
+        assert server.post("completions", {"prompt": "def"}).status_code == 200
+        assert has_ended(server.engine)
 
 
 def test_sigterm_lets_a_stream_finish():

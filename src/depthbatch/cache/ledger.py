@@ -42,6 +42,12 @@ class Ledger:
         self._owned[writes.seats, writes.planes, writes.positions] = writes.slots
         self.pool.give_back(unused)
 
+    def drop(self, seats: Ints, positions: Ints) -> None:
+        """Free all that these tokens own."""
+        owned = self._owned[seats, :, positions]
+        self.pool.give_back(owned[owned > 0])
+        self._owned[seats, :, positions] = 0
+
     def open(self, seat: int, kind: Hashable, planes: int) -> None:
         """Only seats of one `kind` compute the same keys and values from the same tokens."""
         self._accounts[seat] = _Account(kind, planes)

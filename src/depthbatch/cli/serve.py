@@ -1,14 +1,21 @@
 """`depthbatch serve`."""
 
-import dataclasses
 import logging
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from depthbatch.errors import ConfigError, EngineError
-from depthbatch.options import EngineOptions
+from depthbatch.options import EngineOptions, ServerOptions
+
+if TYPE_CHECKING:
+    from depthbatch.config import Settings
+
+_LISTS: dict[str, tuple[type, str]] = {
+    "replay_depths": (int, "1,2,3,4"),
+    "replay_acceptance": (float, ".56,.86,.95"),
+}
 
 
 def _in(panel: str, help: str, *names: str, **settings: Any) -> Any:
@@ -25,13 +32,29 @@ def serve(
     ] = None,
     served_model_name: Annotated[str | None, _in("Server", "Instead of MODEL.")] = None,
     chat_template: Annotated[Path | None, _in("Server", "A Jinja file, for the model's.")] = None,
+    config: Annotated[Path | None, _in("Server", "TOML with flags, workloads and keys.")] = None,
+    cors_origins: Annotated[
+        list[str] | None, _in("Server", "A site whose pages may call it, or *.", "--cors-origin")
+    ] = None,
+    state_dir: Annotated[
+        Path | None, _in("State", "Default: ~/.local/state/depthbatch/PORT.")
+    ] = None,
+    request_log_mb: Annotated[
+        int, _in("State", "The request log's size on disk; 0 keeps none.")
+    ] = ServerOptions.request_log_mb,
+    log_stdout: Annotated[
+        bool, _in("State", "Print each request's record.", "--log-stdout")
+    ] = False,
+    log_text: Annotated[bool, _in("State", "Log prompts and answers too.", "--log-text")] = False,
     revision: Annotated[str | None, _in("Model", "A branch, tag or commit on the hub.")] = None,
     device: Annotated[str, _in("Model", "auto or cpu.")] = EngineOptions.device,
     dtype: Annotated[
         str, _in("Model", "Of weights and cache: auto, float32 or bfloat16.")
     ] = EngineOptions.dtype,
     threads: Annotated[int | None, _in("Model", "Default: the cores that we may use.")] = None,
-    policy: Annotated[str, _in("Batching", "depth or continuous.")] = EngineOptions.policy,
+    policy: Annotated[
+        str, _in("Batching", "none, static, dynamic, continuous or depth.")
+    ] = EngineOptions.policy,
     max_num_seqs: Annotated[
         int, _in("Batching", "Requests that run at once.")
     ] = EngineOptions.max_num_seqs,
@@ -43,6 +66,12 @@ def serve(
         int | None, _in("Batching", "At full depth. Default: half of the free memory.")
     ] = None,
     prefix_caching: Annotated[bool, _in("Batching", "Reuse what prompts begin with.")] = True,
+    share_prefixes: Annotated[
+        bool, _in("Batching", "Reuse them across API keys too.", "--share-prefixes")
+    ] = False,
+    speculation: Annotated[
+        str, _in("Batching", "auto, on or off. It never changes an answer.")
+    ] = EngineOptions.speculation,
     depth: Annotated[int | None, _in("Looped models", "Loops. Default: the publisher's.")] = None,
     exit_criterion: Annotated[
         str | None, _in("Looped models", "gate-cdf, latent-diff or cosine.")
@@ -57,6 +86,9 @@ def serve(
     replay_depths: Annotated[
         str | None, _in("Benchmarks", "Draw each token's depth from a list, such as 1,2,3,4.")
     ] = None,
+    replay_acceptance: Annotated[
+        str | None, _in("Benchmarks", "Make up tokens whose drafts hold at these rates, by loop.")
+    ] = None,
     kernels: Annotated[
         str, _in("Benchmarks", "native, or the slow reference.")
     ] = EngineOptions.kernels,
@@ -66,19 +98,29 @@ def serve(
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("depthbatch").setLevel(logging.INFO)
-    given = {field.name: context.params[field.name] for field in dataclasses.fields(EngineOptions)}
     try:
-        given["replay_depths"] = _integers(replay_depths)
-        options = EngineOptions(**given)
-        server = run.ServerOptions(host, port, api_key, served_model_name, chat_template)
-        run.serve(model, server, options)
+        run.serve(model, settings_of(context))
     except (ConfigError, EngineError) as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(1) from None
 
 
-def _integers(text: str | None) -> tuple[int, ...] | None:
-    try:
-        return None if text is None else tuple(map(int, text.split(",")))
-    except ValueError:
-        raise ConfigError(f"--replay-depths takes a list such as 1,2,3,4, not {text!r}") from None
+def settings_of(context: typer.Context) -> "Settings":
+    """From the flags of any command that names them as `serve` does."""
+    from depthbatch.config import Settings
+
+    given = {
+        name: value
+        for name, value in context.params.items()
+        if (source := context.get_parameter_source(name)) and source.name != "DEFAULT"
+    }
+    for name in given.keys() & {"config", "chat_template", "state_dir"}:
+        given[name] = Path(given[name])
+    for name in given.keys() & _LISTS.keys():
+        kind, example = _LISTS[name]
+        try:
+            given[name] = tuple(map(kind, given[name].split(",")))
+        except ValueError:
+            problem = f"takes a list such as {example}, not {given[name]!r}"
+            raise ConfigError(f"--{name.replace('_', '-')} {problem}") from None
+    return Settings.gather(given.get("config"), given)

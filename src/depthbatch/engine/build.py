@@ -9,7 +9,7 @@ from depthbatch.checkpoint import Checkpoint
 from depthbatch.engine.defaults import default_params, eos_tokens
 from depthbatch.engine.engine import Engine
 from depthbatch.engine.loading import LoadedModel, load_model
-from depthbatch.engine.requests import make_request
+from depthbatch.engine.requests import check_workloads, make_request
 from depthbatch.errors import ConfigError, RequestError
 from depthbatch.models.base import Model
 from depthbatch.models.config import Config
@@ -17,10 +17,12 @@ from depthbatch.models.families import model_for
 from depthbatch.options import EngineOptions
 from depthbatch.params import SamplingParams
 from depthbatch.protocol import ModelInfo
+from depthbatch.runner.grammars import Grammars
 from depthbatch.runner.runner import HostRunner
 from depthbatch.runner.stages import ModelStages
 from depthbatch.scheduler.scheduler import Scheduler
 from depthbatch.steps import Layout
+from depthbatch.workloads import BUILT_IN, Workloads
 
 _CACHE_SHARE = 0.5  # of the memory that the weights leave; a CPU host has other work too
 
@@ -39,18 +41,25 @@ class LoadedEngine:
 
     def reset(self) -> None:
         """Start again with no requests and an empty cache, on the same weights."""
-        scheduler = Scheduler(self.layout, self.options, time.monotonic)
-        self.engine = Engine(scheduler, HostRunner(self.layout, self.stages, time.monotonic))
+        scheduler = Scheduler(self.layout, self.options, time.monotonic, self.info.workloads)
+        runner = HostRunner(self.layout, self.stages, time.monotonic)
+        self.stages.grammars.clear()
+        self.engine = Engine(scheduler, runner, self.stages.grammars)
 
 
 def build_engine(
-    checkpoint: Checkpoint, options: EngineOptions, loaded: LoadedModel | None = None
+    checkpoint: Checkpoint,
+    options: EngineOptions,
+    loaded: LoadedModel | None = None,
+    workloads: Workloads = BUILT_IN,
 ) -> LoadedEngine:
     """Engines may share a `loaded` model if they agree on `LOAD_OPTIONS`, and take turns."""
     config = Config(checkpoint.read_json(checkpoint.config_name))
     generation = Config(checkpoint.read_json("generation_config.json"), "generation_config.json")
     model = loaded.model if loaded else model_for(config)
     info = _describe(model, config, generation, options)
+    info = dataclasses.replace(info, workloads=workloads)
+    check_workloads(info)
     loaded = loaded or load_model(model, checkpoint, config, options)
     backend = loaded.backend
 
@@ -68,7 +77,8 @@ def build_engine(
         outer_planes=int(model.has_outer_layers),
         slots=cache_tokens * planes,
     )
-    stages = ModelStages(model, backend, layout, options.replay_depths)
+    grammars = Grammars(checkpoint, info.vocabulary, info.eos_tokens)
+    stages = ModelStages(model, backend, layout, options, grammars)
     summary = (
         f"{loaded.summary}; context {info.context:,};"
         f" cache of {cache_tokens:,} tokens (up to {cache_tokens * token_bytes / 2**20:,.0f} MiB)"

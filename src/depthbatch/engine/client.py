@@ -1,23 +1,20 @@
-"""The front's handle on the engine's process."""
+"""The front's handle on one engine's process."""
 
 import asyncio
 import pickle
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from depthbatch.engine.messages import LENGTH, Load, Orders, Ready, Start, Step, frame
+import psutil
+
+from depthbatch.engine.messages import LENGTH, Orders, Ready, Start, Step, frame
 from depthbatch.errors import ConfigError, EngineError
-from depthbatch.protocol import Output, Request
 
 
 class EngineProcess:
-    """Starts loading at once. Use it in a `with`, so that the process always ends."""
-
     def __init__(self, start: Start) -> None:
-        self.load = Load()
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -29,30 +26,35 @@ class EngineProcess:
             )
         self._socket.sendall(frame(start))
 
-    def __enter__(self) -> "EngineProcess":
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def kill(self) -> None:
         self._process.kill()  # it holds nothing that needs saving
+
+    def end(self) -> None:
+        self.kill()
         self._process.wait()
+
+    def processor_seconds(self) -> float:
+        try:
+            return sum(psutil.Process(self._process.pid).cpu_times()[:2])
+        except psutil.Error:  # it has just ended, which its socket is about to say
+            return 0.0
 
     async def ready(self) -> Ready:
         self._reader, self._writer = await asyncio.open_connection(sock=self._socket)
         message: Ready | ConfigError = await self._receive()
         if isinstance(message, ConfigError):
+            self._writer.close()
             raise message
         return message
 
-    def send(self, submit: Sequence[Request] = (), abort: Sequence[int] = ()) -> None:
+    def send(self, orders: Orders) -> None:
         if not self._writer.is_closing():
-            self._writer.write(frame(Orders(list(submit), list(abort))))
+            self._writer.write(frame(orders))
 
-    async def outputs(self) -> AsyncIterator[Output]:
-        """Each step's output. Raises `EngineError` when the process has ended."""
-        while True:
-            step: Step = await self._receive()
-            self.load = step.load
-            yield step.output
+    async def next_step(self) -> Step:
+        """Raises `EngineError` when the process has ended."""
+        step: Step = await self._receive()
+        return step
 
     async def _receive(self) -> Any:
         try:

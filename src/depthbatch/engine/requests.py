@@ -4,16 +4,19 @@ import dataclasses
 import hashlib
 import reprlib
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from depthbatch.errors import RequestError
+from depthbatch.errors import ConfigError, RequestError
 from depthbatch.params import MAX_STOP_TOKENS, SamplingParams, check_number
 from depthbatch.protocol import ExitRule, ModelInfo, Request
+from depthbatch.workloads import Workload, Workloads
 
 _DEFAULT_THRESHOLDS = {"latent-diff": 0.03, "cosine": 1e-3}  # the publisher's
 _CRITERIA_THAT_NEED_THE_CODA = ("entropy-diff", "kl", "minp-kl", "argmax-stability")
+_DEPTH_SETTINGS = ("depth", "exit_criterion", "exit_threshold", "min_depth")
 _INITIAL_STATES = ("random", "zeros")
 
 
@@ -35,10 +38,11 @@ def make_request(
     if len(stops) > min(MAX_STOP_TOKENS, info.vocabulary - 1):
         raise RequestError(f"too many stop tokens: {len(stops)} with the model's", "stop_token_ids")
 
-    given = {name: value for name, value in vars(params).items() if value is not None}
-    if params.exit_criterion not in (None, info.defaults.exit_criterion):
-        given["exit_threshold"] = params.exit_threshold  # the server's is for another criterion
-    sampling = dataclasses.replace(info.defaults, **given)
+    name = info.default_workload if params.workload is None else params.workload
+    workload = find_workload(name, info.workloads)
+    depth_settings = {key: getattr(workload, key) for key in _DEPTH_SETTINGS}
+    sampling = _layered(_layered(info.defaults, depth_settings), vars(params))
+    chose_depth = any(getattr(params, key) is not None for key in _DEPTH_SETTINGS)
     depth = info.max_depth if sampling.depth is None else sampling.depth
     check_number("depth", depth, 1, info.max_depth, whole=True)
     if params.min_depth is not None:
@@ -53,7 +57,26 @@ def make_request(
         exit_rule=_exit_rule(sampling, info),
         random_state=_random_state(sampling, info),
         sampling=sampling,
+        workload=name,
+        overload=None if chose_depth else _overload(sampling, workload, info),
     )
+
+
+def find_workload(name: object, workloads: Workloads) -> Workload:
+    if not isinstance(name, str) or name not in workloads:
+        message = f"there is no workload {reprlib.repr(name)}; known: {', '.join(workloads)}"
+        raise RequestError(message, "workload")
+    return workloads[name]
+
+
+def check_workloads(info: ModelInfo) -> None:
+    """Refuse settings for depth that this model cannot follow."""
+    for name, workload in info.workloads.items():
+        try:
+            make_request(0, [0], SamplingParams(workload=name), info)
+            make_request(0, [0], SamplingParams(workload=name, min_depth=workload.min_depth), info)
+        except RequestError as error:
+            raise ConfigError(f"workloads.{name}: {error}") from None
 
 
 def another_choice(first: Request, request_id: int, choice: int) -> Request:
@@ -65,6 +88,30 @@ def context_error(info: ModelInfo, problem: str, param: str) -> RequestError:
     # Some clients know an overflow by these opening words.
     message = f"This model's maximum context length is {info.context} tokens{cause}. {problem}"
     return RequestError(message, param, "context_length_exceeded")
+
+
+def _layered(defaults: SamplingParams, settings: Mapping[str, Any]) -> SamplingParams:
+    given = {name: value for name, value in settings.items() if value is not None}
+    if defaults.exit_criterion and given.get("exit_criterion") not in (
+        None,
+        defaults.exit_criterion,
+    ):
+        given.setdefault("exit_threshold", None)  # the default is for another criterion
+    return dataclasses.replace(defaults, **given) if given else defaults
+
+
+def _overload(
+    params: SamplingParams, workload: Workload, info: ModelInfo
+) -> tuple[ExitRule, float] | None:
+    if (farthest := workload.overload_exit_threshold) is None:
+        return None
+    limit = _exit_rule(dataclasses.replace(params, exit_threshold=farthest), info)
+    if limit:
+        is_gate = limit.criterion == "gate-cdf"
+        usual = _exit_rule(params, info) or limit._replace(threshold=float(is_gate))
+        if (farthest < usual.threshold) if is_gate else (farthest > usual.threshold):
+            return usual, farthest
+    raise RequestError("overload_exit_threshold must let tokens exit sooner than they usually do")
 
 
 def _max_tokens(prompt_length: int, params: SamplingParams, info: ModelInfo) -> int:

@@ -3,45 +3,66 @@
 import contextlib
 import gc
 import pickle
-import select
+import selectors
 import signal
 import socket
 import sys
 from typing import Any
 
 from depthbatch.engine.build import LoadedEngine, build_engine
+from depthbatch.engine.engine import Engine
 from depthbatch.engine.messages import LENGTH, Load, Orders, Ready, Start, Step, frame
 from depthbatch.errors import ConfigError
+
+_HEARTBEAT_SECONDS = 1.0
+_MOST_ORDERS = 4096  # between two steps, so that a flood of them stops nobody
 
 
 def _serve(front: socket.socket) -> None:
     start: Start = _receive(front)
     try:
-        loaded = build_engine(start.checkpoint, start.options)
+        loaded = build_engine(start.checkpoint, start.options, workloads=start.workloads)
     except ConfigError as error:
         front.sendall(frame(error))
         return
     gc.collect()
     gc.freeze()  # or a full collection would walk all of torch and Numba in the middle of a step
-    front.sendall(frame(Ready(loaded.info, loaded.summary)))
+    front.sendall(frame(Ready(loaded.info, loaded.summary, _load(loaded))))
 
-    engine, inbox = loaded.engine, select.poll()
-    inbox.register(front, select.POLLIN)
+    engine, inbox = loaded.engine, selectors.DefaultSelector()
+    inbox.register(front, selectors.EVENT_READ)
     while True:
-        while not engine.busy or inbox.poll(0):
-            orders: Orders = _receive(front)
-            for request in orders.submit:
-                engine.submit(request)
-            for request_id in orders.abort:
-                engine.abort(request_id)
-        front.sendall(frame(Step(engine.step(), _load(loaded))))
+        patience = min(engine.idle_seconds, _HEARTBEAT_SECONDS) if engine.busy else None
+        for _ in range(_MOST_ORDERS):
+            if not inbox.select(patience):
+                break
+            _obey(_receive(front), engine)
+            patience = 0
+        output = engine.step()
+        front.sendall(frame(Step(output, _load(loaded), engine.scheduler.take_trace())))
+
+
+def _obey(orders: Orders, engine: Engine) -> None:
+    if orders.workloads:
+        engine.scheduler.set_workloads(orders.workloads)
+    for request in orders.submit:
+        engine.submit(request, orders.sent)
+    for request_id in orders.abort:
+        engine.abort(request_id)
 
 
 def _load(loaded: LoadedEngine) -> Load:
-    scheduler, size = loaded.engine.scheduler, loaded.stages.slot_bytes
-    used = loaded.layout.slots - scheduler.ledger.available
-    resident = scheduler.ledger.pool.touched
-    return Load(scheduler.running, scheduler.waiting, used * size, resident * size)
+    scheduler, layout, size = loaded.engine.scheduler, loaded.layout, loaded.stages.slot_bytes
+    return Load(
+        running=scheduler.running,
+        waiting=scheduler.waiting,
+        cache_used_bytes=(layout.slots - scheduler.ledger.available) * size,
+        cache_resident_bytes=scheduler.ledger.pool.touched * size,
+        cache_bytes=layout.slots * size,
+        cache_tokens=layout.slots // layout.table_shape[1],
+        busy_seconds=scheduler.busy_seconds,
+        workloads=scheduler.lane_loads(),
+    )
 
 
 def _receive(front: socket.socket) -> Any:

@@ -4,8 +4,9 @@ A draw is a race: each token that passes the filters gets an exponential waiting
 (seed, position, token), divided by its probability, and the earliest wins. Penalties are read
 from the token history. So a sampler keeps no state that a preemption could lose.
 
-Order: repetition, frequency and presence penalties, bias, temperature, top-k, top-p, min-p.
-Logprobs are the model's own, from before all of these.
+Order: repetition, frequency and presence penalties, bias, mask, temperature, top-k, top-p, min-p.
+Logprobs are the model's own, from before all of these. Within the prompt nothing is drawn: the
+prompt's own token is scored.
 """
 
 from collections.abc import Sequence
@@ -39,6 +40,7 @@ SETTINGS = np.dtype(
         ("first_stop_position", np.int32),  # stop tokens are banned before it
         ("logprobs", np.int32),  # how many alternatives; -1: not even the token's own
         ("bias_count", np.int32),
+        ("masked", np.int32),  # whether only the tokens of its mask may be drawn
     ],
     align=True,
 )
@@ -55,12 +57,14 @@ def mix(bits: Ints) -> Ints:
 class SamplingTable:
     """Each seat's settings and tokens."""
 
-    def __init__(self, seats: int, max_length: int) -> None:
+    def __init__(self, seats: int, max_length: int, vocabulary: int = 0) -> None:
         self.settings = np.zeros(seats, SETTINGS)
         self.tokens = lazy_zeros((seats, max_length), np.int32)
         self.stop_tokens = np.full((seats, MAX_STOP_TOKENS), _NO_TOKEN, np.int32)
         self.bias_tokens = np.zeros((seats, MAX_LOGIT_BIAS), np.int32)
         self.bias_values = np.zeros((seats, MAX_LOGIT_BIAS), np.float32)
+        self.masks = lazy_zeros((seats, -(-vocabulary // 32)), np.uint32)  # a bit a token
+        self.complete = np.zeros(seats, np.bool_)  # its grammar allows nothing more
         self._most_stops = 0
 
     def seat(
@@ -81,7 +85,9 @@ class SamplingTable:
             prompt_length + (params.min_tokens or 0),
             -1 if params.logprobs is None else params.logprobs,
             len(bias),
+            False,
         )
+        self.complete[seat] = False
         self.bias_tokens[seat, : len(bias)] = list(bias)
         self.bias_values[seat, : len(bias)] = list(bias.values())
         self.stop_tokens[seat] = _NO_TOKEN

@@ -1,12 +1,8 @@
 """Whether a token has looped enough."""
 
-import zlib
-from collections.abc import Sequence
-
 import numpy as np
 
 from depthbatch.arrays import Flags, Floats, Ints
-from depthbatch.kernels.sampling import mix
 from depthbatch.protocol import Request
 from depthbatch.runner.flight import Flight
 from depthbatch.steps import Layout
@@ -22,7 +18,7 @@ class ExitRules:
         self._criterion = np.zeros(layout.seats, np.int64)
         self._threshold = np.zeros(layout.seats)
         self._min_depth = np.zeros(layout.seats, np.int64)
-        self._staying = np.ones(layout.rows, np.float32)  # by place: the chance of no exit so far
+        self._staying = np.ones(layout.places, np.float32)  # by place: the chance of no exit so far
 
     def seat(self, seat: int, request: Request) -> None:
         self._criterion[seat] = _NONE
@@ -52,28 +48,6 @@ class ExitRules:
                 cosine = (old * new).sum(axis=1) / (_length(old) * _length(new))
                 exits[chosen] = 1 - cosine < thresholds[chosen]
         exits &= rows.loops + 1 >= self._min_depth[rows.seats]
-        return exits
-
-
-class ReplayedExits:
-    """For benchmarks: a depth drawn evenly from a list, revealed only once that loop has run.
-
-    Like a real gate's, the draw depends on the text alone, so every policy sees the same exits.
-    """
-
-    def __init__(self, layout: Layout, depths: Sequence[int]) -> None:
-        self._depths = np.array(depths)
-        self._prompt_key = np.zeros(layout.seats, np.uint64)
-
-    def seat(self, seat: int, request: Request) -> None:
-        self._prompt_key[seat] = zlib.crc32(request.prompt.astype(np.int32).tobytes())
-
-    def decide(
-        self, rows: Flight, tokens: Ints, before: Floats, after: Floats, gate: Floats | None
-    ) -> Flags:
-        token_key = (rows.positions << 32 | tokens).astype(np.uint64)
-        draws = mix(mix(self._prompt_key[rows.seats]) + token_key) % len(self._depths)
-        exits: Flags = rows.loops + 1 >= self._depths[draws]
         return exits
 
 

@@ -28,8 +28,23 @@ class Flight:
     def __getitem__(self, chosen: Flags | Ints) -> "Flight":
         return Flight(self._columns[:, chosen])
 
+    def in_order(self) -> "Flight":
+        return self[np.lexsort((self.positions, self.seats))]
+
     def __add__(self, other: "Flight") -> "Flight":
         return Flight(np.concatenate([self._columns, other._columns], axis=1))
+
+
+class Progress:
+    """How far each seat's request has come, in tokens."""
+
+    def __init__(self, seats: int) -> None:
+        self.cursor = np.zeros(seats, np.int64)  # the next position to start
+        self.settled = np.zeros(seats, np.int64)
+        self.length = np.zeros(seats, np.int64)  # known
+        self.limit = np.zeros(seats, np.int64)
+        self.scored = np.zeros(seats, np.int64)  # its prompt, if the logprobs of that are wanted
+        self.full_depth = np.zeros(seats, np.int64)
 
 
 class Stages(Protocol):
@@ -46,6 +61,9 @@ class Stages(Protocol):
         """Run each row's next loop, and say which meet their request's exit rule."""
 
     def coda(self, rows: Flight) -> None:
-        """Run the layers after the loop. Called only if the layout has an outer plane."""
+        """Run the layers after the loop. Called only if the layout has an outer plane.
+
+        The result is for `sample` alone, so a row can go on looping afterwards.
+        """
 
     def sample(self, rows: Flight) -> Samples: ...

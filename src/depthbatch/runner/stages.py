@@ -12,10 +12,15 @@ from depthbatch.host import lazy_zeros
 from depthbatch.kernels.interface import Backend, Matrix, Rows, Value
 from depthbatch.kernels.sampling import Samples, SamplingTable
 from depthbatch.models.base import Model
+from depthbatch.options import EngineOptions
 from depthbatch.protocol import Request
-from depthbatch.runner.exits import ExitRules, ReplayedExits
+from depthbatch.runner.exits import ExitRules
 from depthbatch.runner.flight import Flight
+from depthbatch.runner.grammars import Grammars
+from depthbatch.runner.replay import ReplayedAgreement, ReplayedExits
 from depthbatch.steps import Layout
+
+_LEAST_HEAD_ROWS = 48  # logits are large, so a long prompt is scored in slices
 
 
 @dataclass
@@ -30,18 +35,31 @@ class StageMeter:
 
 class ModelStages:
     def __init__(
-        self, model: Model, backend: Backend, layout: Layout, replay_depths: Sequence[int] | None
+        self,
+        model: Model,
+        backend: Backend,
+        layout: Layout,
+        options: EngineOptions,
+        grammars: Grammars,
     ) -> None:
         self.table: Ints = lazy_zeros(layout.table_shape, np.int32)
-        self.sampling = SamplingTable(layout.seats, layout.max_length)
+        self.sampling = SamplingTable(layout.seats, layout.max_length, model.vocabulary)
+        self.grammars = grammars
         self.meters: dict[str, StageMeter] = {}
         self.slot_bytes = backend.slot_bytes(model.cache)
         self.backend = backend
         self._model, self._layout = model, layout
-        self._exits = ReplayedExits(layout, replay_depths) if replay_depths else ExitRules(layout)
+        depths, rates = options.replay_depths, options.replay_acceptance
+        self._exits = ReplayedExits(layout, depths) if depths else ExitRules(layout)
+        self._agreement = ReplayedAgreement(layout, rates, model.vocabulary) if rates else None
         self._random_state = np.zeros(layout.seats, np.bool_)
         # A token carries its state, and in some models what the prelude made of it too.
-        self._pool = lazy_zeros((1 + model.has_initial_state, layout.rows, model.width), np.float32)
+        self._pool = lazy_zeros(
+            (1 + model.has_initial_state, layout.places, model.width), np.float32
+        )
+        self._for_head = self._pool[0]
+        if layout.outer_planes:
+            self._for_head = lazy_zeros((layout.places, model.width), np.float32)
 
         backend.allocate_cache(
             model.cache, layout.slots + 1, self.table.reshape(-1, layout.max_length)
@@ -50,10 +68,14 @@ class ModelStages:
         self._core = self._compile(model.core, len(self._pool), layout.rows)
         if layout.outer_planes:
             self._coda = self._compile(model.coda, 1, layout.rows)
-        self._head = self._compile(model.head, 1, min(layout.seats, layout.rows))
+        self._head_rows = min(max(layout.seats, _LEAST_HEAD_ROWS), layout.rows)
+        self._head = self._compile(model.head, 1, self._head_rows)
 
     def seat(self, seat: int, request: Request) -> None:
         self._exits.seat(seat, request)
+        self.grammars.seat(seat, request)
+        if self._agreement:
+            self._agreement.seat(seat, request)
         self._random_state[seat] = request.random_state
 
     def prelude(self, rows: Flight) -> None:
@@ -72,11 +94,21 @@ class ModelStages:
         return self._exits.decide(rows, batch.tokens, inputs[0], state, gate[0] if gate else None)
 
     def coda(self, rows: Flight) -> None:
-        [self._pool[0, rows.places]] = self._coda(self._batch(rows, 0), self._pool[0, rows.places])
+        [self._for_head[rows.places]] = self._coda(self._batch(rows, 0), self._pool[0, rows.places])
 
     def sample(self, rows: Flight) -> Samples:
-        [logits] = self._head(self._batch(rows, 0), self._pool[0, rows.places])
-        return self.backend.sample(logits, self.sampling, rows.seats, rows.positions + 1)
+        if len(rows) > self._head_rows:
+            starts = range(self._head_rows, len(rows), self._head_rows)
+            parts = [self.sample(rows[part]) for part in np.split(np.arange(len(rows)), starts)]
+            return Samples._make(map(np.concatenate, zip(*parts, strict=True)))
+        batch = self._batch(rows, 0)
+        [logits] = self._head(batch, self._for_head[rows.places])
+        guided = self.grammars.mask(self.sampling, rows.seats, rows.positions + 1)
+        samples = self.backend.sample(logits, self.sampling, rows.seats, rows.positions + 1)
+        self.grammars.advance(self.sampling, guided, samples.tokens)
+        if self._agreement:
+            samples.tokens[:] = self._agreement.tokens(rows, batch.tokens)
+        return samples
 
     def _batch(self, rows: Flight, planes: Ints | int) -> Rows:
         tokens = self.sampling.tokens[rows.seats, rows.positions]

@@ -5,25 +5,10 @@ from collections import Counter
 
 from depthbatch.options import Policy
 from depthbatch.protocol import Request
+from depthbatch.scheduler.means import Mean
 from depthbatch.steps import CodaRule, Report
 
-_DECAY = 0.98
 _VARIED = 0  # in place of a depth, for requests whose tokens exit where they will
-
-
-class _Mean:
-    """A mean that slowly forgets."""
-
-    def __init__(self) -> None:
-        self._total = self._count = 0.0
-
-    def add(self, total: float, count: int) -> None:
-        self._total = self._total * _DECAY + total
-        self._count = self._count * _DECAY + count
-
-    @property
-    def value(self) -> float:
-        return self._total / self._count if self._count else 0.0
 
 
 class CodaPlanner:
@@ -31,7 +16,7 @@ class CodaPlanner:
         self.refills = policy == "depth"
         self._replays_depths = replays_depths
         self._running: Counter[int] = Counter()
-        self._core_seconds, self._outer_seconds, self._depth = _Mean(), _Mean(), _Mean()
+        self._core_seconds, self._outer_seconds, self._depth = Mean(), Mean(), Mean()
 
     def count(self, request: Request, change: int) -> None:
         depth = _VARIED if request.exit_rule or self._replays_depths else request.depth

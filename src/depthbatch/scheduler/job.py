@@ -1,12 +1,13 @@
 """A request as the scheduler sees it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from depthbatch.arrays import Ints
-from depthbatch.protocol import Request
+from depthbatch.protocol import Finished, FinishReason, Request
 from depthbatch.timeline.stopwatch import Timeline
+from depthbatch.timeline.waits import Seconds
 
 
 @dataclass(eq=False)
@@ -16,10 +17,18 @@ class Job:
     tokens: Ints  # as of when it last left a seat
     depths: Ints  # of the settled tokens, which run again at these same depths
     cached_tokens: int | None = None  # of the prompt, when it first started
+    scored: int = 1  # the next position of the prompt whose logprob is to be sent, if any are
+    lost: int = 0  # the tokens that it had computed when it was preempted
+
+    # While it is in line:
+    held_until: float = 0.0  # by its window
+    turn: tuple[int, int] = (0, 0)
+    clock_reading: Seconds = field(default_factory=dict)
     overtaken_tokens: int = 0  # of later requests that were seated while this one was next
 
     # While it has a seat:
     seat: int = -1
+    starts_at_once: bool = False  # with the others that its window gathered
     joined: bool = False  # whether the runner has been told
     cursor: int = 0  # the settled tokens before this are cached, or planned to their last loop
     span: int = 0  # how many tokens from the cursor are in flight
@@ -51,6 +60,18 @@ class Job:
         """Of the loops behind each generated token."""
         behind = self.depths[len(self.request.prompt) - 1 : len(self.tokens) - 1]
         return float(behind.mean()) if len(behind) else 0.0
+
+    def finished(self, reason: FinishReason, now: float) -> Finished:
+        request, timeline = self.request, self.timeline
+        return Finished(
+            request.id,
+            reason,
+            timeline.timings(now, request.workload, self.mean_depth),
+            self.cached_tokens or 0,
+            timeline.causes_ms(now),
+            dict(timeline.holders),
+            request.exit_rule.threshold if request.exit_rule else None,
+        )
 
     def skip_to(self, cursor: int, outer_planes: int) -> None:
         self.cursor = self.computed = cursor

@@ -1,5 +1,6 @@
 """Plans each step, and reconciles what the runner made of it."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,16 +10,39 @@ import numpy as np
 from depthbatch.cache.ledger import Ledger
 from depthbatch.kernels.sampling import Samples
 from depthbatch.options import EngineOptions
-from depthbatch.protocol import Finished, FinishReason, Output, Request
-from depthbatch.scheduler.budget import share_rows
+from depthbatch.protocol import FinishReason, LaneLoad, Output, PromptScores, Request, StepTrace
+from depthbatch.scheduler.admission import Admission
+from depthbatch.scheduler.blame import blame_left_out, blame_span, stream_shares
+from depthbatch.scheduler.budget import Batch, Budget
 from depthbatch.scheduler.coda import CodaPlanner
+from depthbatch.scheduler.cost import StepCosts, Work
 from depthbatch.scheduler.job import Job
+from depthbatch.scheduler.lane import Lane
 from depthbatch.scheduler.seating import Seating
-from depthbatch.scheduler.waiting import WaitingLine
-from depthbatch.steps import BROKEN, FULL, STOPPED, Layout, NewTokens, Plan, Report
+from depthbatch.scheduler.speculation import Speculation
+from depthbatch.steps import (
+    BROKEN,
+    FULL,
+    STOPPED,
+    Join,
+    Layout,
+    NewTokens,
+    Plan,
+    Report,
+    Scores,
+    Writes,
+)
 from depthbatch.timeline.stopwatch import Stopwatch
+from depthbatch.workloads import BUILT_IN, Workload, Workloads
 
 _REASONS: dict[int, FinishReason] = {STOPPED: "stop", FULL: "length", BROKEN: "error"}
+
+
+class _Span(NamedTuple):
+    job: Job
+    work: Work
+    is_repeat: bool  # of what a preemption lost
+    end: int  # the position after it, if this is its last step; else 0
 
 
 class _Pending(NamedTuple):
@@ -26,26 +50,39 @@ class _Pending(NamedTuple):
 
     plan: Plan
     time: float
-    has_spans: bool
-    span_ends: list[tuple[Job, int]]
+    batch: Batch
+    spans: list[_Span]
     aborted: list[Job]  # since it was made; they keep their seats until it is reported
 
 
 class Scheduler:
-    def __init__(self, layout: Layout, options: EngineOptions, clock: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        options: EngineOptions,
+        clock: Callable[[], float],
+        workloads: Workloads = BUILT_IN,
+    ) -> None:
         self.ledger = Ledger(layout, options.prefix_caching)
-        self._layout = layout
-        self._clock = clock
-        self._seating = Seating(layout, self.ledger)
+        self.costs = StepCosts()
+        self.busy_seconds = 0.0
+        self._layout, self._policy, self._clock = layout, options.policy, clock
+        self._lanes: dict[str, Lane] = {}
+        self._seating = Seating(layout, self.ledger, options.share_prefixes)
+        self._admission = Admission(
+            options.policy, self._seating, self._lanes, self.costs, self._preempt
+        )
+        self._budget = Budget(layout, self._seating, self.costs)
         self._coda = CodaPlanner(options.policy, bool(options.replay_depths))
+        self._speculation = Speculation(layout, options)
         self._stopwatch = Stopwatch(layout.seats, clock())
         self._jobs: dict[int, Job] = {}
-        self._waiting = WaitingLine()
         self._pending: deque[_Pending] = deque()
         self._leaves: list[int] = []
         self._output = Output()
-        self._room_changed = False  # spares a full cache a prefix search at every step
-        self._mid_depth = False
+        self._last_step: tuple[float, Writes] | None = None
+        self._mid_depth = self._was_idle = False
+        self.set_workloads(workloads)
 
     @property
     def busy(self) -> bool:
@@ -53,20 +90,45 @@ class Scheduler:
 
     @property
     def waiting(self) -> int:
-        return len(self._waiting)
+        return len(self._jobs) - self.running
 
     @property
     def running(self) -> int:
         return len(self._seating.jobs)
 
-    def submit(self, request: Request) -> None:
+    @property
+    def wake_at(self) -> float | None:
+        """When a window closes or a request times out, if there is nothing to do before that."""
+        if self._seating.jobs or self._pending or self._output.finished or self._room_changed:
+            return None
+        due = min(self._admission.window_closes, *(lane.times_out for lane in self._ranked))
+        return due if due < math.inf else None
+
+    def lane_loads(self) -> dict[str, LaneLoad]:
+        return {
+            name: LaneLoad(len(lane.seated), len(lane.line), self._admission.room(lane))
+            for name, lane in self._lanes.items()
+        }
+
+    def set_workloads(self, workloads: Workloads) -> None:
+        """A workload that is no longer named keeps its settings, for the requests that it has."""
+        for name, workload in workloads.items():
+            lane = Lane(name, workload, self._policy, self._layout.seats)
+            self._lanes.setdefault(name, lane).workload = workload
+        self._ranked = sorted(self._lanes.values(), key=lambda lane: lane.workload.priority)
+        self._room_changed = True  # while False, a full cache is spared a prefix search a step
+
+    def submit(self, request: Request, arrived: float | None = None) -> None:
         if request.id in self._jobs:
             raise ValueError(f"request {request.id} is already in the engine")
         if len(request.prompt) + request.max_tokens > self._layout.max_length:
             raise ValueError(f"request {request.id} can never fit")
+        if request.workload not in self._lanes:  # a reload dropped it on its way here
+            self.set_workloads({request.workload: Workload()})
+        now = self._clock()
         self._room_changed = True
-        self._jobs[request.id] = job = Job.new(request, self._clock())
-        self._waiting.add(job)
+        self._jobs[request.id] = job = Job.new(request, now if arrived is None else arrived)
+        self._lanes[request.workload].arrive(job, now)
 
     def abort(self, request_id: int) -> None:
         """End a request, unless it has ended already."""
@@ -79,39 +141,39 @@ class Scheduler:
             self._finish(job, "abort", self._clock())
 
     def plan(self) -> Plan | None:
-        """The next step, or None if there is nothing to run before the next report."""
-        self._admit()
-        outer = self._layout.outer_planes
+        """The next step, or None if there is nothing to run before the next report or `wake_at`."""
+        now, outer = self._clock(), self._layout.outer_planes
+        if not self._admit(now):
+            return None
         while True:
-            seats = self._seating.generating.nonzero()[0]
-            self._open_spans(self._layout.rows - len(seats))
-            spans = list(self._seating.in_spans())
-            needed = len(seats) * (1 + outer) + sum(job.span_slots(outer) for job in spans)
+            in_step = self._mid_depth and not self._coda.refills and self._seating.generating.any()
+            batch = self._budget.divide(self._ranked, may_open_spans=not in_step)
+            needed = len(batch.streams) * (1 + outer)
+            needed += sum(job.span_slots(outer) for job in batch.spans)
             if needed <= self.ledger.available:
                 break
             if self._pending:
                 return None
-            self._preempt(next(reversed(self._seating.jobs.values())))
+            self._preempt(self._admission.least_wanted())
         if not needed:
             return None
 
-        rule = self._coda.rule(len(seats))
-        rows = np.ones(len(seats) + len(spans), np.int64)
-        joins, span_ends = [], []
-        if spans:
-            rows[len(seats) :] = [job.span for job in spans]
-            seats = np.append(seats, [job.seat for job in spans])
-        for job in spans:
-            if not job.joined:
-                joins.append(self._seating.join(job))
-                self._coda.count(job.request, 1)
-            if job.advance_span(outer):
-                span_ends.append((job, job.cursor))
-                if not job.unplanned:
-                    self._seating.start_generating(job)
-        plan = Plan(self._leaves, joins, seats, rows, self.ledger.grant(needed), rule)
+        self._budget.charge(batch, self._ranked)
+        spare_rows = (self.ledger.available - needed) // (1 + outer)
+        chains = self._speculation.grant(batch, self._seating.generating, spare_rows)
+        if chains is not None:
+            needed += (int(chains.sum()) - len(chains)) * (1 + outer)
+        seats, rule = batch.streams, self._coda.rule(len(batch.streams))
+        rows = np.ones(len(seats) + len(batch.spans), np.int64)
+        if batch.spans:
+            rows[len(seats) :] = [job.span for job in batch.spans]
+            seats = np.append(seats, [job.seat for job in batch.spans])
+        joins = [self._join(job) for job in batch.spans if not job.joined]
+        spans = [self._advance(job) for job in batch.spans]
+        slots = self.ledger.grant(needed)
+        plan = Plan(self._leaves, joins, seats, rows, slots, rule, chains, len(batch.streams))
         self._leaves = []
-        self._pending.append(_Pending(plan, self._clock(), bool(spans), span_ends, []))
+        self._pending.append(_Pending(plan, now, batch, spans, []))
         return plan
 
     def reconcile(self, report: Report) -> None:
@@ -119,19 +181,21 @@ class Scheduler:
         pending = self._pending.popleft()
         self.ledger.settle(report.writes, report.unused_slots)
         self._mid_depth = report.mid_depth
-        for join in pending.plan.joins:
-            timeline = self._seating.jobs[join.seat].timeline
-            self._stopwatch.start(join.seat, timeline, pending.time, len(report.seats))
-        self._stopwatch.count_step(report.seats, self._clock())
-        if not pending.has_spans:
-            self._coda.observe(report)
+        if drafting := report.drafting:
+            self.ledger.drop(drafting.dropped_seats, drafting.dropped_positions)
+            self._stopwatch.count_drafts(drafting.counts)
+        self._learn(pending.batch, report)
+        self._count_time(pending, report)
 
-        for job, end in pending.span_ends:
-            job.computed = end
-            self.ledger.share(job.seat, job.shareable)
-            self._room_changed = True
-            if end == len(job.tokens):
-                self._stopwatch.mark_first_token(job.seat, job.timeline)
+        for job, _, _, end in pending.spans:
+            if end:
+                job.computed = end
+                self.ledger.share(job.seat, job.shareable)
+                self._room_changed = True
+                if end == len(job.tokens):
+                    self._stopwatch.mark_first_token(job.seat, job.timeline)
+        if report.scores:
+            self._deliver_scores(report.scores)
         if report.tokens:
             self._deliver(report.tokens)
         for job in pending.aborted:
@@ -142,25 +206,82 @@ class Scheduler:
         output, self._output = self._output, Output()
         return output
 
-    def _admit(self) -> None:
-        if self._room_changed or not self._seating.jobs:
-            self._room_changed = False
-            self._waiting.admit(self._seating.try_seat)
+    def take_trace(self) -> StepTrace | None:
+        """The core rows of the step just reconciled. Call it before the next plan."""
+        if self._last_step is None:
+            return None
+        (began, writes), self._last_step = self._last_step, None
+        loops = writes.planes + 1 - self._layout.outer_planes
+        seats, loops = writes.seats[loops > 0], loops[loops > 0]
+        return StepTrace(began, self._stopwatch.now, self._seating.request_ids[seats], seats, loops)
 
-    def _open_spans(self, rows: int) -> None:
-        prefilling = self._seating.prefilling.values()
-        if not prefilling:
-            return
-        if self._mid_depth and not self._coda.refills and self._seating.generating.any():
-            return
-        free = rows - sum(job.span for job in prefilling)
-        # Those mid-span get a share too, or a span that ends out of turn would retake every row.
-        for job, share in list(share_rows(list(prefilling), rows)):
-            if free > 0 and not job.span:
-                if not job.joined:
-                    self._seating.match_prefix(job)  # others may have computed more of it by now
-                job.span = min(share, free, job.unplanned)
-                free -= job.span
+    def _admit(self, now: float) -> bool:
+        contested = False
+        for lane in self._ranked:
+            while lane.times_out <= now:
+                self._finish(next(iter(lane.unstarted)), "timeout", now)
+            if target := lane.workload.overload_queue_ms:
+                lane.overload.update(now, lane.longest_wait(now), target / 1000)
+            # Shares and shields change with every step.
+            contested |= bool(lane.line) and len(lane.seated) < self.running
+        self._was_idle |= not self._seating.jobs
+        if self._room_changed or contested or now >= self._admission.window_closes:
+            if not self._admission.run(now, may_preempt=not self._pending):
+                self._room_changed = True
+                return False
+            self._room_changed = False
+        return True
+
+    def _join(self, job: Job) -> Join:
+        lane = self._lanes[job.request.workload]
+        if job in lane.unstarted:
+            del lane.unstarted[job]
+            job.request = lane.overload.apply(job.request)
+        self._coda.count(job.request, 1)
+        self._speculation.allowed[job.seat] = job.request.grammar is None
+        return self._seating.join(job)
+
+    def _advance(self, job: Job) -> _Span:
+        work, is_repeat = Work().with_prompt(job.span, job.cursor), job.cursor < job.lost
+        if not job.advance_span(self._layout.outer_planes):
+            return _Span(job, work, is_repeat, 0)
+        if not job.unplanned:
+            self._seating.start_generating(job)
+        return _Span(job, work, is_repeat, job.cursor)
+
+    def _learn(self, batch: Batch, report: Report) -> None:
+        work = batch.work
+        if report.drafting and (drafts := report.core_rows - work.rows) > 0:
+            work = work.with_streams(drafts, drafts * work.stream_context // work.streams)
+        self.costs.observe(work, (report.core_seconds + report.outer_seconds) / report.steps)
+        if not batch.spans:
+            self._coda.observe(report)
+            self._speculation.observe(batch.work, report)
+
+    def _count_time(self, pending: _Pending, report: Report) -> None:
+        watch, batch, now = self._stopwatch, pending.batch, self._clock()
+        if self._was_idle:
+            watch.now, self._was_idle = max(watch.now, pending.time), False
+        for join in pending.plan.joins:
+            timeline = self._seating.jobs[join.seat].timeline
+            watch.start(join.seat, timeline, pending.time, len(report.seats))
+        seconds, self._last_step = now - watch.now, (watch.now, report.writes)
+        self.busy_seconds += seconds
+        streams = len(report.seats) - len(pending.spans)
+        watch.count_step(report.seats, now, streams, stream_shares(self.costs, batch.work))
+        for job, work, is_repeat, _ in pending.spans:
+            blame_span(self.costs, batch.work, job, work, is_repeat, seconds)
+        if len(report.seats) < self.running:
+            blame_left_out(watch, self._ranked, batch, report.seats, seconds)
+
+    def _deliver_scores(self, scores: Scores) -> None:
+        for seat in dict.fromkeys(scores.seats.tolist()):
+            job = self._seating.jobs[seat]
+            fresh = (scores.seats == seat) & (scores.positions >= job.scored)
+            if fresh.any():
+                samples = Samples._make(array[fresh] for array in scores.samples)
+                self._output.prompt_scores.append(PromptScores(job.request.id, job.scored, samples))
+                job.scored += len(samples.tokens)
 
     def _deliver(self, new: NewTokens) -> None:
         ended = new.states.nonzero()[0]
@@ -179,22 +300,25 @@ class Scheduler:
     def _preempt(self, job: Job) -> None:
         job.timeline.preemptions += job.joined
         self._unseat(job)
-        self._waiting.add(job, first=True)
+        job.lost = max(job.lost, job.computed) if job.timeline.preemptions else 0
+        self._lanes[job.request.workload].enter_line(job, self._clock(), first=True)
+        self._room_changed = True
 
     def _finish(self, job: Job, reason: FinishReason, now: float) -> None:
+        lane = self._lanes[job.request.workload]
         if job.seat >= 0:
             self._unseat(job)
-        self._waiting.discard(job)
+        else:
+            lane.leave_line(job, now, served=False)
+        lane.unstarted.pop(job, None)
         del self._jobs[job.request.id]
         self._room_changed = True
-        timings = job.timeline.timings(now, job.mean_depth)
-        self._output.finished.append(
-            Finished(job.request.id, reason, timings, job.cached_tokens or 0)
-        )
+        self._output.finished.append(job.finished(reason, now))
 
     def _unseat(self, job: Job) -> None:
         if job.joined:
             self._leaves.append(job.seat)
             self._coda.count(job.request, -1)
-            self._stopwatch.collect(job.seat, job.timeline)
+        self._stopwatch.collect(job.seat, job.timeline)
+        self._lanes[job.request.workload].stand(job)
         self._seating.unseat(job)

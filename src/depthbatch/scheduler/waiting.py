@@ -1,38 +1,63 @@
-"""The requests that wait for a seat."""
+"""The requests of one workload that wait for a seat, and whose turn it is."""
 
 import itertools
-from collections import OrderedDict
-from collections.abc import Callable
+from bisect import bisect_left, insort
+from collections import Counter, OrderedDict
 
 from depthbatch.scheduler.job import Job
 
 _LOOK_AHEAD = 32
-_LEAST_CHARGE = 32  # tokens, since even the shortest prompt's reply takes room
+_LONGEST_GUESS = 512  # tokens of a reply; a high max_tokens says little
+_PATIENCE = 8  # a request lets later, shorter ones do this many times its own work first
 
 
 class WaitingLine:
+    """The key with the fewest seats goes next. Within a key, short requests pass long ones."""
+
     def __init__(self) -> None:
-        self._jobs: OrderedDict[Job, None] = OrderedDict()
+        self.seats_held: Counter[str] = Counter()  # by key
+        self._arrivals: OrderedDict[Job, None] = OrderedDict()
+        self._by_owner: dict[str, list[Job]] = {}  # the key served longest ago is first
+        self._served = 0  # tokens; it only grows, which is why no request starves
+        self._order = itertools.count()
 
     def __len__(self) -> int:
-        return len(self._jobs)
+        return len(self._arrivals)
+
+    def __contains__(self, job: Job) -> bool:
+        return job in self._arrivals
+
+    @property
+    def oldest(self) -> Job:
+        return next(iter(self._arrivals))
 
     def add(self, job: Job, first: bool = False) -> None:
-        self._jobs[job] = None
-        self._jobs.move_to_end(job, last=not first)
+        order = next(self._order)
+        job.turn = (-1, -order) if first else (self._served + _PATIENCE * _size(job), order)
+        insort(self._by_owner.setdefault(job.request.owner, []), job, key=_turn)
+        self._arrivals[job] = None
+        self._arrivals.move_to_end(job, last=not first)
 
-    def discard(self, job: Job) -> None:
-        self._jobs.pop(job, None)
+    def next_jobs(self) -> list[Job]:
+        """The one whose turn it is, and a few behind it."""
+        owner = min(self._by_owner, key=self.seats_held.__getitem__)
+        return self._by_owner[owner][: 1 + _LOOK_AHEAD]
 
-    def admit(self, try_seat: Callable[[Job], bool]) -> None:
-        """Seat in order of arrival. Short requests may pass one that waits for cache.
+    def remove(self, job: Job, served: bool) -> None:
+        del self._arrivals[job]
+        owner = job.request.owner
+        jobs = self._by_owner[owner]
+        del jobs[bisect_left(jobs, job.turn, key=_turn)]
+        if served or not jobs:
+            del self._by_owner[owner]
+        if served and jobs:
+            self._by_owner[owner] = jobs
+        self._served += served * _size(job)
 
-        Together they may be half its length, so it cannot starve.
-        """
-        while self._jobs and try_seat(head := next(iter(self._jobs))):
-            del self._jobs[head]
-        for job in list(itertools.islice(self._jobs, 1, 1 + _LOOK_AHEAD)):
-            overtaken = head.overtaken_tokens + max(len(job.tokens), _LEAST_CHARGE)
-            if 2 * overtaken <= len(head.tokens) and try_seat(job):
-                head.overtaken_tokens = overtaken
-                del self._jobs[job]
+
+def _size(job: Job) -> int:
+    return len(job.tokens) + min(job.tokens_left, _LONGEST_GUESS)
+
+
+def _turn(job: Job) -> tuple[int, int]:
+    return job.turn

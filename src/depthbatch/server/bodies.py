@@ -62,6 +62,7 @@ class Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow")
 
     model: str | None = None
+    service_tier: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None

@@ -3,13 +3,14 @@
 import dataclasses
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from depthbatch.errors import EngineError
 from depthbatch.results import CompletionOutput, TokenLogprob
-from depthbatch.text.choice import Choice, joint_timings
+from depthbatch.server.bodies import Body
+from depthbatch.server.visit import Visit
+from depthbatch.text.choice import joint_timings
 from depthbatch.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -17,15 +18,13 @@ Json = dict[str, Any]
 
 @dataclasses.dataclass
 class Format(ABC):
-    request_id: str
+    visit: Visit
+    body: Body
     model: str
-    began: float
-    prompts: Sequence[Sequence[Choice]]
     tokenizer: Tokenizer
-    with_token_ids: bool
 
     def __post_init__(self) -> None:
-        self.choices = [choice for prompt in self.prompts for choice in prompt]
+        self.choices = self.visit.choices
         self._created = int(time.time())
 
     def whole(self) -> Json:
@@ -39,8 +38,8 @@ class Format(ABC):
         return self._envelope([self._choice(news, streamed=True)] if news else [], streamed=True)
 
     def usage(self) -> Json:
-        prompt = sum(len(first.request.prompt) for first, *_ in self.prompts)
-        cached = sum(first.cached_tokens for first, *_ in self.prompts)
+        prompt = sum(len(first.request.prompt) for first, *_ in self.visit.prompts)
+        cached = sum(first.cached_tokens for first, *_ in self.visit.prompts)
         completion = sum(choice.token_count for choice in self.choices)
         usage = {
             "prompt_tokens": prompt,
@@ -51,12 +50,14 @@ class Format(ABC):
         return {"usage": usage}
 
     def timings(self) -> Json:
-        timings = joint_timings(self.choices, self.began, time.monotonic())
+        timings = self.visit.timings = joint_timings(
+            self.choices, self.visit.began, time.monotonic()
+        )
         return {"timings": dataclasses.asdict(timings)}
 
     def _envelope(self, choices: list[Json], streamed: bool) -> Json:
         return {
-            "id": self.request_id,
+            "id": self.visit.id,
             "object": self._object(streamed),
             "created": self._created,
             "model": self.model,
@@ -72,7 +73,7 @@ class Format(ABC):
             "logprobs": self._logprobs(output.logprobs) if output.logprobs else None,
             "finish_reason": output.finish_reason,
         }
-        if self.with_token_ids:
+        if self.body.return_token_ids:
             choice |= {"token_ids": output.token_ids, "depths": output.depths}
         return choice
 

@@ -1,73 +1,139 @@
 """Carries the engine's one stream of steps to the many requests that wait on it."""
 
 import asyncio
-import contextlib
 import logging
-from collections.abc import AsyncIterator, Iterator, Sequence
+import time
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
 
-from depthbatch.engine.client import EngineProcess
+from depthbatch.engine.messages import Step
+from depthbatch.engine.supervisor import Supervisor
 from depthbatch.errors import EngineError
+from depthbatch.protocol import LaneLoad
+from depthbatch.server.queues import Queues
+from depthbatch.server.visit import Visit
 from depthbatch.text.choice import Choice, deliver
+from depthbatch.workloads import Workload
 
 logger = logging.getLogger("depthbatch")
 
 
+class Watcher(Protocol):
+    def on_step(self, step: Step, choices: Mapping[int, Choice]) -> None:
+        """After the step has been delivered. `choices` are those that were open in it."""
+
+    def on_end(self, visit: Visit) -> None:
+        """Once, when the reply has ended and the engine has let go of every choice."""
+
+
+@dataclass
+class _Open:
+    """A visit that has choices in the engine."""
+
+    visit: Visit
+    unfinished: int
+    waker: asyncio.Event = field(default_factory=asyncio.Event)
+    error: Exception | None = None
+
+
 class Hub:
-    def __init__(self, engine: EngineProcess) -> None:
+    def __init__(self, engine: Supervisor, seats: int) -> None:
         self.engine = engine
-        self._failure: str | None = None
+        self.watchers: list[Watcher] = []
+        self._queues = Queues(seats)
+        self._closed: str | None = None
         self._choices: dict[int, Choice] = {}
-        self._wakers: dict[int, asyncio.Event] = {}
+        self._open: dict[int, _Open] = {}
 
     async def pump(self) -> None:
         """Runs as long as the server. It never waits for a client, so no client delays another."""
-        try:
-            async for output in self.engine.outputs():
-                stopped = []
-                for choice in deliver(output, self._choices):
-                    self._wakers[choice.request.id].set()
-                    if choice.stopped and not choice.finished:
-                        stopped.append(choice.request.id)
-                if stopped:
-                    self.engine.send(abort=stopped)
-        except Exception as error:  # whatever it was, nobody may be left waiting
-            logger.error("%s", error, exc_info=not isinstance(error, EngineError))
-            self.fail(str(error))
+        await self.engine.run(self._deliver, self._fail)
 
-    def fail(self, reason: str) -> None:
+    def close(self, reason: str) -> None:
         """End every open request with an error, and refuse new ones."""
-        self._failure = reason
-        for waker in self._wakers.values():
-            waker.set()
+        self._closed = reason
+        self.engine.send(abort=list(self._choices))
+        self._fail(reason)
 
     def check(self) -> None:
-        if self._failure is not None:
-            raise EngineError(self._failure)
+        if reason := self._closed or self.engine.failure:
+            raise EngineError(reason)
 
-    @contextlib.contextmanager
-    def running(self, choices: Sequence[Choice]) -> Iterator[AsyncIterator[None]]:
-        """Submit choices, and abort what is left of them on the way out.
+    def submit(self, visit: Visit, bound: Workload | None) -> AsyncIterator[None]:
+        """Gives an iterator that yields whenever any choice has news, until all have finished.
 
-        Gives an iterator that yields whenever any has news, until all have finished.
+        `bound` limits the queue. Whoever made the visit must `end` it.
         """
-        waker = asyncio.Event()
+        self.check()
+        requests = [choice.request for choice in visit.choices]
+        if bound:
+            load = self.engine.load.workloads.get(visit.workload, LaneLoad())
+            self._queues.check(requests[0], len(requests), bound, load)
+        entry = _Open(visit, len(requests))
+        for choice in visit.choices:
+            self._choices[choice.request.id], self._open[choice.request.id] = choice, entry
+            self._queues.enter(choice.request)
+        self.engine.send(submit=requests)
+        return _updates(entry)
 
-        async def updates() -> AsyncIterator[None]:
-            done = False
-            while not done:
-                self.check()
-                await waker.wait()
-                waker.clear()
-                done = all(choice.finished for choice in choices)
-                yield
+    def end(self, visit: Visit) -> None:
+        """Abort what is left of a visit."""
+        visit.ended = time.monotonic()
+        if left := [c.request.id for c in visit.choices if c.request.id in self._open]:
+            self.engine.send(abort=left)
+        else:
+            self._announce(visit)
 
-        for choice in choices:
-            self._choices[choice.request.id], self._wakers[choice.request.id] = choice, waker
-        try:
-            self.engine.send(submit=[choice.request for choice in choices])
-            yield updates()
-        finally:
-            for choice in choices:
-                del self._choices[choice.request.id], self._wakers[choice.request.id]
-            if unfinished := [choice.request.id for choice in choices if not choice.finished]:
-                self.engine.send(abort=unfinished)
+    def _deliver(self, step: Step) -> None:
+        stopped = []
+        for choice in deliver(step.output, self._choices):
+            self._open[choice.request.id].waker.set()
+            if choice.stopped and not choice.finished:
+                stopped.append(choice.request.id)
+        if stopped:
+            self.engine.send(abort=stopped)
+        for watcher in self.watchers:
+            try:
+                watcher.on_step(step, self._choices)
+            except Exception:  # it only watches, so it must not stop any request
+                logger.exception("a step could not be recorded")
+        for finished in step.output.finished:
+            if entry := self._open.get(finished.id):
+                if finished.reason == "timeout":
+                    name = entry.visit.workload
+                    message = f"the request waited longer than the workload {name!r} allows"
+                    message += " (queue_timeout_ms)"
+                    entry.error = self._queues.refusal(name, message, "queue_timeout")
+                self._release(finished.id)
+
+    def _fail(self, reason: str) -> None:
+        for request_id, entry in list(self._open.items()):
+            entry.error = EngineError(reason)
+            entry.waker.set()
+            self._release(request_id)
+
+    def _release(self, request_id: int) -> None:
+        entry = self._open.pop(request_id)
+        self._queues.leave(self._choices.pop(request_id).request)
+        entry.unfinished -= 1
+        if not entry.unfinished and entry.visit.ended is not None:
+            self._announce(entry.visit)
+
+    def _announce(self, visit: Visit) -> None:
+        for watcher in self.watchers:
+            try:
+                watcher.on_end(visit)
+            except Exception:
+                logger.exception("a request could not be recorded")
+
+
+async def _updates(entry: _Open) -> AsyncIterator[None]:
+    done = False
+    while not done:
+        await entry.waker.wait()
+        entry.waker.clear()
+        if entry.error:
+            raise entry.error
+        done = not entry.unfinished
+        yield

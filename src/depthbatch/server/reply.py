@@ -1,31 +1,41 @@
-"""Runs a request for as long as its client is there, and sends the result."""
+"""Follows a request for as long as its client is there, and sends the result."""
 
 import asyncio
+import time
+from collections.abc import AsyncIterator
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
-from depthbatch.server.bodies import Body
 from depthbatch.server.formats import Format
-from depthbatch.server.hub import Hub
-from depthbatch.server.wire import JsonResponse, describe_error, error_response, event
+from depthbatch.server.service import whole_response
+from depthbatch.server.wire import describe_error, error_response, event
+from depthbatch.timeline.timings import Timings
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx gathers the stream
 ]
+_TIMED_PARTS = "window", "queue", "prefill", "decode", "paused", "other", "total"
 
 
 class Reply(Response):
-    def __init__(self, hub: Hub, format: Format, body: Body) -> None:
+    def __init__(self, format: Format, updates: AsyncIterator[None], holds_headers: bool) -> None:
         super().__init__()
-        self._hub, self._format = hub, format
-        self._streamed = bool(body.stream)
-        self._with_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._format, self._visit = format, format.visit
+        self._updates, self._holds_headers = updates, holds_headers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        work = self._stream(send) if self._streamed else self._whole(scope, receive, send)
+        async def timed_send(message: Message) -> None:
+            began = time.monotonic()
+            try:
+                await send(message)
+            finally:
+                self._visit.client_seconds += time.monotonic() - began
+
+        reply = self._stream if self._visit.streamed else self._whole
+        work = reply(scope, receive, timed_send)
         # The body has been read, so the next message can only be that the client has gone.
         tasks = [asyncio.ensure_future(work), asyncio.ensure_future(receive())]
         try:
@@ -38,35 +48,48 @@ class Reply(Response):
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            with self._hub.running(self._format.choices) as updates:
-                async for _ in updates:
-                    pass
-            if self._format.choices[0].request.sampling.logprobs is None:
-                response = JsonResponse(self._format.whole())
-            else:  # can be tens of megabytes
-                response = await asyncio.to_thread(lambda: JsonResponse(self._format.whole()))
+            async for _ in self._updates:
+                pass
+            response = await whole_response(self._format)
+            if self._visit.timings:
+                response.headers["server-timing"] = _server_timing(self._visit.timings)
         except Exception as error:
-            response = error_response(error)
+            self._visit.error, response = error, error_response(error)
         await response(scope, receive, send)
 
-    async def _stream(self, send: Send) -> None:
+    async def _stream(self, scope: Scope, receive: Receive, send: Send) -> None:
+        format, opened = self._format, False
+
         async def write(data: bytes, more: bool = True) -> None:
+            nonlocal opened
+            if not opened:
+                opened = True
+                await send(
+                    {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+                )
             await send({"type": "http.response.body", "body": data, "more_body": more})
 
-        format = self._format
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
-            with self._hub.running(format.choices) as updates:
-                chunks = format.opening_chunks()
-                async for _ in updates:
-                    chunks += [format.chunk(c.read()) for c in format.choices if c.has_news]
-                    if all(choice.finished for choice in format.choices):
-                        break
-                    await write(b"".join(map(event, chunks)))
-                    chunks = []
-            if self._with_usage:
+            if not self._holds_headers:
+                await write(b"")
+            chunks = format.opening_chunks()
+            async for _ in self._updates:
+                chunks += [format.chunk(c.read()) for c in format.choices if c.has_news]
+                if all(choice.finished for choice in format.choices):
+                    break
+                await write(b"".join(map(event, chunks)))
+                chunks = []
+            if (options := format.body.stream_options) and options.include_usage:
                 chunks.append(format.chunk(None) | format.usage())
             chunks[-1] |= format.timings()
             await write(b"".join(map(event, chunks)) + b"data: [DONE]\n\n", more=False)
         except Exception as error:
-            await write(event(describe_error(error)[0]), more=False)
+            self._visit.error = error
+            if opened:
+                await write(event(describe_error(error)[0]), more=False)
+            else:
+                await error_response(error)(scope, receive, send)
+
+
+def _server_timing(timings: Timings) -> str:
+    return ", ".join(f"{part};dur={getattr(timings, f'{part}_ms')}" for part in _TIMED_PARTS)

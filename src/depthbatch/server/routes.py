@@ -1,59 +1,48 @@
 """The routes."""
 
-import asyncio
-import dataclasses
-import reprlib
 import time
-from collections.abc import Callable
-from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from depthbatch.engine.requests import find_workload
 from depthbatch.errors import EngineError, RequestError
-from depthbatch.intake import Intake, split_prompts
-from depthbatch.params import SamplingParams
-from depthbatch.server.bodies import AnyBody, ChatBody, CompletionBody, parse_body
-from depthbatch.server.formats import ChatFormat, CompletionFormat, Format
-from depthbatch.server.hub import Hub
 from depthbatch.server.reply import Reply
+from depthbatch.server.service import Service
+from depthbatch.server.visit import CHAT_ROUTE, COMPLETION_ROUTE, Visit
 from depthbatch.server.wire import JsonResponse, error_response
-from depthbatch.text.choice import Choice
 
 MAX_BODY_BYTES = 16 << 20
-MAX_SEQUENCES = 1024  # prompts times n, in one request
-MAX_LOGPROBS = 1_000_000  # in one reply of several choices
-_QUICK_BYTES = 8 << 10
-
-Result = TypeVar("Result")
+_HEALTH_KEYS = "running", "waiting", "cache_used_bytes", "cache_resident_bytes"
 
 
-def make_app(hub: Hub, intake: Intake, model_name: str) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+def make_app(service: Service) -> FastAPI:
+    app, hub = FastAPI(openapi_url=None), service.hub
     card = {
-        "id": model_name,
+        "id": service.model_name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "depthbatch",
-        "max_model_len": intake.info.context,
+        "max_model_len": service.intake.info.context,
     }
 
-    async def refuse(_: Request, error: Exception) -> Response:
+    async def refuse(request: Request, error: Exception) -> Response:
+        request.state.visit.error = error
         return error_response(error)
 
     for kind in (RequestError, EngineError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
 
-    def check_model(name: str | None) -> None:
-        if name and name != model_name:
-            message = f"there is no model {reprlib.repr(name)}; this server has {model_name!r}"
-            raise RequestError(message, "model", "model_not_found", 404)
-
     @app.get("/health")
     async def health() -> Response:
         hub.check()
-        return JsonResponse({"status": "ok", **dataclasses.asdict(hub.engine.load)})
+        load = {key: getattr(hub.engine.load, key) for key in _HEALTH_KEYS}
+        return JsonResponse({"status": "ok", **load})
+
+    @app.get("/health/live")
+    async def live() -> Response:
+        return JsonResponse({"status": "ok"})
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -61,68 +50,22 @@ def make_app(hub: Hub, intake: Intake, model_name: str) -> FastAPI:
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        check_model(name)
-        return JsonResponse(card)
+        if (workload := service.model_alias(name)) is not None:
+            find_workload(workload, service.access.workloads)
+        return JsonResponse(card | {"id": name or service.model_name})
 
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        def prepare(body: ChatBody, params: SamplingParams) -> list[list[Choice]]:
-            return [intake.chat(body.messages, params, body.chat_template_kwargs)]
-
-        return await answer(request, ChatBody, prepare, ChatFormat)
-
-    @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        def prepare(body: CompletionBody, params: SamplingParams) -> list[list[Choice]]:
-            prompts, n = split_prompts(body.prompt), params.n or 1
-            if not 0 < len(prompts) * n <= MAX_SEQUENCES:
-                message = f"prompts times n must be 1 to {MAX_SEQUENCES}, not {len(prompts) * n}"
-                raise RequestError(message, "prompt")
-            return [intake.completion(prompt, params, i * n) for i, prompt in enumerate(prompts)]
-
-        return await answer(request, CompletionBody, prepare, CompletionFormat)
-
-    async def answer(
-        request: Request,
-        kind: type[AnyBody],
-        prepare: Callable[[AnyBody, SamplingParams], list[list[Choice]]],
-        format: type[Format],
-    ) -> Response:
-        data = await _read_body(request)
-
-        def parse() -> tuple[AnyBody, SamplingParams]:
-            body = parse_body(data, kind)
-            check_model(body.model)
-            return body, body.sampling()
-
-        body, params = await _do(parse, len(data))
-        prompts = await _do(lambda: prepare(body, params), len(data) * body.prompt_count)
-        _check_logprob_count([choice for prompt in prompts for choice in prompt])
-        hub.check()
-        state, with_ids = request.state, bool(body.return_token_ids)
-        shape = format(
-            state.request_id, model_name, state.began, prompts, intake.tokenizer, with_ids
-        )
-        return Reply(hub, shape, body)
+    @app.post(CHAT_ROUTE)
+    @app.post(COMPLETION_ROUTE)
+    async def answer(request: Request) -> Response:
+        visit: Visit = request.state.visit
+        visit.body = await _read_body(request)
+        visit.client_seconds = time.monotonic() - visit.began
+        format = await service.prepare(visit, request.headers.get("x-workload"))
+        workload = find_workload(visit.workload, service.access.workloads)
+        # A request that may time out in the queue keeps its headers back, to give a real 429.
+        return Reply(format, hub.submit(visit, workload), bool(workload.queue_timeout_ms))
 
     return app
-
-
-async def _do(work: Callable[[], Result], size: int) -> Result:
-    """Large work goes to a thread, so that streams keep moving."""
-    return work() if size <= _QUICK_BYTES else await asyncio.to_thread(work)
-
-
-def _check_logprob_count(choices: list[Choice]) -> None:
-    alternatives = choices[0].request.sampling.logprobs
-    if alternatives is not None and len(choices) > 1:
-        count = (1 + alternatives) * sum(choice.request.max_tokens for choice in choices)
-        if count > MAX_LOGPROBS:
-            raise RequestError(
-                f"these choices could return {count:,} logprobs, and the limit is"
-                f" {MAX_LOGPROBS:,}: lower max_tokens, or send several requests",
-                "logprobs",
-            )
 
 
 async def _read_body(request: Request) -> bytes:

@@ -40,8 +40,11 @@ def describe_error(error: Exception) -> tuple[dict[str, Any], int]:
         logger.error("a request failed", exc_info=error)
         message, status = "internal error; the server's log has the cause", 500
     kind = "invalid_request_error" if status < 500 else "server_error"
+    kind = "rate_limit_error" if status == 429 else kind
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}, status
 
 
 def error_response(error: Exception) -> JsonResponse:
-    return JsonResponse(*describe_error(error))
+    retry_after = getattr(error, "retry_after", None)
+    headers = {"retry-after": str(retry_after)} if retry_after else None
+    return JsonResponse(*describe_error(error), headers)

@@ -1,11 +1,15 @@
 """Adds up each request's time in steps, with a few array operations a step."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from depthbatch.arrays import Ints
-from depthbatch.timeline.timings import BatchSize, Timings, milliseconds
+from depthbatch.arrays import Flags, Ints
+from depthbatch.timeline.timings import BatchSize, Drafts, Timings, milliseconds
+from depthbatch.timeline.waits import Cause, Seconds, add_seconds
+
+_CAUSES: tuple[Cause, ...] = "own_reply", "neighbours", "prompts", "priority"
 
 
 @dataclass
@@ -20,24 +24,41 @@ class Timeline:
     batch_total: int = 0
     largest_batch: int = 0
     preemptions: int = 0
+    drafts_made: int = 0
+    drafts_kept: int = 0
+    causes: Seconds = field(default_factory=dict)
+    holders: Mapping[str, int] = field(default_factory=dict)
 
-    def timings(self, now: float, mean_depth: float) -> Timings:
+    def timings(self, now: float, workload: str, mean_depth: float) -> Timings:
         started = now if self.started is None else self.started
+        window = self.causes.get("window", 0.0)
         prefill = self.busy_seconds if self.prefill_seconds is None else self.prefill_seconds
-        parts = started - self.arrived, prefill, self.busy_seconds - prefill
-        parts_ms = [milliseconds(part) for part in (*parts, now - started - self.busy_seconds)]
+        parts = {
+            "window_ms": milliseconds(window),
+            "queue_ms": milliseconds(started - self.arrived - window),
+            "prefill_ms": milliseconds(prefill),
+            "decode_ms": milliseconds(self.busy_seconds - prefill),
+            "paused_ms": milliseconds(now - started - self.busy_seconds),
+        }
         mean_batch = round(self.batch_total / max(1, self.steps), 2)
         return Timings(
-            queue_ms=parts_ms[0],
-            prefill_ms=parts_ms[1],
-            decode_ms=parts_ms[2],
-            paused_ms=parts_ms[3],
-            total_ms=round(sum(parts_ms), 3),
+            workload=workload,
+            **parts,
+            total_ms=round(sum(parts.values()), 3),
             ttft_ms=milliseconds((self.first_token or now) - self.arrived),
             batch_size=BatchSize(self.first_batch, mean_batch, self.largest_batch),
             mean_depth=round(mean_depth, 3),
             preemptions=self.preemptions,
+            drafts=Drafts(self.drafts_made, self.drafts_kept),
         )
+
+    def causes_ms(self, now: float) -> dict[str, float]:
+        """They add up to the total. The moments between a report and the next plan may not."""
+        total, counted = now - self.arrived, sum(self.causes.values())
+        scale = total / counted if counted > total else 1.0
+        causes: Seconds = {cause: seconds * scale for cause, seconds in self.causes.items()}
+        add_seconds(causes, {"step": total - counted * scale})
+        return {cause: ms for cause, seconds in causes.items() if (ms := milliseconds(seconds))}
 
 
 class Stopwatch:
@@ -45,22 +66,37 @@ class Stopwatch:
 
     def __init__(self, seats: int, now: float) -> None:
         self.now = now
-        self._seconds = np.zeros(seats)
-        self._steps, self._batch_total, self._largest_batch = np.zeros((3, seats), np.int64)
+        # By seat: seconds in steps, steps, the sum of their batch sizes, then seconds by cause.
+        self._counts = np.zeros((seats, 3 + len(_CAUSES)))
+        self._largest_batch = np.zeros(seats, np.int64)
+        self._drafts = np.zeros((2, seats), np.int64)
 
     def start(self, seat: int, timeline: Timeline, planned: float, batch: int) -> None:
         """Call before counting the first step of a seat's new request."""
         start = max(planned, self.now)
-        self._seconds[seat] = self.now - start
+        self._counts[seat, 0] = self.now - start
         if timeline.started is None:
             timeline.started, timeline.first_batch = start, batch
 
-    def count_step(self, seats: Ints, now: float) -> None:
-        self._seconds[seats] += now - self.now
-        self._steps[seats] += 1
-        self._batch_total[seats] += len(seats)
-        self._largest_batch[seats] = np.maximum(self._largest_batch[seats], len(seats))
+    def count_step(
+        self, seats: Ints, now: float, streams: int, shares: tuple[float, float, float]
+    ) -> None:
+        """The first `streams` seats decode. `shares` divide their time among the first causes."""
+        seconds, batch = now - self.now, len(seats)
+        counts = self._counts.take(seats, axis=0)
+        counts[:streams] += (seconds, 1, batch, *[seconds * share for share in shares], 0)
+        if streams < batch:
+            counts[streams:, :3] += seconds, 1, batch
+        self._counts[seats] = counts
+        self._largest_batch[seats] = np.maximum(self._largest_batch[seats], batch)
         self.now = now
+
+    def count_left_out(self, seats: Flags, cause: Cause, seconds: float) -> None:
+        self._counts[seats, 3 + _CAUSES.index(cause)] += seconds
+
+    def count_drafts(self, by_seat: Ints) -> None:
+        """Those made, then those kept."""
+        self._drafts += by_seat
 
     def mark_first_token(self, seat: int, timeline: Timeline) -> None:
         self.collect(seat, timeline)
@@ -68,9 +104,12 @@ class Stopwatch:
 
     def collect(self, seat: int, timeline: Timeline) -> None:
         """Move a seat's counts to its request."""
-        timeline.busy_seconds += float(self._seconds[seat])
-        timeline.steps += int(self._steps[seat])
-        timeline.batch_total += int(self._batch_total[seat])
+        seconds, steps, batch_total, *by_cause = self._counts[seat].tolist()
+        timeline.busy_seconds += seconds
+        timeline.steps += int(steps)
+        timeline.batch_total += int(batch_total)
         timeline.largest_batch = max(timeline.largest_batch, int(self._largest_batch[seat]))
-        self._seconds[seat] = self._steps[seat] = 0
-        self._batch_total[seat] = self._largest_batch[seat] = 0
+        timeline.drafts_made += int(self._drafts[0, seat])
+        timeline.drafts_kept += int(self._drafts[1, seat])
+        add_seconds(timeline.causes, dict(zip(_CAUSES, by_cause, strict=True)))
+        self._counts[seat] = self._largest_batch[seat] = self._drafts[:, seat] = 0

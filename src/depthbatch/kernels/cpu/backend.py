@@ -47,24 +47,26 @@ class CpuBackend:
         return RecordedStage(recorder, inputs, stage(recorder, *inputs), max_rows, self._pool)
 
     def sample(self, logits: Floats, table: SamplingTable, seats: Ints, positions: Ints) -> Samples:
-        if self._sampler is None or self._sampler.table is not table:
-            self._sampler = _Sampler(table, self._pool)
-        return self._sampler(logits, seats, positions)
+        last = self._sampler
+        if last is None or last.table is not table or last.max_rows < len(seats):
+            last = self._sampler = _Sampler(table, self._pool, max(len(table.settings), len(seats)))
+        return last(logits, seats, positions)
 
 
 class _Sampler:
     """A program of one operation, bound to a table."""
 
-    def __init__(self, table: SamplingTable, pool: ThreadPool) -> None:
-        self.table, self._pool = table, pool
-        self._batch = Batch(len(table.settings))
-        self._out = Samples.zeros(len(table.settings))
+    def __init__(self, table: SamplingTable, pool: ThreadPool, max_rows: int) -> None:
+        self.table, self.max_rows, self._pool = table, max_rows, pool
+        self._batch = Batch(max_rows)
+        self._out = Samples.zeros(max_rows)
         arrays = self._out._asdict() | {
             "settings": table.settings,
             "history": table.tokens,
             "stop_tokens": table.stop_tokens,
             "bias_tokens": table.bias_tokens,
             "bias_values": table.bias_values,
+            "masks": table.masks,
         }
         self._program = program.assemble(
             [

@@ -36,7 +36,7 @@ from depthbatch.params import MAX_LOGIT_BIAS, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
 # The batch's planes are seats here.
 SAMPLE = arguments(
     "logits stride vocabulary settings history history_stride stop_tokens bias_tokens bias_values"
-    " tokens logprobs top_tokens top_logprobs"
+    " masks tokens logprobs top_tokens top_logprobs"
 )
 sample_at = record_at(SAMPLE)
 _settings_at = record_at(SETTINGS)
@@ -65,8 +65,11 @@ def run_sample(op: Record, row: int, scratch: int) -> None:
         log_total = np.log(_weigh(logits, width, peak, ONE, weights))
         _list_best(op, row, settings.logprobs, peak, log_total)
 
-    _adjust(op, seat, position, settings, logits, ints(scratch, width))
-    token = _draw(logits, width, settings, position, weights)
+    if position < settings.prompt_length:
+        token = ints(op.history, seat * op.history_stride)[position]
+    else:
+        _adjust(op, seat, position, settings, logits, ints(scratch, width))
+        token = _draw(logits, width, settings, position, weights)
     ints(op.tokens, row)[0] = token
     if settings.logprobs >= 0:
         floats(op.logprobs, row)[0] = raw[token] - peak - log_total
@@ -130,7 +133,7 @@ def _list_best(op: Record, row: int, count: int, peak: np.float32, log_total: np
 def _adjust(
     op: Record, seat: int, position: int, settings: Record, logits: Pointer, counts: Pointer
 ) -> None:
-    """Apply penalties, bias and the ban on stopping early."""
+    """Apply penalties, bias, the ban on stopping early and the mask."""
     repetition = settings.repetition_penalty
     if repetition != 1 or settings.frequency_penalty != 0 or settings.presence_penalty != 0:
         history = ints(op.history, seat * op.history_stride)
@@ -156,6 +159,10 @@ def _adjust(
         for i in range(MAX_STOP_TOKENS):
             if stops[i] >= 0:
                 logits[stops[i]] = -INFINITY
+    if settings.masked:
+        mask = ints(op.masks, seat * ceil_div(op.vocabulary, 32))
+        for token in range(op.vocabulary):
+            logits[token] = logits[token] if mask[token >> 5] >> (token & 31) & 1 else -INFINITY
 
 
 @kernel

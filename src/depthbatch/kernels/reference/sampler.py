@@ -21,7 +21,10 @@ def sample(logits: Floats, table: SamplingTable, seats: Ints, positions: Ints) -
             out.tokens[row] = FAILED
             continue
         settings = table.settings[seat]
-        out.tokens[row] = token = _draw(_adjusted(raw, table, seat, position), settings, position)
+        token = table.tokens[seat, position] if position < settings["prompt_length"] else None
+        if token is None:
+            token = _draw(_adjusted(raw, table, seat, position), settings, position)
+        out.tokens[row] = token
         if (count := settings["logprobs"]) >= 0:
             logprobs = raw - np.logaddexp.reduce(raw)
             best = np.argsort(-raw, kind="stable")[:count]
@@ -41,6 +44,9 @@ def _adjusted(raw: Floats, table: SamplingTable, seat: int, position: int) -> Fl
     if position < settings["first_stop_position"]:
         stops = table.stop_tokens[seat]
         logits[stops[stops >= 0]] = -np.inf
+    if settings["masked"]:
+        allowed = np.unpackbits(table.masks[seat].view(np.uint8), bitorder="little")
+        logits[allowed[: len(raw)] == 0] = -np.inf
     return logits
 
 

@@ -1,0 +1,5 @@
+"""`depthbatch calibrate`."""
+
+
+def calibrate() -> None:
+    raise NotImplementedError

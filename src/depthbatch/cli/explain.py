@@ -1,0 +1,5 @@
+"""`depthbatch explain`."""
+
+
+def explain() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`depthbatch plan`."""
+
+
+def plan() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`depthbatch run-batch`."""
+
+
+def run_batch() -> None:
+    raise NotImplementedError

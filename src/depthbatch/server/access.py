@@ -1,0 +1,64 @@
+"""Who is calling, and which workloads they may use."""
+
+import hashlib
+import hmac
+from dataclasses import dataclass
+
+from depthbatch.config import OPERATOR, ConfigFile, Key
+from depthbatch.engine.requests import find_workload
+from depthbatch.errors import ConfigError, RequestError
+from depthbatch.workloads import Workloads
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str = ""  # of its key; empty if the server has none
+    workloads: tuple[str, ...] = ()  # what it may use, its default first; none means all
+
+
+class Access:
+    def __init__(self, config: ConfigFile, api_key: str | None) -> None:
+        self.load(config, api_key)
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self._callers)
+
+    def load(self, config: ConfigFile, api_key: str | None) -> None:
+        """Changes nothing if it fails."""
+        keys = {**config.keys, **({OPERATOR: Key(api_key)} if api_key else {})}
+        callers: dict[bytes, Caller] = {}
+        for name, key in keys.items():
+            digest = _digest(key.secret.encode(errors="surrogateescape"))
+            if digest in callers:
+                raise ConfigError(
+                    f"the keys {callers[digest].name} and {name} have the same secret"
+                )
+            callers[digest] = Caller(name, key.workloads)
+        self._callers = callers
+        self.workloads: Workloads = config.workloads
+        self.default_workload = config.default_workload
+
+    def identify(self, authorization: str) -> Caller | None:
+        if not self._callers:
+            return Caller()
+        scheme, _, secret = authorization.partition(" ")
+        given, found = _digest(secret.strip().encode("latin-1")), None
+        for digest, caller in self._callers.items():
+            if hmac.compare_digest(given, digest) and scheme.lower() == "bearer":
+                found = caller
+        return found
+
+    def choose_workload(self, caller: Caller, requested: object) -> str:
+        if requested is None:
+            return caller.workloads[0] if caller.workloads else self.default_workload
+        find_workload(requested, self.workloads)
+        if caller.workloads and requested not in caller.workloads:
+            message = f"this key may not use {requested!r}; allowed: {', '.join(caller.workloads)}"
+            raise RequestError(message, "workload", "workload_not_allowed", 403)
+        return str(requested)
+
+
+def _digest(secret: bytes) -> bytes:
+    """Of one length, so that a comparison's time gives nothing away."""
+    return hashlib.sha256(secret).digest()

@@ -1,0 +1,55 @@
+"""Bounds each workload's queue, in the front, so that a refusal needs no trip to the engine."""
+
+import math
+import time
+from collections import Counter, defaultdict
+
+from depthbatch.errors import RequestError
+from depthbatch.protocol import LaneLoad, Request
+from depthbatch.workloads import Workload
+
+_MOST_RETRY_SECONDS = 60
+
+
+class Queues:
+    def __init__(self, seats: int) -> None:
+        self._seats = seats
+        self._open: defaultdict[str, Counter[str]] = defaultdict(Counter)  # by workload and key
+        self._last_end: dict[str, float] = {}
+        self._seconds_between_ends: defaultdict[str, float] = defaultdict(float)
+
+    def check(self, request: Request, count: int, workload: Workload, load: LaneLoad) -> None:
+        """Raise unless `count` sequences like this one may join."""
+        name, by_key = request.workload, self._open[request.workload]
+        most = workload.max_queue + min(workload.max_batch_size or self._seats, self._seats)
+        if count > most:
+            raise RequestError(
+                f"this request has {count} sequences, and the workload {name!r} holds {most} at"
+                " most, running and queued (max_queue): send several requests",
+                "n",
+            )
+        capacity, waiting = load.running + load.room + workload.max_queue, by_key.total()
+        # One key may fill the queue, but the others still get their part of one.
+        part = capacity // len(by_key.keys() | {request.owner})
+        if waiting and waiting + count > capacity and by_key[request.owner] + count > part:
+            message = f"the queue of the workload {name!r} is full (max_queue {workload.max_queue})"
+            raise self.refusal(name, message, "queue_full")
+
+    def refusal(self, workload: str, message: str, code: str) -> RequestError:
+        """Suggests the time in which half of those ahead will have gone."""
+        seconds = self._open[workload].total() / 2 * self._seconds_between_ends[workload]
+        retry_after = min(max(1, math.ceil(seconds)), _MOST_RETRY_SECONDS)
+        return RequestError(message, None, code, 429, retry_after)
+
+    def enter(self, request: Request) -> None:
+        if not self._open[request.workload]:
+            self._last_end[request.workload] = time.monotonic()
+        self._open[request.workload][request.owner] += 1
+
+    def leave(self, request: Request) -> None:
+        name, now = request.workload, time.monotonic()
+        self._open[name][request.owner] -= 1
+        if not self._open[name][request.owner]:
+            del self._open[name][request.owner]
+        gap, self._last_end[name] = now - self._last_end[name], now
+        self._seconds_between_ends[name] += 0.1 * (gap - self._seconds_between_ends[name])
