@@ -1,1 +1,1 @@
-"""Files and batch jobs."""
+"""Batch jobs: OpenAI's file and batch routes, and `run-batch`."""

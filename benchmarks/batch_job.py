@@ -1,0 +1,154 @@
+"""A batch job at both limits, 50,000 lines and 200 MB: the server's memory, and chat beside it.
+
+python benchmarks/batch_job.py memory|chat [MODEL]
+"""
+
+import contextlib
+import json
+import random
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import psutil
+
+LINES, LINE_BYTES, PREFIXES = 50_000, 4000, 500
+ROUNDS, ROUND_SECONDS = 4, 6
+ROUTE = "/v1/completions"
+MINI = Path(__file__).parents[1] / "tests/data/ouro-mini"
+
+
+@contextlib.contextmanager
+def serving(model, folder):
+    log = folder / "log"
+    command = [sys.executable, "-m", "depthbatch", "serve", str(model), "--port", "0"]
+    # The cache holds a sixth of the prefixes, and is full early on.
+    command += ["--state-dir", str(folder), "--kv-cache-tokens", "8192"]
+    with log.open("w") as file, subprocess.Popen(command, stderr=file) as process:
+        try:
+            while not (ready := re.search(r"Ready at (\S+)", log.read_text())):
+                assert process.poll() is None, log.read_text()
+                time.sleep(0.1)
+            yield openai.OpenAI(base_url=ready[1], api_key="none"), psutil.Process(process.pid)
+        finally:
+            process.kill()
+
+
+def write_input(path, **fields):
+    rng = random.Random(0)
+    with path.open("w") as file:
+        for number in range(LINES):
+            prefix = rng.randrange(PREFIXES)
+            prompt = f"table_{prefix} = [1, 2, 3]\n" * 8 + f"def f{number}("
+            body = {"prompt": prompt, "temperature": 0, "ignore_eos": True, **fields}
+            line = {"custom_id": str(number), "method": "POST", "url": ROUTE, "body": body}
+            body["user"] = ""  # padding, which is stored and parsed but not computed
+            body["user"] = "x" * (LINE_BYTES - 1 - len(json.dumps(line)))
+            print(json.dumps(line), file=file)
+
+
+def submit(client, path):
+    with path.open("rb") as data:
+        file = client.files.create(file=data, purpose="batch")
+    return client.batches.create(input_file_id=file.id, endpoint=ROUTE, completion_window="24h")
+
+
+def wait(client, job, status):
+    while (job := client.batches.retrieve(job.id)).status != status:
+        assert job.status != "failed", job
+        time.sleep(0.2)
+    return job
+
+
+def memory(client, front, path):
+    write_input(path, max_tokens=2, depth=1)
+    processes, peaks = [front, *front.children()], {}
+
+    def note(stage):
+        now = [process.memory_info().rss / 1e6 for process in processes]
+        peaks[stage] = list(map(max, now, peaks.get(stage, now)))
+
+    chat_once(client)
+    note("idle")
+    began = time.monotonic()
+    with ThreadPoolExecutor() as pool:
+        submitting = pool.submit(submit, client, path)
+        while not submitting.done():
+            note("uploading")
+            time.sleep(0.05)
+    job = submitting.result()
+    while job.status != "completed":
+        fifth = min(job.request_counts.completed * 5 // LINES, 4) + 1
+        note(f"fifth {fifth}" if job.status == "in_progress" else job.status)
+        time.sleep(0.2)
+        job = client.batches.retrieve(job.id)
+    seconds = time.monotonic() - began
+    lines = client.files.content(job.output_file_id).content.splitlines()
+    note("downloaded")
+    assert [json.loads(line)["custom_id"] for line in lines] == list(map(str, range(LINES)))
+    for stage, (server, engine) in peaks.items():
+        print(f"{stage:12} front {server:4.0f} MB, engine {engine:4.0f} MB")
+    cached = job.usage.input_tokens_details.cached_tokens / job.usage.input_tokens
+    print(f"{seconds:.0f} s, {job.usage.input_tokens:,} prompt tokens, {cached:.0%} cached")
+
+
+def chat_once(client):
+    """Milliseconds to the first token and to the last."""
+    messages = [{"role": "user", "content": f"{random.random():.4f}: sort a list of names."}]
+    began, times = time.monotonic(), []
+    for _ in client.chat.completions.create(
+        model="", messages=messages, max_tokens=32, stream=True, extra_body={"ignore_eos": True}
+    ):
+        times.append(1000 * (time.monotonic() - began))
+    time.sleep(random.uniform(0.05, 0.15))
+    return times[0], times[-1]
+
+
+def chat(client, _, path):
+    write_input(path, max_tokens=32)
+    samples = defaultdict(list)
+
+    def sample(stage, work):
+        with ThreadPoolExecutor() as pool:
+            future = pool.submit(work)
+            while not future.done():
+                samples[stage].append(chat_once(client))
+        return future.result()
+
+    def one_round():
+        sample("alone", lambda: time.sleep(ROUND_SECONDS))
+        job = sample("uploading", lambda: submit(client, path))
+        sample("validating", lambda: wait(client, job, "in_progress"))
+        sample("running", lambda: time.sleep(ROUND_SECONDS))
+        print(client.batches.cancel(job.id).request_counts.completed, "lines ran")
+        wait(client, job, "cancelled")
+        client.files.delete(job.input_file_id)
+        time.sleep(4)  # while its room is given back
+
+    chat_once(client)
+    for _ in range(ROUNDS):
+        one_round()
+    alone = [statistics.median(column) for column in zip(*samples["alone"], strict=True)]
+    for stage, rows in samples.items():
+        cells = [
+            f"{name} p50 {(p50 := statistics.median(column)):.1f} ms ({p50 / base:.2f}×),"
+            f" max {max(column):.0f}"
+            for name, base, column in zip(
+                ("first", "whole"), alone, zip(*rows, strict=True), strict=True
+            )
+        ]
+        print(f"{stage:11} {len(rows):3} chats: {'; '.join(cells)}")
+
+
+if __name__ == "__main__":
+    measure = {"memory": memory, "chat": chat}[sys.argv[1]]
+    model = sys.argv[2] if sys.argv[2:] else MINI
+    with tempfile.TemporaryDirectory() as name, serving(model, Path(name)) as server:
+        measure(*server, Path(name) / "in.jsonl")

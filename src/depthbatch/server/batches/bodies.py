@@ -1,0 +1,82 @@
+"""What clients send to the file and batch routes."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError, field_validator
+
+from depthbatch.errors import RequestError
+from depthbatch.server.batches.reader import ENDPOINTS
+
+_HOUR, _DAY = 3600, 86400
+
+Id = Annotated[str, Field(max_length=256)]
+Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
+
+
+class Expiry(BaseModel):
+    anchor: Literal["created_at"]
+    seconds: int = Field(ge=_HOUR, le=30 * _DAY)
+
+
+class NewFile(BaseModel):
+    purpose: Literal["batch"]
+    expires_after: Expiry | None = None
+
+
+class NewBatch(BaseModel):
+    input_file_id: Id
+    endpoint: str
+    completion_window: str
+    metadata: Annotated[Metadata, Field(max_length=16)] | None = None
+    output_expires_after: Expiry | None = None
+
+    @property
+    def window_seconds(self) -> int:
+        return _WINDOWS[self.completion_window]
+
+    @field_validator("endpoint")
+    @classmethod
+    def _check_endpoint(cls, endpoint: str) -> str:
+        if endpoint not in ENDPOINTS:
+            raise ValueError(f"only {' and '.join(ENDPOINTS)} are implemented")
+        return endpoint
+
+    @field_validator("completion_window")
+    @classmethod
+    def _check_window(cls, window: str) -> str:
+        if window not in _WINDOWS:
+            raise ValueError("it must be 24h, or from 2d to 30d")
+        return window
+
+
+# OpenAI has only the first, but a CPU can need longer.
+_WINDOWS = {"24h": _DAY} | {f"{days}d": days * _DAY for days in range(2, 31)}
+
+
+class BatchQuery(BaseModel):
+    after: Id | None = None
+    limit: int = Field(20, ge=1, le=100)
+
+
+class FileQuery(BaseModel):
+    after: Id | None = None
+    limit: int = Field(10_000, ge=1, le=10_000)
+    order: Literal["asc", "desc"] = "desc"
+    purpose: Id | None = None
+
+
+Fields = TypeVar("Fields", bound=BaseModel)
+
+
+def checked(kind: type[Fields], given: bytes | Mapping[str, Any]) -> Fields:
+    """From JSON, or from the fields of a form or a query."""
+    try:
+        if isinstance(given, bytes):
+            return kind.model_validate_json(given)
+        return kind.model_validate(given)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        param = ".".join(str(part)[:80] for part in first["loc"])
+        cause = first["msg"].removeprefix("Value error, ")
+        raise RequestError(f"{param or 'the body'}: {cause}", param or None) from None

@@ -1,0 +1,110 @@
+"""`/v1/files` and `/v1/batches`. Every lookup is by the caller's name too."""
+
+import asyncio
+import contextlib
+import io
+from collections.abc import AsyncIterator
+
+from fastapi import APIRouter, Request, Response
+from starlette.responses import StreamingResponse
+
+from depthbatch.errors import RequestError
+from depthbatch.server.batches.bodies import BatchQuery, FileQuery, NewBatch, NewFile, checked
+from depthbatch.server.batches.files import Json
+from depthbatch.server.batches.jobs import describe
+from depthbatch.server.batches.manager import Manager
+from depthbatch.server.batches.upload import Upload
+from depthbatch.server.wire import JsonResponse
+
+_MAX_BODY_BYTES = 256 << 10
+_PIECE_BYTES = 256 << 10
+
+
+def make_routes(manager: Manager, model_name: str) -> APIRouter:
+    routes = APIRouter(prefix="/v1")
+    call, files, jobs = manager.disk.call, manager.files, manager.jobs
+
+    @routes.post("/files")
+    async def upload_file(request: Request) -> Response:
+        upload = Upload(request)
+        draft = await call(files.draft)
+        try:
+            await upload.receive(draft)
+            new = checked(NewFile, upload.fields)
+            seconds = new.expires_after.seconds if new.expires_after else None
+            file = await call(files.upload, draft, _owner(request), upload.filename, seconds)
+        finally:
+            await call(draft.close)
+        return JsonResponse(file)
+
+    @routes.get("/files")
+    async def list_files(request: Request) -> Response:
+        query = checked(FileQuery, dict(request.query_params))
+        wanted = query.after, query.limit + 1, query.purpose, query.order == "asc"
+        return await _listing(await call(files.page, _owner(request), *wanted), query.limit)
+
+    @routes.get("/files/{id}")
+    async def get_file(request: Request, id: str) -> Response:
+        return JsonResponse(await call(files.get, _owner(request), id))
+
+    @routes.get("/files/{id}/content")
+    async def download_file(request: Request, id: str) -> Response:
+        file, size = await call(files.download, _owner(request), id)
+        headers = {
+            "content-length": str(size),
+            "content-disposition": "attachment",  # an upload is never shown as a page of ours
+            "x-content-type-options": "nosniff",
+        }
+        return StreamingResponse(_pieces(file), 200, headers, "application/octet-stream")
+
+    @routes.delete("/files/{id}")
+    async def delete_file(request: Request, id: str) -> Response:
+        await call(files.delete, _owner(request), id)
+        return JsonResponse({"id": id, "object": "file", "deleted": True})
+
+    @routes.post("/batches")
+    async def create_batch(request: Request) -> Response:
+        new = checked(NewBatch, await _read_body(request, _MAX_BODY_BYTES))
+        return JsonResponse(describe(await manager.create(_owner(request), model_name, new)))
+
+    @routes.get("/batches")
+    async def list_batches(request: Request) -> Response:
+        query = checked(BatchQuery, dict(request.query_params))
+        page = await call(jobs.page, _owner(request), query.after, query.limit + 1)
+        return await _listing([describe(job) for job in page], query.limit)
+
+    @routes.get("/batches/{id}")
+    async def get_batch(request: Request, id: str) -> Response:
+        return JsonResponse(describe(await call(jobs.get, _owner(request), id)))
+
+    @routes.post("/batches/{id}/cancel")
+    async def cancel_batch(request: Request, id: str) -> Response:
+        return JsonResponse(describe(await manager.cancel(_owner(request), id)))
+
+    return routes
+
+
+async def _read_body(request: Request, limit: int) -> bytes:
+    data = b""
+    async for piece in request.stream():
+        if len(data := data + piece) > limit:
+            raise RequestError(f"the body is over the limit of {limit:,} bytes", status=413)
+    return data
+
+
+def _owner(request: Request) -> str:
+    return str(request.state.caller.name)
+
+
+async def _listing(items: list[Json], limit: int) -> Response:
+    """`items` has one past the limit if there are more."""
+    data = items[:limit]
+    first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
+    page = {"data": data, "first_id": first, "last_id": last, "has_more": len(items) > limit}
+    return await asyncio.to_thread(JsonResponse, {"object": "list", **page})
+
+
+async def _pieces(file: io.BufferedReader) -> AsyncIterator[bytes]:
+    with contextlib.closing(file):
+        while piece := await asyncio.to_thread(file.read, _PIECE_BYTES):
+            yield piece
