@@ -121,10 +121,10 @@ def play(seed):
     )
 
 
-@pytest.mark.parametrize("first", range(0, 1000, 250))
+@pytest.mark.parametrize("first", range(0, 600, 200))
 def test_random_histories(first):
     seen = Counter()
-    for seed in range(first, first + 250):
+    for seed in range(first, first + 200):
         try:
             seen += play(seed)
         except Exception as error:

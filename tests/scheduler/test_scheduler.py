@@ -53,6 +53,8 @@ def test_a_few_short_requests_pass_a_long_one_that_waits_for_cache():
     rig = Rig(layout(seats=32, max_length=400, cache_tokens=500))
     rig.submit([1] * 300, 50)
     blocked = rig.submit([2] * 300, 1)
+    rig.step()
+    rig.scheduler._lanes["interactive"].line._served += 10_000  # it has waited out its patience
     short = streams(rig, 10, max_tokens=2)
     rig.step(20)
     assert [request.id in rig.finished for request in short] == [True] * 4 + [False] * 6

@@ -10,11 +10,11 @@ _WORTH_SHARING = 128  # tokens
 def share_rows(jobs: list[Job], rows: int) -> dict[Job, int]:
     """Shortest first, so that none waits behind a long one; but the oldest may always take half.
 
-    `jobs` are in the order in which they were seated. Those that a window gathered start together.
+    Those that a window gathered start together.
     """
     shares = dict.fromkeys(_gathered(jobs)[:rows], 1)
     rows -= len(shares)
-    oldest = jobs[0]
+    oldest = min(jobs, key=lambda job: (job.timeline.arrived, job.request.id))
     turns = [(oldest, (rows + 1) // 2)]
     turns += [(job, rows) for job in sorted(jobs, key=lambda job: job.unplanned)]
     for job, most in turns:

@@ -8,6 +8,7 @@ from depthbatch.scheduler.job import Job
 
 _LOOK_AHEAD = 32
 _LONGEST_GUESS = 512  # tokens of a reply; a high max_tokens says little
+_LEAST_SIZE = 64
 _PATIENCE = 8  # a request lets later, shorter ones do this many times its own work first
 
 
@@ -56,7 +57,9 @@ class WaitingLine:
 
 
 def _size(job: Job) -> int:
-    return len(job.tokens) + min(job.tokens_left, _LONGEST_GUESS)
+    """Rounded up to a power of two, so that requests of about one size keep their order."""
+    tokens = len(job.tokens) + min(job.tokens_left, _LONGEST_GUESS)
+    return max(_LEAST_SIZE, 1 << (tokens - 1).bit_length())
 
 
 def _turn(job: Job) -> tuple[int, int]:
