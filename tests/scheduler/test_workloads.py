@@ -249,6 +249,6 @@ def test_overload_lowers_thresholds_while_the_queue_is_long_and_recovers_without
     rig.drain()
     thresholds = [rig.finished[index].exit_threshold or 0 for index in range(len(gaps))]
     assert thresholds[:10] == thresholds[-10:] == [0] * 10
-    assert min(thresholds[40:125]) > 0.2 and max(thresholds) <= 0.9
+    assert min(thresholds[25:125]) > 0.25 and max(thresholds) < 0.55
     assert max(end.timings.queue_ms for end in rig.finished.values()) < 80_000
-    assert sorted(thresholds[135:], reverse=True) == thresholds[135:]
+    assert sorted(thresholds[130:], reverse=True) == thresholds[130:]

@@ -1,17 +1,19 @@
 """Trades depth for a shorter queue, in the workloads that allow it."""
 
 import dataclasses
+import math
 
 from depthbatch.protocol import ExitRule, Request
 
-_FULL_AT = 1.5  # times the target wait
-_RECOVERY = 10  # times the target wait, from the floor back to normal
+# Both in multiples of the target wait.
+_FULL_AT = 2.0
+_SMOOTHING = 0.5
 
 
 class Overload:
     """Proportional to the wait, since a queue already sums the error and a second sum would swing.
 
-    It lets go slowly, so a queue that has just emptied does not fill again at once.
+    Holding the pressure after the queue has gone would swing too: it would drain, and then refill.
     """
 
     def __init__(self) -> None:
@@ -19,8 +21,9 @@ class Overload:
         self._time = 0.0
 
     def update(self, now: float, wait: float, target: float) -> None:
-        eased = self.pressure - (now - self._time) / (_RECOVERY * target)
-        self.pressure = min(1.0, max(0.0, eased, (wait / target - 1) / (_FULL_AT - 1)))
+        wanted = min(1.0, max(0.0, (wait / target - 1) / (_FULL_AT - 1)))
+        left = (self.pressure - wanted) * math.exp((self._time - now) / (_SMOOTHING * target))
+        self.pressure = wanted + left if abs(left) > 0.01 or wanted else 0.0
         self._time = now
 
     def apply(self, request: Request) -> Request:
