@@ -3,18 +3,24 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from depthbatch.engine.requests import another_choice, context_error, make_request
 from depthbatch.errors import RequestError
 from depthbatch.params import SamplingParams
-from depthbatch.protocol import ModelInfo
+from depthbatch.protocol import ModelInfo, Request
 from depthbatch.text.choice import Choice
+from depthbatch.text.echo import Echo
+from depthbatch.text.grammar import Schema, write_grammar
 from depthbatch.text.messages import plain_messages
+from depthbatch.text.reasoning import END_THINK, Thinking
 from depthbatch.text.template import ChatTemplate
 from depthbatch.text.tokenizer import Tokenizer
+from depthbatch.text.tool_prompt import ToolPrompt
+from depthbatch.text.tools import Tools
+from depthbatch.text.turn import TurnShape
 
 
 def split_prompts(prompts: Any) -> list[Any]:
@@ -29,23 +35,62 @@ def split_prompts(prompts: Any) -> list[Any]:
 
 class Intake:
     def __init__(self, info: ModelInfo, tokenizer: Tokenizer, template: ChatTemplate) -> None:
-        self.info, self.tokenizer, self._template = info, tokenizer, template
+        self.info, self.tokenizer, self.template = info, tokenizer, template
+        self._tool_prompt = ToolPrompt(template)
+        has_tag = tokenizer.added_token(END_THINK) is not None
+        self._thinks = has_tag or END_THINK in (template.source or "")
         self._ids = itertools.count()
         names = [*info.turn_ends, template.special_tokens.get("eos_token", "")]
         self._turn_ends = [token for token in map(tokenizer.token_id, names) if token is not None]
 
-    def completion(self, prompt: Any, params: SamplingParams, first_index: int = 0) -> list[Choice]:
-        if isinstance(prompt, str):
-            prompt = self._encode(prompt, is_chat=False)
+    def completion(
+        self,
+        prompt: Any,
+        params: SamplingParams,
+        first_index: int = 0,
+        grammar: str | None = None,
+        echo: Literal["before", "alone"] | None = None,
+    ) -> list[Choice]:
+        text = prompt if isinstance(prompt, str) else None
+        if text is not None:
+            prompt = self._encode(text, is_chat=False)
         elif not isinstance(prompt, list | tuple | np.ndarray):
             raise RequestError("each prompt must be a string or a list of token ids", "prompt")
-        return self._choices(prompt, params, first_index, is_chat=False)
+        scored = bool(echo) and params.logprobs is not None
+        requests = self._requests(prompt, params, (), grammar, scored)
+        echoed = Echo.of(self.tokenizer, prompt, text, echo == "alone") if echo else None
+        return [
+            Choice(index, request, self.tokenizer, echo=echoed)
+            for index, request in enumerate(requests, first_index)
+        ]
 
     def chat(
-        self, messages: Any, params: SamplingParams, variables: Mapping[str, Any] | None = None
+        self,
+        messages: Any,
+        params: SamplingParams,
+        variables: Mapping[str, Any] | None = None,
+        schema: Schema | None = None,
+        tools: Tools | None = None,
     ) -> list[Choice]:
-        text = self._template.render(plain_messages(messages), variables or {})
-        return self._choices(self._encode(text, is_chat=True), params, 0, is_chat=True)
+        text = self.render(messages, variables, tools)
+        prompt = self._encode(text, is_chat=True)
+        turn = TurnShape(Thinking.after(text, self._thinks), tools, self._tool_prompt.format)
+        grammar = write_grammar(schema, turn, self.tokenizer)
+        return [
+            Choice(index, request, self.tokenizer, turn)
+            for index, request in enumerate(
+                self._requests(prompt, params, self._turn_ends, grammar)
+            )
+        ]
+
+    def grammar(self, schema: Schema | None) -> str | None:
+        """For `completion`, made once for all of a request's prompts."""
+        return write_grammar(schema, TurnShape(), self.tokenizer)
+
+    def render(
+        self, messages: Any, variables: Mapping[str, Any] | None, tools: Tools | None
+    ) -> str:
+        return self._tool_prompt.render(plain_messages(messages), tools, variables or {})
 
     def _encode(self, text: str, is_chat: bool) -> list[int]:
         param = "messages" if is_chat else "prompt"
@@ -55,20 +100,27 @@ class Intake:
         # A template writes its own opening token.
         return self.tokenizer.encode(text, not is_chat, param)
 
-    def _choices(
-        self, prompt: Sequence[int], params: SamplingParams, first_index: int, is_chat: bool
-    ) -> list[Choice]:
+    def _requests(
+        self,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        turn_ends: Sequence[int],
+        grammar: str | None,
+        scores_prompt: bool = False,
+    ) -> list[Request]:
+        for name in ("min_tokens", "ignore_eos"):
+            if grammar and getattr(params, name):
+                message = f"{name} cannot be used with a schema, which decides where a reply ends"
+                raise RequestError(message, name)
         if params.stop_strings and not self.tokenizer.exists:
             raise RequestError("this model has no tokenizer.json: use stop_token_ids", "stop")
         # Special tokens never reach the text, so a stop string that is one stops by its id.
         ids = map(self.tokenizer.token_id, params.stop_strings)
         if special := sorted(self.tokenizer.special.intersection(ids)):
             params = replace(params, stop_token_ids=[*(params.stop_token_ids or ()), *special])
-        turn_ends = self._turn_ends if is_chat else ()
         first = make_request(next(self._ids), prompt, params, self.info, turn_ends)
-        requests = [first]
-        requests += [another_choice(first, next(self._ids), i) for i in range(1, params.n or 1)]
+        first = replace(first, grammar=grammar, scores_prompt=scores_prompt)
         return [
-            Choice(index, request, self.tokenizer, is_chat)
-            for index, request in enumerate(requests, first_index)
+            first,
+            *(another_choice(first, next(self._ids), i) for i in range(1, params.n or 1)),
         ]

@@ -18,6 +18,7 @@ from depthbatch.options import EngineOptions
 from depthbatch.params import SamplingParams
 from depthbatch.results import RequestOutput
 from depthbatch.text.choice import Choice, deliver, joint_timings
+from depthbatch.text.grammar import read_response_format
 from depthbatch.text.template import ChatTemplate
 from depthbatch.text.tokenizer import Tokenizer
 from depthbatch.workloads import BUILT_IN
@@ -52,12 +53,19 @@ class LLM:
         prompts: _Prompt | Sequence[_Prompt],
         sampling_params: _Params = None,
         *,
+        echo: bool = False,
+        response_format: Mapping[str, Any] | None = None,
         progress: bool = True,
     ) -> list[RequestOutput]:
         """Continue each prompt, given as text or token ids. All are checked before any runs."""
         began = time.monotonic()
         pairs = _paired(split_prompts(prompts), sampling_params)
-        return self._run([self._intake.completion(*pair) for pair in pairs], began, progress)
+        grammar = self._intake.grammar(read_response_format(response_format))
+        groups = [
+            self._intake.completion(*pair, grammar=grammar, echo="before" if echo else None)
+            for pair in pairs
+        ]
+        return self._run(groups, began, progress)
 
     def chat(
         self,
@@ -65,6 +73,7 @@ class LLM:
         sampling_params: _Params = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        response_format: Mapping[str, Any] | None = None,
         progress: bool = True,
     ) -> list[RequestOutput]:
         """Reply to one conversation, or to each of a list of them."""
@@ -73,7 +82,8 @@ class LLM:
             isinstance(chat, list | tuple) for chat in messages
         )
         pairs = _paired(list(messages) if many else [messages], sampling_params)
-        groups = [self._intake.chat(*pair, chat_template_kwargs) for pair in pairs]
+        schema = read_response_format(response_format)
+        groups = [self._intake.chat(*pair, chat_template_kwargs, schema) for pair in pairs]
         return self._run(groups, began, progress)
 
     def _run(self, groups: list[list[Choice]], began: float, progress: bool) -> list[RequestOutput]:

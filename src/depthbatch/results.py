@@ -8,7 +8,7 @@ from depthbatch.timeline.timings import Timings
 @dataclass(frozen=True)
 class TokenLogprob:
     token_id: int
-    logprob: float
+    logprob: float | None  # None for the first token of an echoed prompt
     top: dict[int, float]  # the likeliest tokens, best first
     text_offset: int  # where the token starts in the output's text
 

@@ -5,10 +5,14 @@ import dataclasses
 import pytest
 
 from depthbatch import SamplingParams
-from depthbatch.server.routes import MAX_BODY_BYTES
+from depthbatch.server.bodies import MAX_BODY_BYTES
 from tests.support import HI, HI_REPLY
 
 HALF = "\ud83d"
+
+
+def tool(**function):
+    return {"type": "function", "function": {"name": "f"} | function}
 
 
 def refusal(response, status=400):
@@ -51,8 +55,17 @@ def refusal(response, status=400):
         ("stream", "yes"),
         ("depth", 2),
         ("exit_threshold", 0.5),
-        ("tools", [{"type": "function", "function": {"name": "f"}}]),
-        ("response_format", {"type": "json_object"}),
+        ("tools", [{"type": "custom", "custom": {"name": "f"}}]),
+        ("tools", [tool(name="a b")]),
+        ("tools", [tool(parameters={"type": "string"})]),
+        ("tools", [tool(), tool()]),
+        ("tools", [tool(name=f"f{index}") for index in range(513)]),
+        ("tool_choice", "required"),
+        ("response_format", {"type": "yaml"}),
+        ("echo", True),
+        ("guided_json", {}),
+        ("messages", HI * 10_001),
+        ("messages", [{"role": "assistant", "tool_calls": [tool(arguments="[" * 101)]}]),
         ("messages", []),
         ("messages", ["Hi"]),
         ("messages", [{"role": "wizard", "content": "Hi"}]),
@@ -80,6 +93,32 @@ def test_bad_prompts(server, prompt):
 )
 def test_bad_bodies(server, body):
     assert refusal(server.http.post("/v1/completions", content=body))["message"]
+
+
+@pytest.mark.parametrize(
+    ("value", "count", "limit"),
+    [
+        (b"[],", 5_000_000, "250,000 strings, lists and objects"),
+        (b'"",', 5_000_000, "250,000 strings, lists and objects"),
+        (b"1,", 7_000_000, "2,000,000 values"),
+        (b"[", 100, "100 levels"),
+    ],
+    ids=str,
+)
+def test_json_that_would_take_long_to_parse(server, value, count, limit):
+    body = b'{"prompt": "a", "unknown": [' + value * count + b"1]}"
+    assert limit in refusal(server.http.post("/v1/completions", content=body))["message"]
+
+
+def test_a_forced_tool_that_cannot_be_called_is_named(server):
+    tools = [tool(), tool(name="g", parameters={"properties": {"x": {"type": "wizard"}}})]
+    for choice, param, cause in [
+        ("required", "tools", "tool g cannot be used"),
+        (tool(name="h"), "tool_choice", "'h', which is not in tools"),
+    ]:
+        body = {"messages": HI, "tools": tools, "tool_choice": choice}
+        error = refusal(server.post("chat/completions", body))
+        assert error["param"] == param and cause in error["message"]
 
 
 def test_the_edge_of_the_context(server):
@@ -113,6 +152,7 @@ def test_limits_and_routes(server):
 def test_no_value_in_any_field_gives_a_500_or_harms_a_neighbour(server, route):
     fields = [field.name for field in dataclasses.fields(SamplingParams)]
     fields += ["model", "stream_options", "chat_template_kwargs", "top_logprobs", "user", HALF]
+    fields += ["echo", "response_format", "tools", "tool_choice", "parallel_tool_calls"]
     values = [HALF, [HALF], {HALF: HALF}, [[]], [None], {}, 10**40, 2**31, -0.0, 1e-320, False]
     for field in fields:
         for value in values:

@@ -164,6 +164,16 @@ def test_message_shapes(server):
     assert prompt_tokens(*HI, turn, {"role": "tool", "tool_call_id": "1", "content": "3"}) > 31
 
 
+def test_a_template_that_ignores_tools_still_gets_them_called(server):
+    parameters = {"properties": {"city": {"type": "string"}}, "required": ["city"]}
+    tool = {"type": "function", "function": {"name": "weather", "parameters": parameters}}
+    messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
+    [choice] = chat(server, messages, tools=[tool], tool_choice=tool, max_tokens=80).choices
+    [call] = choice.message.tool_calls
+    assert (choice.finish_reason, call.function.name) == ("tool_calls", "weather")
+    assert json.loads(call.function.arguments)["city"] == "Oslo"
+
+
 def test_an_unknown_model(server):
     with pytest.raises(openai.NotFoundError) as caught:
         server.openai.chat.completions.create(model="other", messages=HI)

@@ -6,6 +6,8 @@ import random
 import numpy as np
 import pytest
 import tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from tokenizers import decoders, models
 
 from depthbatch import SamplingParams
@@ -14,17 +16,19 @@ from depthbatch.errors import ConfigError, RequestError
 from depthbatch.kernels.sampling import Samples
 from depthbatch.protocol import Finished, Output, Request
 from depthbatch.text.choice import Choice
+from depthbatch.text.echo import Echo
 from depthbatch.text.messages import plain_messages
 from depthbatch.text.stops import StopFilter
 from depthbatch.text.template import ChatTemplate
 from depthbatch.text.tokenizer import Tokenizer
+from depthbatch.text.turn import TurnShape
 from depthbatch.timeline.timings import Timings
 from tests.support import HI, OURO_MINI, SMOLLM2, edited_copy
 
 
 def pieces(tokenizer, tokens, is_chat=False, **settings):
     request = Request(0, np.array([1]), 99, 1, 0, sampling=SamplingParams(**settings))
-    choice, texts = Choice(0, request, tokenizer, is_chat), []
+    choice, texts = Choice(0, request, tokenizer, TurnShape() if is_chat else None), []
     for token in tokens:
         samples = Samples.zeros(1)
         samples.tokens[0] = token
@@ -52,6 +56,27 @@ def test_any_tokens_decode_as_the_library_decodes_them(smollm2):
     for _ in range(2000):
         tokens = [rng.randrange(rng.choice([260, 49152])) for _ in range(8)]
         assert "".join(pieces(ours, tokens)) == theirs.decode(tokens)
+
+
+@pytest.fixture(scope="module")
+def mini():
+    return Tokenizer(Checkpoint(OURO_MINI))
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@given(st.lists(st.text("ab é😀\u2028\n", max_size=4)), st.text("ab é😀", min_size=1, max_size=3))
+def test_any_text_streams_back_up_to_its_stop(mini, parts, stop):
+    tokens = [token for part in parts for token in mini.encode(part, False, "prompt")]
+    text = "".join(parts)
+    assert "".join(pieces(mini, tokens)) == text
+    assert "".join(pieces(mini, tokens, stop=stop)) == text.partition(stop)[0]
+
+
+def test_an_echo_leaves_out_an_opening_token_that_was_added(mini):
+    tokens = [0, *mini.encode("Once upon", False, "prompt")]
+    typed, as_ids = (Echo.of(mini, tokens, text, False) for text in ("Once upon", None))
+    assert (typed.text, typed.offsets[:2]) == ("Once upon", [0, 0])
+    assert (as_ids.text, as_ids.offsets[:2]) == ("<|endoftext|>Once upon", [0, 13])
 
 
 def test_sentencepiece_spaces_and_bytes(tmp_path):

@@ -29,9 +29,9 @@ def make_request(
 ) -> Request:
     """The first choice for a prompt. Raises `RequestError` for what cannot be served."""
     max_tokens = _max_tokens(len(prompt), params, info)
-    _check_tokens("prompt", prompt, info)
-    _check_tokens("logit_bias", params.logit_bias or (), info)
-    _check_tokens("stop_token_ids", params.stop_token_ids or (), info)
+    check_tokens("prompt", prompt, info)
+    check_tokens("logit_bias", params.logit_bias or (), info)
+    check_tokens("stop_token_ids", params.stop_token_ids or (), info)
     stops = {*(params.stop_token_ids or ())}
     if not params.ignore_eos:
         stops.update(token for token in (*info.eos_tokens, *turn_ends) if token < info.vocabulary)
@@ -133,7 +133,7 @@ def _max_tokens(prompt_length: int, params: SamplingParams, info: ModelInfo) -> 
     return max_tokens
 
 
-def _check_tokens(name: str, tokens: Iterable[int], info: ModelInfo) -> None:
+def check_tokens(name: str, tokens: Iterable[int], info: ModelInfo) -> None:
     for token in tokens:
         whole = type(token) is int or isinstance(token, np.integer)
         if not whole or not 0 <= token < info.vocabulary:

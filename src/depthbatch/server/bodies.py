@@ -1,16 +1,19 @@
-"""The bodies of the two completion routes. Ranges are checked by `SamplingParams`."""
+"""The bodies of requests. Ranges are checked by `SamplingParams`."""
 
 import dataclasses
-import json
 import math
 import reprlib
 from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+from starlette.requests import ClientDisconnect, Request
 
 from depthbatch.errors import RequestError
 from depthbatch.intake import split_prompts
 from depthbatch.params import MAX_TOP_LOGPROBS, SamplingParams, check_number
+from depthbatch.text.bounded_json import JsonReader
+
+MAX_BODY_BYTES = 16 << 20
 
 # Fields that would change the answer, with the values at which they don't. Others are ignored.
 _NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
@@ -22,7 +25,6 @@ _NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "chat_template": (),
     "continue_final_message": (False,),
     "documents": ([],),
-    "echo": (False,),
     "function_call": ("none", "auto"),
     "functions": ([],),
     "grammar": (),
@@ -35,17 +37,20 @@ _NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "prompt_logprobs": (),
     "reasoning_effort": (),
-    "response_format": ({"type": "text"},),
     "skip_special_tokens": (True,),
     "structured_outputs": (),
     "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
     "truncate_prompt_tokens": (),
     "typical_p": (1,),
     "use_beam_search": (False,),
     "verbosity": (),
     "web_search_options": (),
+}
+# The same, of fields that some routes have.
+_ELSEWHERE: dict[str, tuple[Any, ...]] = {
+    "echo": (False,),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
 }
 _SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)}
 
@@ -54,6 +59,7 @@ class StreamOptions(BaseModel):
     model_config = ConfigDict(strict=True)
 
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class Body(BaseModel):
@@ -68,10 +74,15 @@ class Body(BaseModel):
     return_token_ids: bool | None = None
     ignore_eos: bool | None = None
     logit_bias: dict[str, Any] | None = None
+    response_format: Any = None
 
     @property
     def prompt_count(self) -> int:
         return 1
+
+    @property
+    def may_need_a_grammar(self) -> bool:
+        return self.response_format is not None
 
     def sampling(self) -> SamplingParams:
         given = {name: value for name, value in self if name in _SAMPLING_FIELDS}
@@ -87,13 +98,22 @@ class Body(BaseModel):
 class CompletionBody(Body):
     prompt: Any
     add_special_tokens: Literal[True] | None = None
+    echo: bool | None = None
 
     @property
     def prompt_count(self) -> int:
         return len(split_prompts(self.prompt))
 
+    @property
+    def echo_mode(self) -> Literal["before", "alone"] | None:
+        if not self.echo:
+            return None
+        limit = getattr(self, "max_tokens", None)
+        return "alone" if type(limit) is int and limit == 0 else "before"
+
     def _own_sampling(self, given: dict[str, Any]) -> dict[str, Any]:
-        return {"max_tokens": given.get("max_tokens", 16)}  # OpenAI's default; null has no limit
+        limit = given.get("max_tokens", 16)  # OpenAI's default; null has no limit
+        return {"max_tokens": 1 if self.echo_mode == "alone" else limit}
 
 
 class ChatBody(Body):
@@ -103,6 +123,13 @@ class ChatBody(Body):
     logprobs: bool | None = None
     top_logprobs: int | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    tools: Any = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
+
+    @property
+    def may_need_a_grammar(self) -> bool:
+        return super().may_need_a_grammar or bool(self.tools)
 
     def _own_sampling(self, given: dict[str, Any]) -> dict[str, Any]:
         check_number("top_logprobs", self.top_logprobs or 0, 0, MAX_TOP_LOGPROBS, whole=True)
@@ -115,19 +142,50 @@ class ChatBody(Body):
         return own
 
 
-AnyBody = TypeVar("AnyBody", bound=Body)
+class TokenizeBody(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    model: str | None = None
+    prompt: str | None = None
+    messages: Any = None
+    tools: Any = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_special_tokens: bool | None = None
+
+
+class DetokenizeBody(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    model: str | None = None
+    tokens: list[Any]
+
+
+AnyBody = TypeVar("AnyBody", bound=BaseModel)
+
+
+async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
+    too_large = RequestError(f"the body is over the limit of {limit:,} bytes", status=413)
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    data = bytearray()
+    try:
+        async for piece in request.stream():
+            data += piece
+            if len(data) > limit:
+                raise too_large
+    except ClientDisconnect:
+        raise RequestError("the client left before it had sent the body") from None
+    return bytes(data)
 
 
 def parse_body(data: bytes, kind: type[AnyBody]) -> AnyBody:
-    try:
-        fields = json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from None
+    fields = JsonReader().read(data, "the body")
     if not isinstance(fields, dict):
         raise RequestError("the body must be a JSON object")
-    for name, harmless in _NOT_IMPLEMENTED.items():
-        if fields.get(name) is not None and fields[name] not in harmless:
-            raise RequestError(f"{name} is not implemented", name, "unsupported_parameter")
+    for name, harmless in (_NOT_IMPLEMENTED | _ELSEWHERE).items():
+        if name not in kind.model_fields and fields.get(name) not in (None, *harmless):
+            where = " on this route" if name in _ELSEWHERE else ""
+            raise RequestError(f"{name} is not implemented{where}", name, "unsupported_parameter")
     known = fields.keys() & {*kind.model_fields, *_SAMPLING_FIELDS}
     try:
         return kind.model_validate({name: fields[name] for name in known})

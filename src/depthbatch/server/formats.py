@@ -2,16 +2,19 @@
 
 import dataclasses
 import time
+import uuid
 from abc import ABC, abstractmethod
 from functools import partial
 from typing import Any
 
-from depthbatch.errors import EngineError
+from depthbatch.errors import RequestError
 from depthbatch.results import CompletionOutput, TokenLogprob
 from depthbatch.server.bodies import Body
 from depthbatch.server.visit import Visit
+from depthbatch.text.calls import CallPiece
 from depthbatch.text.choice import joint_timings
 from depthbatch.text.tokenizer import Tokenizer
+from depthbatch.text.turn import TurnReader, TurnShape
 
 Json = dict[str, Any]
 
@@ -65,16 +68,24 @@ class Format(ABC):
         }
 
     def _choice(self, output: CompletionOutput, streamed: bool) -> Json:
-        if output.finish_reason == "error":
-            raise EngineError("the model's logits were not finite: its weights may be damaged")
+        source = self.choices[output.index]
+        finished = source.finished if output.finish_reason else None
+        if finished and output.finish_reason == "error":
+            if finished.error:
+                message = f"the schema could not be followed: {finished.error[:400]}"
+                raise RequestError(message, code="grammar_failed")
+            message = "the model's logits were not finite: its weights may be damaged"
+            raise RequestError(message, status=500)
         choice = {
             "index": output.index,
-            **self._text(output.text, streamed),
             "logprobs": self._logprobs(output.logprobs) if output.logprobs else None,
             "finish_reason": output.finish_reason,
+            **self._text(output, streamed),
         }
         if self.body.return_token_ids:
             choice |= {"token_ids": output.token_ids, "depths": output.depths}
+        if finished and source.request.overload:
+            choice["exit_threshold"] = finished.exit_threshold  # so that it can be reproduced
         return choice
 
     def _spelling(self, token: int) -> str:
@@ -88,13 +99,17 @@ class Format(ABC):
     def _object(self, streamed: bool) -> str: ...
 
     @abstractmethod
-    def _text(self, text: str, streamed: bool) -> Json: ...
+    def _text(self, output: CompletionOutput, streamed: bool) -> Json: ...
 
     @abstractmethod
     def _logprobs(self, entries: list[TokenLogprob]) -> Json: ...
 
 
 class ChatFormat(Format):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._readers = [TurnReader(choice.turn or TurnShape()) for choice in self.choices]
+
     def opening_chunks(self) -> list[Json]:
         chunks = [self.chunk(CompletionOutput(choice.index)) for choice in self.choices]
         for chunk in chunks:
@@ -104,13 +119,22 @@ class ChatFormat(Format):
     def _object(self, streamed: bool) -> str:
         return "chat.completion.chunk" if streamed else "chat.completion"
 
-    def _text(self, text: str, streamed: bool) -> Json:
+    def _text(self, output: CompletionOutput, streamed: bool) -> Json:
+        turn = self._readers[output.index].feed(output.text, output.finish_reason)
+        parts = {
+            "content": turn.content,
+            "reasoning": turn.reasoning,
+            "reasoning_content": turn.reasoning,  # clients are divided between the two names
+            "tool_calls": [_call(piece, streamed) for piece in turn.calls],
+        }
+        said = {name: part for name, part in parts.items() if part}
         if streamed:
-            return {"delta": {"content": text} if text else {}}
-        return {"message": {"role": "assistant", "content": text}}
+            return {"delta": said, "finish_reason": turn.finish_reason}
+        message = {"role": "assistant", "content": None if turn.calls else ""} | said
+        return {"message": message, "finish_reason": turn.finish_reason}
 
     def _logprobs(self, entries: list[TokenLogprob]) -> Json:
-        def item(token: int, logprob: float) -> Json:
+        def item(token: int, logprob: float | None) -> Json:
             data = list(self.tokenizer.token_bytes(token))
             return {"token": self._spelling(token), "logprob": logprob, "bytes": data}
 
@@ -125,8 +149,8 @@ class CompletionFormat(Format):
     def _object(self, streamed: bool) -> str:
         return "text_completion"
 
-    def _text(self, text: str, streamed: bool) -> Json:
-        return {"text": text}
+    def _text(self, output: CompletionOutput, streamed: bool) -> Json:
+        return {"text": output.text}
 
     def _logprobs(self, entries: list[TokenLogprob]) -> Json:
         return {
@@ -136,8 +160,18 @@ class CompletionFormat(Format):
             "text_offset": [entry.text_offset for entry in entries],
         }
 
-    def _top(self, entry: TokenLogprob) -> dict[str, float]:
+    def _top(self, entry: TokenLogprob) -> dict[str, float] | None:
+        if entry.logprob is None:
+            return None
         top: dict[str, float] = {}
         for token, logprob in (entry.top | {entry.token_id: entry.logprob}).items():
             top.setdefault(self._spelling(token), logprob)  # of two that print alike, the better
         return top
+
+
+def _call(piece: CallPiece, streamed: bool) -> Json:
+    call: Json = {"index": piece.index} if streamed else {}
+    if piece.name is None:
+        return call | {"function": {"arguments": piece.arguments}}
+    function = {"name": piece.name, "arguments": piece.arguments}
+    return call | {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}

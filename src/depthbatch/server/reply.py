@@ -7,7 +7,8 @@ from collections.abc import AsyncIterator
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from depthbatch.server.formats import Format
+from depthbatch.server.bodies import StreamOptions
+from depthbatch.server.formats import Format, Json
 from depthbatch.server.service import whole_response
 from depthbatch.server.wire import describe_error, error_response, event
 from depthbatch.timeline.timings import Timings
@@ -17,6 +18,8 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx gathers the stream
 ]
+_BLOCKED_SECONDS = 0.005  # a quicker write did not wait for the client
+_QUICK_LOGPROBS = 256
 _TIMED_PARTS = "window", "queue", "prefill", "decode", "paused", "other", "total"
 
 
@@ -32,7 +35,8 @@ class Reply(Response):
             try:
                 await send(message)
             finally:
-                self._visit.client_seconds += time.monotonic() - began
+                if (seconds := time.monotonic() - began) > _BLOCKED_SECONDS:
+                    self._visit.client_seconds += seconds
 
         reply = self._stream if self._visit.streamed else self._whole
         work = reply(scope, receive, timed_send)
@@ -59,6 +63,7 @@ class Reply(Response):
 
     async def _stream(self, scope: Scope, receive: Receive, send: Send) -> None:
         format, opened = self._format, False
+        options = format.body.stream_options or StreamOptions()
 
         async def write(data: bytes, more: bool = True) -> None:
             nonlocal opened
@@ -72,23 +77,36 @@ class Reply(Response):
         try:
             if not self._holds_headers:
                 await write(b"")
-            chunks = format.opening_chunks()
+            chunks, logprobs = format.opening_chunks(), 0
             async for _ in self._updates:
-                chunks += [format.chunk(c.read()) for c in format.choices if c.has_news]
+                news = [choice.read() for choice in format.choices if choice.has_news]
+                chunks += map(format.chunk, news)
+                logprobs = sum(len(output.logprobs or ()) for output in news)
+                if options.continuous_usage_stats:
+                    usage = format.usage()
+                    chunks = [chunk | usage for chunk in chunks]
                 if all(choice.finished for choice in format.choices):
                     break
-                await write(b"".join(map(event, chunks)))
+                await write(await _events(chunks, logprobs))
                 chunks = []
-            if (options := format.body.stream_options) and options.include_usage:
+            if options.include_usage:
                 chunks.append(format.chunk(None) | format.usage())
             chunks[-1] |= format.timings()
-            await write(b"".join(map(event, chunks)) + b"data: [DONE]\n\n", more=False)
+            await write(await _events(chunks, logprobs) + b"data: [DONE]\n\n", more=False)
         except Exception as error:
             self._visit.error = error
             if opened:
                 await write(event(describe_error(error)[0]), more=False)
             else:
                 await error_response(error)(scope, receive, send)
+
+
+async def _events(chunks: list[Json], logprobs: int) -> bytes:
+    """An echoed prompt, or a slow reader's backlog, is too much to encode on the event loop."""
+    events = map(event, chunks)
+    if logprobs > _QUICK_LOGPROBS:
+        return await asyncio.to_thread(b"".join, events)
+    return b"".join(events)
 
 
 def _server_timing(timings: Timings) -> str:

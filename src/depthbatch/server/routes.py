@@ -4,16 +4,16 @@ import time
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from depthbatch.engine.requests import find_workload
 from depthbatch.errors import EngineError, RequestError
+from depthbatch.server.bodies import read_body
 from depthbatch.server.reply import Reply
 from depthbatch.server.service import Service
+from depthbatch.server.tokens import add_token_routes
 from depthbatch.server.visit import CHAT_ROUTE, COMPLETION_ROUTE, Visit
 from depthbatch.server.wire import JsonResponse, error_response
 
-MAX_BODY_BYTES = 16 << 20
 _HEALTH_KEYS = "running", "waiting", "cache_used_bytes", "cache_resident_bytes"
 
 
@@ -58,26 +58,22 @@ def make_app(service: Service) -> FastAPI:
     @app.post(COMPLETION_ROUTE)
     async def answer(request: Request) -> Response:
         visit: Visit = request.state.visit
-        visit.body = await _read_body(request)
+        visit.body = await read_body(request)
         visit.client_seconds = time.monotonic() - visit.began
         format = await service.prepare(visit, request.headers.get("x-workload"))
         workload = find_workload(visit.workload, service.access.workloads)
         # A request that may time out in the queue keeps its headers back, to give a real 429.
         return Reply(format, hub.submit(visit, workload), bool(workload.queue_timeout_ms))
 
+    @app.api_route("/v1/responses{_:path}", methods=["GET", "POST", "DELETE"])
+    async def responses() -> Response:
+        message = f"the Responses API is not implemented: use {CHAT_ROUTE}"
+        raise RequestError(message, code="unsupported_route", status=404)
+
+    @app.post("/v1/embeddings")
+    async def embeddings() -> Response:
+        message = "embeddings are not implemented: this server only generates text"
+        raise RequestError(message, code="unsupported_route", status=404)
+
+    add_token_routes(app, service)
     return app
-
-
-async def _read_body(request: Request) -> bytes:
-    too_large = RequestError(f"the body is over the limit of {MAX_BODY_BYTES:,} bytes", status=413)
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    data = bytearray()
-    try:
-        async for piece in request.stream():
-            data += piece
-            if len(data) > MAX_BODY_BYTES:
-                raise too_large
-    except ClientDisconnect:
-        raise RequestError("the client left before it had sent the body") from None
-    return bytes(data)

@@ -27,6 +27,7 @@ from depthbatch.errors import ConfigError
 from depthbatch.intake import Intake
 from depthbatch.server.access import Access
 from depthbatch.server.batches import attach as batches
+from depthbatch.server.connection import Connection
 from depthbatch.server.gate import Gate
 from depthbatch.server.hub import Hub
 from depthbatch.server.observe import attach as observe
@@ -100,6 +101,7 @@ async def _run(model: str, settings: Settings, listener: socket.socket, state_di
         async with observe.attach(site), batches.attach(site):
             config = uvicorn.Config(
                 _outer_app(site),
+                http=Connection,
                 lifespan="off",
                 ws="none",
                 log_level="warning",

@@ -2,8 +2,10 @@
 
 import asyncio
 import dataclasses
+import functools
 import reprlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from depthbatch.errors import RequestError
@@ -17,11 +19,15 @@ from depthbatch.server.hub import Hub
 from depthbatch.server.visit import CHAT_ROUTE, Visit
 from depthbatch.server.wire import JsonResponse, error_response
 from depthbatch.text.choice import Choice
+from depthbatch.text.grammar import read_response_format
+from depthbatch.text.tools import read_tools
 from depthbatch.workloads import BACKGROUND
 
 MAX_SEQUENCES = 1024  # prompts times n, in one request
 MAX_LOGPROBS = 1_000_000  # in one reply of several choices
 _QUICK_BYTES = 8 << 10
+# Apart from the threads that tokenize, so that no prompt waits in line behind schemas.
+_GRAMMAR_THREADS = ThreadPoolExecutor(8, "grammar")
 
 Result = TypeVar("Result")
 
@@ -67,8 +73,11 @@ class Service:
             first = next((name for name in named if name is not None), None)
             visit.workload = self.access.choose_workload(visit.caller, first)
         params = dataclasses.replace(params, workload=visit.workload)
-        size = len(visit.body) * body.prompt_count
-        visit.prompts = await _do(lambda: self._prompts(body, params), size)
+        work = functools.partial(self._prompts, body, params)
+        if body.may_need_a_grammar:
+            visit.prompts = await asyncio.wrap_future(_GRAMMAR_THREADS.submit(work))
+        else:
+            visit.prompts = await _do(work, len(visit.body) * body.prompt_count)
         _check_logprob_count(visit.choices)
         for choice in visit.choices:
             choice.request = dataclasses.replace(choice.request, owner=visit.caller.name)
@@ -89,14 +98,21 @@ class Service:
         return response.status_code, bytes(response.body)
 
     def _prompts(self, body: Body, params: SamplingParams) -> list[list[Choice]]:
+        schema = read_response_format(body.response_format)
         if isinstance(body, ChatBody):
-            return [self.intake.chat(body.messages, params, body.chat_template_kwargs)]
+            tools = read_tools(body.tools, body.tool_choice, body.parallel_tool_calls)
+            variables = body.chat_template_kwargs
+            return [self.intake.chat(body.messages, params, variables, schema, tools)]
         assert isinstance(body, CompletionBody)
         prompts, n = split_prompts(body.prompt), params.n or 1
         if not 0 < len(prompts) * n <= MAX_SEQUENCES:
             message = f"prompts times n must be 1 to {MAX_SEQUENCES}, not {len(prompts) * n}"
             raise RequestError(message, "prompt")
-        return [self.intake.completion(prompt, params, i * n) for i, prompt in enumerate(prompts)]
+        grammar = self.intake.grammar(schema)
+        return [
+            self.intake.completion(prompt, params, index * n, grammar, body.echo_mode)
+            for index, prompt in enumerate(prompts)
+        ]
 
 
 async def whole_response(format: Format) -> JsonResponse:
@@ -112,11 +128,14 @@ async def _do(work: Callable[[], Result], size: int) -> Result:
 
 def _check_logprob_count(choices: list[Choice]) -> None:
     alternatives = choices[0].request.sampling.logprobs
-    if alternatives is not None and len(choices) > 1:
-        count = (1 + alternatives) * sum(choice.request.max_tokens for choice in choices)
-        if count > MAX_LOGPROBS:
-            raise RequestError(
-                f"these choices could return {count:,} logprobs, and the limit is"
-                f" {MAX_LOGPROBS:,}: lower max_tokens, or send several requests",
-                "logprobs",
-            )
+    count = sum(len(choice.request.prompt) for choice in choices if choice.echo)
+    what, param = "prompt tokens", "echo"
+    if alternatives is not None:
+        count = (1 + alternatives) * (count + sum(c.request.max_tokens for c in choices))
+        what = param = "logprobs"
+    if len(choices) > 1 and count > MAX_LOGPROBS:
+        raise RequestError(
+            f"these choices could return {count:,} {what}, and the limit is"
+            f" {MAX_LOGPROBS:,}: ask for less, or send several requests",
+            param,
+        )

@@ -5,27 +5,50 @@ import dataclasses
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
-from depthbatch.protocol import Finished, Output, Request
+from depthbatch.kernels.sampling import Samples
+from depthbatch.protocol import Finished, Output, PromptScores, Request
 from depthbatch.results import CompletionOutput, TokenLogprob
+from depthbatch.text.echo import Echo
 from depthbatch.text.stops import StopFilter
 from depthbatch.text.tokenizer import Tokenizer
+from depthbatch.text.turn import TurnShape
 from depthbatch.timeline.timings import Timings
 
 _LOGPROB_FLOOR = -9999.0
 
 
 class Choice:
-    def __init__(self, index: int, request: Request, tokenizer: Tokenizer, is_chat: bool) -> None:
-        self.index, self.request = index, request
+    """A chat's choice has a `turn`, and a completion's may have an `echo`."""
+
+    def __init__(
+        self,
+        index: int,
+        request: Request,
+        tokenizer: Tokenizer,
+        turn: TurnShape | None = None,
+        echo: Echo | None = None,
+    ) -> None:
+        self.index, self.request, self.turn, self.echo = index, request, turn, echo
         self.token_count = 0
         self.finished: Finished | None = None
         self.first_token_at: float | None = None
-        self._tokenizer, self._is_chat = tokenizer, is_chat
+        self._tokenizer = tokenizer
+        self._tags = set(map(tokenizer.added_token, turn.tags if turn else ()))
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._stops = StopFilter(request.sampling.stop_strings)
         self._characters = self.loops = 0
         self._pieces: list[str] = []
+        self._pieces_read = 0
         self._unread = self._empty()
+        if echo:
+            self._unread.text, self._characters = echo.text, len(echo.text)
+            if self._unread.logprobs is not None:
+                self._unread.logprobs.append(TokenLogprob(int(request.prompt[0]), None, {}, 0))
+
+    @property
+    def text(self) -> str:
+        """The whole reply so far, read or not."""
+        return "".join(self._pieces)
 
     @property
     def stopped(self) -> bool:
@@ -40,8 +63,13 @@ class Choice:
     def has_news(self) -> bool:
         return bool(self._unread.token_ids or self._unread.finish_reason)
 
+    def add_scores(self, scores: PromptScores) -> None:
+        assert self.echo
+        for row in range(len(scores.samples.tokens)):
+            self._add_logprob(scores.samples, row, self.echo.offsets[scores.first_position + row])
+
     def add(self, output: Output, row: int) -> None:
-        if self.stopped:
+        if self.stopped or (self.echo and self.echo.alone):
             return
         request, samples = self.request, output.samples
         token, depth = int(samples.tokens[row]), int(output.depths[row])
@@ -50,14 +78,10 @@ class Choice:
         self.loops += depth
         self._unread.token_ids.append(token)
         self._unread.depths.append(depth)
-        if self._unread.logprobs is not None:
-            best = slice(request.sampling.logprobs)
-            values = samples.top_logprobs[row, best].clip(_LOGPROB_FLOOR).tolist()
-            top = dict(zip(samples.top_tokens[row, best].tolist(), values, strict=True))
-            own = max(float(samples.logprobs[row]), _LOGPROB_FLOOR)
-            self._unread.logprobs.append(TokenLogprob(token, own, top, self._characters))
-        if token not in request.stop_tokens and token not in self._tokenizer.special:
-            opens_text = self._is_chat and self.token_count == 1
+        self._add_logprob(samples, row, self._characters)
+        is_text = token not in self._tokenizer.special or token in self._tags
+        if is_text and token not in request.stop_tokens:
+            opens_text = self.turn is not None and self.token_count == 1
             self._write(self._decoder.decode(self._tokenizer.token_bytes(token, opens_text)))
 
     def finish(self, finished: Finished) -> None:
@@ -66,12 +90,23 @@ class Choice:
             self._write(self._decoder.decode(b"", final=True))
             self._pieces.append(self._stops.flush())
         self._unread.finish_reason = "stop" if self.stopped else finished.reason
+        if self.echo and self.echo.alone and finished.reason == "stop":
+            self._unread.finish_reason = "length"
 
     def read(self) -> CompletionOutput:
         """What is new since the last read."""
         news, self._unread = self._unread, self._empty()
-        news.text, self._pieces = "".join(self._pieces), []
+        news.text += "".join(self._pieces[self._pieces_read :])
+        self._pieces_read = len(self._pieces)
         return news
+
+    def _add_logprob(self, samples: Samples, row: int, offset: int) -> None:
+        if self._unread.logprobs is not None:
+            best = slice(self.request.sampling.logprobs)
+            values = samples.top_logprobs[row, best].clip(_LOGPROB_FLOOR).tolist()
+            top = dict(zip(samples.top_tokens[row, best].tolist(), values, strict=True))
+            own = max(float(samples.logprobs[row]), _LOGPROB_FLOOR)
+            self._unread.logprobs.append(TokenLogprob(int(samples.tokens[row]), own, top, offset))
 
     def _write(self, text: str) -> None:
         self._characters += len(text)
@@ -85,6 +120,9 @@ class Choice:
 
 def deliver(output: Output, choices: Mapping[int, Choice]) -> Iterator[Choice]:
     """Hand a step's output to the choices that are still wanted, and yield each that changed."""
+    for scores in output.prompt_scores:
+        if choice := choices.get(scores.id):
+            choice.add_scores(scores)
     for row, request_id in enumerate(output.request_ids.tolist()):
         if choice := choices.get(request_id):
             choice.add(output, row)

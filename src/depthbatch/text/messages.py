@@ -1,23 +1,27 @@
 """OpenAI's message shapes, reduced to the one that chat templates are written for."""
 
 import contextlib
-import json
 import reprlib
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from depthbatch.errors import RequestError
+from depthbatch.text.bounded_json import JsonReader, NotJson
 
+MAX_MESSAGES = 10_000
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def plain_messages(messages: Any) -> list[dict[str, Any]]:
     if not isinstance(messages, list | tuple) or not messages:
         _refuse("messages", "must be a list of at least one message")
-    return [_plain(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    if len(messages) > MAX_MESSAGES:
+        _refuse("messages", f"has {len(messages):,} entries, and the limit is {MAX_MESSAGES:,}")
+    reader = JsonReader()
+    return [_plain(message, f"messages[{i}]", reader) for i, message in enumerate(messages)]
 
 
-def _plain(message: Any, where: str) -> dict[str, Any]:
+def _plain(message: Any, where: str, reader: JsonReader) -> dict[str, Any]:
     if not isinstance(message, Mapping):
         _refuse(where, "must be an object with a role and content")
     # Templates test `'tool_calls' in message`, and clients send unused fields as null.
@@ -27,10 +31,12 @@ def _plain(message: Any, where: str) -> dict[str, Any]:
         _refuse(f"{where}.role", f"must be one of {', '.join(_ROLES)}, not {reprlib.repr(role)}")
     plain["role"] = "system" if role == "developer" else role
     plain["content"] = _text(plain.get("content", "" if role == "assistant" else None), where)
+    if reasoning := plain.get("reasoning_content") or plain.get("reasoning"):
+        plain["reasoning_content"] = reasoning  # the name that templates know
     if calls := plain.pop("tool_calls", None):
         if not isinstance(calls, list):
             _refuse(f"{where}.tool_calls", "must be a list")
-        plain["tool_calls"] = [_plain_call(call, f"{where}.tool_calls") for call in calls]
+        plain["tool_calls"] = [_plain_call(call, f"{where}.tool_calls", reader) for call in calls]
     return plain
 
 
@@ -48,13 +54,17 @@ def _text(content: Any, where: str) -> str:
     return "\n".join(part["text"] for part in content)
 
 
-def _plain_call(call: Any, where: str) -> dict[str, Any]:
+def _plain_call(call: Any, where: str, reader: JsonReader) -> dict[str, Any]:
     if not isinstance(call, Mapping) or not isinstance(call.get("function"), Mapping):
         _refuse(where, "must hold objects with a function")
     function = dict(call["function"])
+    if not isinstance(function.get("name"), str):
+        _refuse(where, "has a function with no name")
+    arguments = function["arguments"] = function.get("arguments") or {}
     # On the wire arguments are a JSON string, and templates expect the object.
-    with contextlib.suppress(ValueError, TypeError, RecursionError):
-        function["arguments"] = json.loads(function.get("arguments") or "{}")
+    if isinstance(arguments, str):
+        with contextlib.suppress(NotJson):
+            function["arguments"] = reader.read(arguments, f"the JSON in {where}", where)
     return {**call, "function": function}
 
 

@@ -18,7 +18,7 @@ class StopFilter:
         if may_stop and (starts := [start for start in found if start >= 0]):
             self.matched, self._held = True, ""
             return text[: min(starts)]
-        safe = min((_open_match(text, stop) for stop in self._stops), default=len(text))
+        safe = min((open_match(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
@@ -27,7 +27,7 @@ class StopFilter:
         return held
 
 
-def _open_match(text: str, stop: str) -> int:
+def open_match(text: str, stop: str) -> int:
     """Where the longest end of `text` that is an unfinished `stop` begins."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

@@ -46,7 +46,8 @@ class ChatTemplate:
             if name.endswith("_token")
         }
         self.special_tokens = {name: text for name, text in tokens.items() if isinstance(text, str)}
-        source = _source(checkpoint, settings, override)
+        sources = _sources(checkpoint, settings, override)
+        self.source = sources.get("default")
 
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True,
@@ -57,13 +58,19 @@ class ChatTemplate:
         environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         try:
-            self._template = environment.from_string(source) if source else None
+            self._templates = {name: environment.from_string(s) for name, s in sources.items()}
         except jinja2.TemplateSyntaxError as error:
             message = f"line {error.lineno} of the chat template is not valid: {error.message}"
             raise ConfigError(message) from None
 
-    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
-        if self._template is None:
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any],
+        tools: Sequence[Any] | None = None,
+    ) -> str:
+        name = "tool_use" if tools and "tool_use" in self._templates else "default"
+        if (template := self._templates.get(name)) is None:
             raise RequestError(
                 "this model has no chat template: send a plain prompt, or set --chat-template",
                 "messages",
@@ -75,23 +82,26 @@ class ChatTemplate:
                 )
         given = {**self.special_tokens, "documents": None, **variables}
         try:
-            return self._template.render(
-                given | {"messages": messages, "add_generation_prompt": True, "tools": None}
+            return template.render(
+                given | {"messages": messages, "add_generation_prompt": True, "tools": tools}
             )
         except Exception as error:  # a template is a program, and fails in any way
             message = f"the model's chat template refused these messages: {error}"
             raise RequestError(message, "messages") from None
 
 
-def _source(checkpoint: Checkpoint, settings: dict[str, Any], override: Path | None) -> str | None:
+def _sources(
+    checkpoint: Checkpoint, settings: dict[str, Any], override: Path | None
+) -> dict[str, str]:
     path = override or checkpoint.folder / "chat_template.jinja"
     if override or path.is_file():
         try:
             data = path.read_bytes()
-            return data.decode(json.detect_encoding(data))  # as editors save it: BOM, UTF-16
+            source = data.decode(json.detect_encoding(data))  # as editors save it: BOM, UTF-16
         except (OSError, UnicodeDecodeError) as error:
             raise ConfigError(f"the chat template {path} cannot be read: {error}") from None
-    source = settings.get("chat_template")
-    if isinstance(source, list):
-        source = {entry.get("name"): entry.get("template") for entry in source}.get("default")
-    return source
+    else:
+        source = settings.get("chat_template", "")
+    named = source if isinstance(source, list) else [{"name": "default", "template": source}]
+    found = {entry.get("name"): entry.get("template", "") for entry in named}
+    return {name: found[name] for name in ("default", "tool_use") if found.get(name)}

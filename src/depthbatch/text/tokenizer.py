@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 
 import tokenizers
 
@@ -63,6 +64,18 @@ class Tokenizer:
 
     def token_id(self, token: str) -> int | None:
         return self._inner.token_to_id(token) if self._inner else None
+
+    def added_token(self, text: str) -> int | None:
+        """The id of a token that stands outside the vocabulary's merges, such as a tag."""
+        token = self.token_id(text)
+        return token if token is not None and token in self._added else None
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Special tokens included."""
+        if self._inner is None:
+            raise RequestError("this model has no tokenizer.json", "tokens")
+        [text] = self._inner.decode_batch([list(tokens)], skip_special_tokens=False)
+        return str(text)
 
     def token_bytes(self, token: int, opens_text: bool = False) -> bytes:
         """What a token adds to a text. SentencePiece drops the space that opens one."""

@@ -1,0 +1,59 @@
+"""The tokenizer's routes, under the names that vLLM gave them."""
+
+import asyncio
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+
+from depthbatch.engine.requests import check_tokens
+from depthbatch.errors import RequestError
+from depthbatch.server.bodies import DetokenizeBody, TokenizeBody, parse_body, read_body
+from depthbatch.server.service import Service
+from depthbatch.server.wire import JsonResponse
+from depthbatch.text.tools import read_tools
+
+MAX_LENGTH = 1_000_000  # characters to tokenize, or tokens to detokenize
+
+
+def add_token_routes(app: FastAPI, service: Service) -> None:
+    intake, tokenizer = service.intake, service.intake.tokenizer
+
+    def tokenize(data: bytes) -> Response:
+        body = parse_body(data, TokenizeBody)
+        service.model_alias(body.model)
+        if (body.prompt is None) == (body.messages is None):
+            raise RequestError("send either prompt or messages", "prompt")
+        text, param = body.prompt, "prompt"
+        if text is None:
+            tools = read_tools(body.tools, None, None)
+            text, param = intake.render(body.messages, body.chat_template_kwargs, tools), "messages"
+        _check_length(param, len(text), "characters")
+        special = param == "prompt" if body.add_special_tokens is None else body.add_special_tokens
+        tokens = tokenizer.encode(text, special, param)
+        return JsonResponse(
+            {"count": len(tokens), "max_model_len": intake.info.context, "tokens": tokens}
+        )
+
+    def detokenize(data: bytes) -> Response:
+        body = parse_body(data, DetokenizeBody)
+        service.model_alias(body.model)
+        _check_length("tokens", len(body.tokens), "entries")
+        check_tokens("tokens", body.tokens, intake.info)
+        return JsonResponse({"prompt": tokenizer.decode(body.tokens)})
+
+    @app.post("/tokenize")
+    @app.post("/detokenize")
+    async def convert(request: Request) -> Response:
+        work = tokenize if request.scope["path"] == "/tokenize" else detokenize
+        return await asyncio.to_thread(work, await read_body(request))
+
+    @app.get("/tokenizer_info")
+    async def info() -> Response:
+        tokens: dict[str, Any] = dict.fromkeys(("bos_token", "eos_token", "pad_token"))
+        tokens |= intake.template.special_tokens
+        return JsonResponse(tokens | {"chat_template": intake.template.source})
+
+
+def _check_length(param: str, length: int, unit: str) -> None:
+    if length > MAX_LENGTH:
+        raise RequestError(f"{param} has {length:,} {unit}, and the limit is {MAX_LENGTH:,}", param)

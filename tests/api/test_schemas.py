@@ -1,0 +1,115 @@
+"""`response_format`."""
+
+import json
+
+import jsonschema
+import openai
+import pytest
+
+from depthbatch import LLM, SamplingParams
+from depthbatch.text.grammar import MAX_SCHEMA_CHARACTERS
+from tests.support import HI, OURO_MINI, answer
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 12},
+        "size": {"type": "integer", "minimum": 0, "maximum": 20000000000},
+        "tags": {"type": "array", "items": {"$ref": "#/$defs/tag"}, "maxItems": 3},
+    },
+    "required": ["name", "size", "tags"],
+    "additionalProperties": False,
+    "$defs": {"tag": {"enum": ["é", "😀", None]}},
+}
+
+
+def format_of(schema, **others):
+    return {"type": "json_schema", "json_schema": {"name": "it", "schema": schema, **others}}
+
+
+def chat(mini, response_format, **settings):
+    extra = {"chat_template_kwargs": {"enable_thinking": False}, **settings}
+    create = mini.openai.chat.completions.create
+    return create(model="mini", messages=HI, response_format=response_format, extra_body=extra)
+
+
+def token(mini, text):
+    [only] = mini.http.post("/tokenize", json={"prompt": text}).json()["tokens"]
+    return only
+
+
+@pytest.mark.parametrize("settings", [{}, {"exit_threshold": 0.5}, {"temperature": 50}], ids=str)
+def test_every_choice_follows_the_schema(mini, settings):
+    for choice in chat(mini, format_of(SCHEMA), n=8, seed=1, **settings).choices:
+        assert choice.finish_reason == "stop"
+        jsonschema.validate(json.loads(choice.message.content), SCHEMA)
+
+
+def test_a_model_that_only_wants_whitespace_still_ends(mini):
+    bias = {token(mini, " "): 100, token(mini, "\n"): 100, token(mini, "}"): 50}
+    [choice] = chat(mini, {"type": "json_object"}, logit_bias=bias, max_tokens=60).choices
+    assert (json.loads(choice.message.content), choice.finish_reason) == ({}, "stop")
+
+
+def test_completions_take_it_too(mini):
+    body = {"prompt": ["a", "b"], "max_tokens": None, "response_format": format_of(SCHEMA)}
+    first, second = mini.post("completions", body).json()["choices"]
+    for choice in first, second:
+        jsonschema.validate(json.loads(choice["text"]), SCHEMA)
+
+
+def chain(length):
+    links = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "null"}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"type": "wizard"}, "wizard"),
+        ({"type": "string", "pattern": "("}, "regex"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "nsatisfiable"),
+        ({"$ref": "#/nowhere"}, "nowhere"),
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"const": "\ud83d"}, "surrogate"),
+        ({"type": "number", "maximum": float("nan")}, "not JSON"),
+        (chain(5000), "too deep"),
+        ({"required": list(map(str, range(30_000)))}, "compile"),
+        ({"$ref": "#"}, "cannot be used"),
+        ({"description": "a" * MAX_SCHEMA_CHARACTERS}, "the limit is"),
+        ([], "must be an object"),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+def test_a_schema_that_cannot_be_used_is_refused_with_its_cause(mini, schema, cause):
+    body = {"messages": HI, "stream": True, "response_format": format_of(schema)}
+    response = mini.post("chat/completions", body)
+    error = response.json()["error"]
+    assert (response.status_code, error["param"]) == (400, "response_format")
+    assert cause in error["message"]
+
+
+def test_strict_false_passes_over_what_cannot_be_enforced(mini):
+    schema = {"type": "array", "uniqueItems": True, "maxItems": 0}
+    [choice] = chat(mini, format_of(schema, strict=False)).choices
+    assert json.loads(choice.message.content) == []
+
+
+@pytest.mark.parametrize("setting", [{"min_tokens": 5}, {"ignore_eos": True}], ids=str)
+def test_only_the_schema_decides_where_a_reply_ends(mini, setting):
+    with pytest.raises(openai.BadRequestError, match=next(iter(setting))):
+        chat(mini, {"type": "json_object"}, **setting)
+
+
+def test_preemption_and_speculation_change_no_constrained_answer():
+    def ask(**options):
+        llm = LLM(OURO_MINI, max_model_len=192, **options)
+        chats = [[{"role": "user", "content": str(index)}] for index in range(12)]
+        params = [SamplingParams(seed=1, exit_threshold=0.5), SamplingParams(seed=2)] * 6
+        return llm.chat(chats, params, response_format=format_of(SCHEMA), progress=False)
+
+    roomy, pressed = ask(speculation="off"), ask(speculation="on", kv_cache_tokens=192)
+    assert any(result.timings.preemptions for result in pressed)
+    assert list(map(answer, pressed)) == list(map(answer, roomy))
+    for result in pressed:
+        jsonschema.validate(json.loads(result.outputs[0].text), SCHEMA)

@@ -1,0 +1,148 @@
+"""Reasoning and tool calls are read alike however the text is cut, and no other text is lost."""
+
+import itertools
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from depthbatch.text.reasoning import Thinking
+from depthbatch.text.tools import HERMES, LLAMA, read_tools
+from depthbatch.text.turn import TurnReader, TurnShape
+
+TOOLS = read_tools([{"type": "function", "function": {"name": n}} for n in "fg"], None, None)
+F = '{"name": "f", "arguments": {"x": 1}}'
+CALLED = [("f", '{"x": 1}')]
+
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
+formats = st.sampled_from([HERMES, LLAMA])
+cuts = st.lists(st.integers(1, 9), min_size=1, max_size=5)
+fragments = [
+    *("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool", "</", F, '"name": "f"'),
+    *('{"name": "g", "parameters": ', '"arguments": ', *'{}[]"\\<;, \né'),
+]
+noise = st.lists(st.sampled_from(fragments), max_size=14).map("".join)
+values = st.recursive(
+    st.none() | st.integers() | noise,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(noise, inner, max_size=2),
+    max_leaves=4,
+)
+calls = st.tuples(st.sampled_from("fg"), st.dictionaries(noise, values, max_size=2))
+
+
+def read(text, format=HERMES, thinking=Thinking.OFF, sizes=(10**6,), reason="stop", tools=TOOLS):
+    """What a client puts together: reasoning, content, calls and the finish reason."""
+    reader, pieces = TurnReader(TurnShape(thinking, tools, format)), []
+    for size in itertools.cycle(sizes):
+        if not text:
+            break
+        pieces.append(reader.feed(text[:size]))
+        text = text[size:]
+    pieces.append(reader.feed("", reason))
+    found = []
+    for call in (call for piece in pieces for call in piece.calls):
+        if call.name:
+            found.append((call.name, ""))
+        assert call.index == len(found) - 1
+        found[-1] = found[-1][0], found[-1][1] + call.arguments
+    reasoning, content = ("".join(piece[part] for piece in pieces) for part in (0, 1))
+    return reasoning, content, found, pieces[-1].finish_reason
+
+
+@pytest.mark.parametrize(
+    ("format", "text", "content", "found"),
+    [
+        (HERMES, f"Let me see.\n\n<tool_call>\n{F}\n</tool_call>\n", "Let me see.", CALLED),
+        (HERMES, f"<tool_call>{F}</tool_call>\n<tool_call>{F}", "", CALLED * 2),
+        (HERMES, f"<tool_call>{F}</tool_call>\nDone.", "Done.", CALLED),
+        (HERMES, f"<tool_call>{F[:-1]}\n</tool_call>", "", CALLED),
+        (HERMES, '<tool_call>{"arguments": {"x":1}, "name": "f"}</tool_call>', "", CALLED),
+        (HERMES, '<tool_call>{"name": "f", "arguments": "{\\"x\\": 1}"}</tool_call>', "", CALLED),
+        (HERMES, '<tool_call>{"name": "g"}</tool_call>', "", [("g", "{}")]),
+        (HERMES, f"<tool_call>{{oops <tool_call>{F}", "<tool_call>{oops ", CALLED),
+        (LLAMA, ' {"type": "function", "name": "f", "parameters": {"x": 1}}', "", CALLED),
+        (LLAMA, f"{F}; {F}", "", CALLED * 2),
+    ],
+)
+def test_calls(format, text, content, found):
+    assert read(text, format) == read(text, format, sizes=[1]) == ("", content, found, "tool_calls")
+
+
+@pytest.mark.parametrize(
+    ("format", "text"),
+    [
+        (HERMES, "a < b \n"),
+        (HERMES, F),
+        (HERMES, "Write <tool_call> first."),
+        (HERMES, '<tool_call>\n{"name": "unknown", "arguments": {}}\n</tool_call>'),
+        (HERMES, '<tool_call>{"name": ["f"], "arguments": {}}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "f", "argu'),
+        (LLAMA, '{"name": "f", "age": 3}'),
+        (LLAMA, f"For example {F}"),
+    ],
+)
+def test_what_is_no_call_stays_text(format, text):
+    assert read(text, format) == read(text, format, sizes=[1]) == ("", text, [], "stop")
+
+
+@pytest.mark.parametrize("reason", ["length", "stop"])
+def test_a_call_that_is_cut_does_not_finish_as_tool_calls(reason):
+    assert read(f"<tool_call>{F[:-3]}", reason=reason) == ("", "", [("f", '{"x": ')], reason)
+
+
+def test_arguments_stream_before_the_call_ends():
+    reader = TurnReader(TurnShape(tools=TOOLS))
+    [first] = reader.feed('<tool_call>{"name": "f", "arguments": {"x').calls
+    [second] = reader.feed('": 1').calls
+    assert (first.name, first.arguments, second.name, second.arguments) == (
+        "f",
+        '{"x',
+        None,
+        '": 1',
+    )
+
+
+@pytest.mark.parametrize(
+    ("thinking", "text", "reasoning", "content"),
+    [
+        (
+            Thinking.POSSIBLE,
+            "<think>\nHm, so.\n</think>\n\nYes </think>",
+            "Hm, so.",
+            "Yes </think>",
+        ),
+        (Thinking.POSSIBLE, " No <think>", "", " No <think>"),
+        (Thinking.POSSIBLE, "<thi", "", "<thi"),
+        (Thinking.BEGUN, "Hm.</think>Yes", "Hm.", "Yes"),
+        (Thinking.BEGUN, "Hm. </thi", "Hm. </thi", ""),
+        (Thinking.BEGUN, f"<tool_call>{F}</think>", f"<tool_call>{F}", ""),
+        (Thinking.OFF, "<think>a</think>b", "", "<think>a</think>b"),
+    ],
+)
+def test_reasoning(thinking, text, reasoning, content):
+    for sizes in ([1], [99]):
+        assert read(text, HERMES, thinking, sizes) == (reasoning, content, [], "stop")
+
+
+@seeded
+@given(noise, formats, st.sampled_from(Thinking), cuts)
+def test_cuts_change_nothing(text, format, thinking, sizes):
+    assert read(text, format, thinking, sizes) == read(text, format, thinking)
+
+
+@seeded
+@given(noise, formats, cuts)
+def test_without_a_call_the_text_is_whole(text, format, sizes):
+    text = text.replace('"f"', '"h"').replace('"g"', '"h"')
+    assert read(text, format, sizes=sizes) == ("", text, [], "stop")
+
+
+@seeded
+@given(st.lists(calls, min_size=1, max_size=3), formats, st.sampled_from([None, 2]), cuts)
+def test_any_arguments_come_back(made, format, indent, sizes):
+    objects = [json.dumps({"name": n, format.arguments_key: a}, indent=indent) for n, a in made]
+    text = "\n".join(f"{format.opening}\n{call}\n{format.closing}" for call in objects)
+    reasoning, content, found, reason = read(f"Hm</think>{text}", format, Thinking.BEGUN, sizes)
+    assert (reasoning, content, reason) == ("Hm", "", "tool_calls")
+    assert [(name, json.loads(arguments)) for name, arguments in found] == made
