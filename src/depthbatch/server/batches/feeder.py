@@ -34,7 +34,7 @@ class Feeder:
         self._runner = runner
         # A few more than can run, so that no seat is empty while a result is saved.
         self._places = Places(runner.seats + max(2, runner.seats // 4))
-        self._second_chance = asyncio.Lock()
+        self._suspects = asyncio.Lock()
 
     async def feed(self, owner: str, source: Source) -> None:
         """Returns when every line's result is saved. Cancelling it aborts those that run."""
@@ -59,9 +59,9 @@ class Feeder:
         order = await source.order(number)
         crashes = 0
         while crashes < MAX_CRASHES:
-            # Lines that were in a crash go again singly, so one that kills the engine is alone
-            # in being there every time.
-            async with self._second_chance if crashes else contextlib.nullcontext():
+            # Lines that were in two crashes go on singly, so that only one that kills the engine
+            # is there every time.
+            async with self._suspects if crashes > 1 else contextlib.nullcontext():
                 await self._runner.wait_until_up()
                 answer = await self._runner.run(owner, order)
             if answer.status == 503:
