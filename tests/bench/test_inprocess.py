@@ -9,6 +9,7 @@ import pytest
 from depthbatch import SamplingParams, host
 from depthbatch.bench import inprocess, limit
 from depthbatch.checkpoint import Checkpoint
+from depthbatch.config import ConfigFile
 from depthbatch.engine.requests import make_request
 from depthbatch.options import EngineOptions
 
@@ -90,7 +91,7 @@ def test_engines_share_their_weights_and_nothing_else(kernels):
     engines, checkpoint = inprocess.Engines(), Checkpoint.open(MINI)
     variants = {"a": {}, "b": {"kv_cache_tokens": 50}, "c": {"dtype": "float32"}}
     for key, settings in variants.items():
-        engines.load(key, checkpoint, EngineOptions(kernels=kernels, **settings))
+        engines.load(key, checkpoint, EngineOptions(kernels=kernels, **settings), ConfigFile())
     a, b, c = engines.loaded.values()
     assert a.model is b.model is not c.model
 
@@ -135,6 +136,33 @@ def test_a_traces_prefixes_reach_the_cache(bench, tmp_path):
     flags = "--concurrency 1 --length-scale 0.125 --dataset"
     report = bench(flags, tmp_path / "trace", "--engine", MINI).report
     assert [request["cached_tokens"] for request in report["runs"][0]["requests"]] == [0, 64]
+
+
+def test_a_configuration_gives_workloads_their_windows_and_timeouts(bench, builds, tmp_path):
+    (tmp_path / "serve.toml").write_text(
+        "default_workload = 'held'\nmax_num_seqs = 5\n[workloads.held]\nwindow_ms = 150\n"
+        "[workloads.hasty]\nwindow_ms = 60000\nqueue_timeout_ms = 20\n"
+    )
+    (tmp_path / "mix.toml").write_text(
+        "[streams.held]\nburst = 2\n[streams.hasty]\nburst = 1\nworkload = 'hasty'\n"
+    )
+    flags = ["--set", f"config={tmp_path}/serve.toml", "--scenario", tmp_path / "mix.toml"]
+    [row] = bench(f"{SHORT} --warmup 0 --engine", MINI, *flags).report["summary"]
+    held, hasty = row["streams"]["held"], row["streams"]["hasty"]
+    assert held["ttft_ms"]["p50"] >= 150
+    assert (hasty["requests"]["refused"], *hasty["errors"]) == (
+        1,
+        "engine: it timed out in the queue",
+    )
+    assert [(each.max_num_seqs, each.speculation) for each in builds] == [(5, "off")]
+
+
+def test_speculation_may_give_a_request_several_tokens_in_a_step(bench):
+    settings = "--set speculation=on --set replay_acceptance=1,1,1 --set replay_depths=1,4"
+    report = bench(f"--burst 1 --output-tokens 40 {settings} --engine", MINI).report
+    [request] = report["runs"][0]["requests"]
+    assert request["output_tokens"] == 40
+    assert len(request["chunks_s"]) == len(set(request["chunks_s"])) < 40
 
 
 def test_a_slow_request_times_out(bench):

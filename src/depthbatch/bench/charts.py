@@ -34,9 +34,15 @@ class Axis:
         if log and low > 0 and high / low > 30:
             powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
             return cls(f"{title}, log scale", start, end, [10.0**power for power in powers], True)
-        unit = 10.0 ** math.floor(math.log10(high / 6))
-        step = next(unit * size for size in (1, 2, 5, 10) if high / (unit * size) <= 6.001)
-        return cls(title, start, end, [step * n for n in range(math.ceil(high / step) + 1)])
+        return cls.between(title, 0, high, start, end)
+
+    @classmethod
+    def between(cls, title: str, low: float, high: float, start: float, end: float) -> "Axis":
+        high = high if high > low else low + 1
+        unit = 10.0 ** math.floor(math.log10((high - low) / 6))
+        step = next(unit * size for size in (1, 2, 5, 10) if (high - low) / (unit * size) <= 6.001)
+        counts = range(math.floor(low / step), math.ceil(high / step) + 1)
+        return cls(title, start, end, [step * count for count in counts])
 
     def __call__(self, value: float) -> float:
         scale = math.log if self.log else float

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import re
+from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -94,10 +95,13 @@ def check_outputs(outputs: list[Path], inputs: list[Path]) -> None:
 
 
 def write_outputs(report: Report, json_path: Path | None, html_path: Path | None) -> None:
+    write(json_path, lambda: json.dumps(report, default=str) + "\n")
+    write(html_path, lambda: render_page(report))
+
+
+def write(path: Path | None, content: Callable[[], str]) -> None:
     try:
-        if json_path:
-            json_path.write_text(json.dumps(report, default=str) + "\n", encoding="utf-8")
-        if html_path:
-            html_path.write_text(render_page(report), encoding="utf-8")
+        if path:
+            path.write_text(content(), encoding="utf-8")
     except OSError as error:
         raise BenchError(f"cannot write the report: {error}") from None

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from depthbatch.bench import requestlog
 from depthbatch.bench.cells import offsets, whole_number
 from depthbatch.bench.files import LineError, plain_name, read_rows
 from depthbatch.bench.settings import BenchError
@@ -46,6 +47,8 @@ class Sample:
     offset: float | None = None  # seconds into the trace
     blocks: tuple[int, ...] = ()  # equal ids stand for equal blocks of the prompt
     body: dict[str, Any] | None = None  # the other fields of a ready-made request
+    answer: str | None = None
+    workload: str | None = None
 
 
 @dataclass
@@ -89,10 +92,14 @@ class Row:
 def read_dataset(path: Path, most: int) -> Dataset:
     """The first `most` requests of a file, in order of time where it has times."""
     try:
+        if path.is_dir():
+            return _request_log(path, most)
         layout, records = read_rows(path, {name for names in NAMES.values() for name in names})
         rows = itertools.starmap(Row, records)
         if (first := next(rows, None)) is None:
             raise BenchError("holds no requests")
+        if requestlog.is_record(first.record):
+            return _request_log(path, most)
         dataset = Dataset(_kind(first, layout))
         found = (
             (row, sample)
@@ -116,6 +123,16 @@ def read_dataset(path: Path, most: int) -> Dataset:
     return dataset
 
 
+def _request_log(path: Path, most: int) -> Dataset:
+    dataset = Dataset("request log")
+    if not (logged := requestlog.read_log(path, dataset.notes)[:most]):
+        raise BenchError("holds no requests to replay")
+    for time, workload, inputs, outputs, _ in logged:
+        offset = time - logged[0].time
+        dataset.samples.append(Sample(None, inputs, outputs, offset, workload=workload))
+    return dataset
+
+
 def _kind(row: Row, layout: str) -> str:
     length_name = plain_name(row.keys.get("input", ""))
     if isinstance(row.get("body"), dict):
@@ -135,7 +152,7 @@ def _samples(row: Row, notes: set[str]) -> Iterator[Sample]:
     elif "chat" in row.keys:
         yield from _conversation(row, notes)
     elif "prompt" in row.keys:
-        yield Sample(_prompt(row), output_tokens=row.limit() or _estimate(row.get("answer"), notes))
+        yield _answered(_prompt(row), row.get("answer"), row, notes)
     elif "input" in row.keys:
         lengths = row.count("input"), row.count("output")
         if all(lengths):
@@ -147,11 +164,15 @@ def _samples(row: Row, notes: set[str]) -> Iterator[Sample]:
         raise LineError(row.line, f"has no prompt, messages or input_tokens, only: {found:.200}")
 
 
-def _estimate(answer: Any, notes: set[str]) -> int | None:
-    if not answer or not isinstance(answer, str):
-        return None
-    notes.add(f"answers give the output lengths, at {CHARACTERS_PER_TOKEN} characters a token")
-    return math.ceil(len(answer) / CHARACTERS_PER_TOKEN)
+def _answered(prompt: str | Messages | list[int], answer: Any, row: Row, notes: set[str]) -> Sample:
+    sample = Sample(prompt, output_tokens=row.limit())
+    if answer and isinstance(answer, str):
+        sample.answer = answer
+        if sample.output_tokens is None:
+            sample.output_tokens = math.ceil(len(answer) / CHARACTERS_PER_TOKEN)
+            rate = f"{CHARACTERS_PER_TOKEN} characters a token"
+            notes.add(f"answers give the output lengths, at {rate}")
+    return sample
 
 
 def _prompt(row: Row) -> str | list[int]:
@@ -205,7 +226,7 @@ def _conversation(row: Row, notes: set[str]) -> Iterator[Sample]:
         if not isinstance(content, str | list) and "tool_calls" not in turn:
             raise LineError(row.line, f"message {number} of this conversation has no text")
         if role == "assistant" and messages and messages[-1]["role"] == "user":
-            yield Sample(messages[:], output_tokens=row.limit() or _estimate(content, notes))
+            yield _answered(messages[:], content, row, notes)
         tools: dict[str, Any] = {
             key: turn[key] for key in ("tool_calls", "tool_call_id") if key in turn
         }

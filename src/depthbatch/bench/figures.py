@@ -49,9 +49,11 @@ def latencies_ms(record: Record) -> dict[str, float]:
     return {name: value * 1000 for name, value in seconds.items()}
 
 
-def met_targets(record: Record, limits: dict[str, float]) -> bool | None:
+def met_targets(
+    record: Record, limits: dict[str, float], measured: dict[str, float] | None = None
+) -> bool | None:
     """None if there are no targets, or if we cancelled the request before it missed one."""
-    measured = latencies_ms(record)
+    measured = measured or latencies_ms(record)
     in_time = all(measured.get(name, 0) <= limit for name, limit in limits.items())
     if not limits or (in_time and record.status == "cancelled"):
         return None

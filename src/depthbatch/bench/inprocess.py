@@ -9,11 +9,12 @@ from typing import Any
 from depthbatch import host, protocol
 from depthbatch.bench.limit import read_bandwidth
 from depthbatch.bench.schedule import Record, Schedule
-from depthbatch.bench.settings import BenchError, check_key
+from depthbatch.bench.settings import BenchError, check_key, engine_settings
 from depthbatch.bench.steplog import StepLog
 from depthbatch.bench.targets import Target, TargetSpec
 from depthbatch.bench.traffic import Request, is_chat
 from depthbatch.checkpoint import Checkpoint
+from depthbatch.config import ConfigFile
 from depthbatch.engine.build import LoadedEngine, build_engine
 from depthbatch.engine.loading import LOAD_OPTIONS, LoadedModel
 from depthbatch.errors import ConfigError, RequestError
@@ -25,8 +26,18 @@ from depthbatch.text.tokenizer import Tokenizer
 
 LONGEST_SLEEP = 0.1
 ROOM_TO_LOAD = 2  # times the last engine's weights: one more of them, and as much again for caches
-SAMPLING_FIELDS = [field.name for field in dataclasses.fields(SamplingParams)]
-BODY_FIELDS = [*SAMPLING_FIELDS, "workload"]
+BODY_FIELDS = [field.name for field in dataclasses.fields(SamplingParams)]
+
+
+def load_engine(
+    checkpoint: Checkpoint,
+    options: EngineOptions,
+    file: ConfigFile,
+    model: LoadedModel | None = None,
+) -> LoadedEngine:
+    loaded = build_engine(checkpoint, options, model, file.workloads)
+    loaded.info = dataclasses.replace(loaded.info, default_workload=file.default_workload)
+    return loaded
 
 
 class Engines:
@@ -42,7 +53,9 @@ class Engines:
         self._models: dict[tuple[Any, ...], LoadedModel] = {}
         self._largest = 0
 
-    def load(self, key: str, checkpoint: Checkpoint, options: EngineOptions) -> bool:
+    def load(
+        self, key: str, checkpoint: Checkpoint, options: EngineOptions, file: ConfigFile
+    ) -> bool:
         if key in self.loaded:
             return False
         source = checkpoint, *(getattr(options, name) for name in LOAD_OPTIONS)
@@ -50,7 +63,7 @@ class Engines:
             self.loaded.clear()
             self._models.clear()
             gc.collect()
-        loaded = self.loaded[key] = build_engine(checkpoint, options, self._models.get(source))
+        loaded = self.loaded[key] = load_engine(checkpoint, options, file, self._models.get(source))
         self._models[source] = loaded.model
         self.intakes[key] = Intake(loaded.info, Tokenizer(checkpoint), ChatTemplate(checkpoint))
         weights = sum(meter.weight_bytes for meter in loaded.stages.meters.values())
@@ -69,15 +82,19 @@ class EngineTarget:
         for key in spec.body:
             check_key(key, BODY_FIELDS)
         try:
-            self._options = EngineOptions(**spec.settings)
+            settings = engine_settings(spec.settings)
+            self._options, self._file = settings.engine, settings.file
+            if "speculation" not in {*spec.settings, *self._file.flags}:
+                self._options = dataclasses.replace(self._options, speculation="off")
             self._checkpoint = Checkpoint.open(spec.address, self._options.revision)
         except ConfigError as error:
             raise BenchError(f"{spec.name}: {error}") from None
-        self.cache_key = f"{spec.address} {self._options}"
+        workloads = self._file.default_workload, self._file.workloads
+        self.cache_key = f"{spec.address} {self._options} {workloads}"
 
     def open(self) -> bool:
         try:
-            return self._engines.load(self.cache_key, self._checkpoint, self._options)
+            return self._engines.load(self.cache_key, self._checkpoint, self._options, self._file)
         except ConfigError as error:
             raise BenchError(f"{self.spec.name}: {error}") from None
 
@@ -87,7 +104,7 @@ class EngineTarget:
             check_key(key, BODY_FIELDS)
         intake, prompt = self._engines.intakes[self.cache_key], request.prompt_to_send("ids")
         try:
-            given = {key: value for key, value in request.body.items() if key in SAMPLING_FIELDS}
+            given = {key: value for key, value in request.body.items() if key in BODY_FIELDS}
             params = SamplingParams(**given, max_tokens=request.output_tokens)
             [choice] = (intake.chat if is_chat(prompt) else intake.completion)(prompt, params)
         except RequestError as error:
@@ -113,11 +130,11 @@ class EngineTarget:
         log: StepLog,
         records: dict[int, Record],
     ) -> None:
-        engine, start = loaded.engine, time.perf_counter()
+        engine, start = loaded.engine, time.monotonic()
         running: dict[int, Record] = {}  # oldest first
 
         def clock() -> float:
-            return time.perf_counter() - start
+            return time.monotonic() - start
 
         try:
             while not schedule.done:
@@ -127,15 +144,16 @@ class EngineTarget:
                     else:
                         record.id, record.input_tokens = str(request.id), len(request.prompt)
                         records[request.id] = running[request.id] = record
-                        engine.submit(request)
-                if engine.busy:
+                        engine.submit(request, start + record.scheduled)
+                if engine.busy and not engine.idle_seconds:
                     output = engine.step()
                     log.add(now, now := clock(), output, len(running))
                     for finished in output.finished:
                         if finished.id in running:
                             _finish(schedule, running.pop(finished.id), finished, now)
                 elif not schedule.done:
-                    time.sleep(min(max(schedule.next_due - clock(), 0), LONGEST_SLEEP))
+                    longest = engine.idle_seconds if engine.busy else LONGEST_SLEEP
+                    time.sleep(max(0, min(schedule.next_due - clock(), longest, LONGEST_SLEEP)))
                 while running and now - running[oldest := next(iter(running))].sent > self._timeout:
                     engine.abort(oldest)
                     error = f"timeout: not finished after {self._timeout:g} s"
@@ -154,5 +172,7 @@ def _finish(schedule: Schedule, record: Record, finished: protocol.Finished, now
     record.cached_tokens = finished.cached_tokens
     if finished.reason in ("stop", "length"):
         schedule.finish(record, now, "ok")
+    elif finished.reason == "timeout":
+        schedule.finish(record, now, "refused", "engine: it timed out in the queue")
     else:
         schedule.finish(record, now, "failed", f"engine: it finished with {finished.reason}")

@@ -1,6 +1,5 @@
 """The report as one HTML file, with no scripts and nothing to fetch."""
 
-from importlib import resources
 from typing import Any
 
 import jinja2
@@ -11,17 +10,12 @@ from depthbatch.bench.tables import heading, number, printable, tables
 
 
 def render_page(report: Report) -> str:
-    environment = jinja2.Environment(
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        finalize=_clean,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["number"] = number
-    source = resources.files("depthbatch.bench").joinpath("page.html").read_text(encoding="utf-8")
-    return environment.from_string(source).render(
+    return render(
+        "bench.html",
+        title="depthbatch bench",
         report=report,
+        created=report["created"],
+        notes=report["notes"],
         heading=heading(report),
         tables=tables(report),
         series=charts.series(report),
@@ -30,6 +24,19 @@ def render_page(report: Report) -> str:
         against_load=charts.against_load(report),
         timelines=list(charts.timelines(report)),
     )
+
+
+def render(template: str, **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("depthbatch.bench"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_clean,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["number"] = number
+    return environment.get_template(template).render(values)
 
 
 def _clean(value: Any) -> Any:

@@ -42,10 +42,7 @@ def build_report(experiment: Experiment) -> Report:
                 head = {"target": name, "load": load, "rounds": len(rounds)}
                 summary.append(head | experiment.figures(rounds) | _engine(rounds))
     return {
-        "format": "depthbatch-bench",
-        "version": VERSION,
-        "created": datetime.now(UTC).isoformat(timespec="seconds"),
-        "machine": _machine(),
+        **stamp("depthbatch-bench", VERSION),
         "settings": {
             "seed": experiment.loads[0].traffic[0].seed[0],
             **{key: getattr(experiment, key) for key in ("rounds", "warmup", "attainment")},
@@ -59,6 +56,12 @@ def build_report(experiment: Experiment) -> Report:
         "sweep": list(_sweep(experiment, names)),
         "runs": runs,
     }
+
+
+def stamp(format_name: str, version: int) -> Report:
+    """What every JSON report begins with."""
+    created = datetime.now(UTC).isoformat(timespec="seconds")
+    return {"format": format_name, "version": version, "created": created, "machine": _machine()}
 
 
 def _engine(runs: list[Run]) -> Report:
@@ -155,6 +158,8 @@ def _ratios(runs: list[Report], summary: list[Report], baseline: str) -> Iterato
 
 def _possible_gain(summary: list[Report], row: Report, baseline: str) -> Report | None:
     bases = [base for base in summary if (base["target"], base["load"]) == (baseline, row["load"])]
+    if any(look_up(each, ("all", "drafts", "max")) for each in [*bases, row]):
+        return None  # drafts are rows too, so rows no longer tell the depth
     stages = [each["engine"]["decode"]["stages"] for each in [*bases, row] if "engine" in each]
     return possible_gain(*stages) if len(stages) == 2 else None
 

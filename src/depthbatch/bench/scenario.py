@@ -48,6 +48,8 @@ class Lengths:
         return lengths
 
     def draw(self, random: np.random.Generator) -> int:
+        if self.low == self.high:
+            return self.low
         if self.median is None:
             return int(random.integers(self.low, self.high, endpoint=True))
         length = round(random.lognormal(math.log(self.median), self.sigma))

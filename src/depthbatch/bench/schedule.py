@@ -53,6 +53,7 @@ class Schedule:
         salt: int,
         body: dict[str, Any],
         prepare: Callable[[Request], Any],
+        prepare_ahead: bool = True,
     ) -> None:
         """`body` holds the target's fields; `prepare` turns a request into what it sends."""
         self.width = total_width(traffic)
@@ -68,7 +69,7 @@ class Schedule:
             stream = each.stream
             pairs = ((request, prepare(request)) for request in each.requests(salt, body))
             ready, size = [], 0
-            for pair in itertools.islice(pairs, PREPARED_REQUESTS):
+            for pair in itertools.islice(pairs, PREPARED_REQUESTS * prepare_ahead):
                 ready.append(pair)
                 if (size := size + len(pair[0].prompt)) > PREPARED_TOKENS:
                     break

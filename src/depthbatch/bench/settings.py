@@ -10,6 +10,9 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from depthbatch.config import Settings
+from depthbatch.options import EngineOptions
+
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 KINDS = {bool: "true or false", int: "a whole number", float: "a number", dict: "a table"}
 
@@ -32,6 +35,25 @@ def typed_fields(owner: type, values: Mapping[str, Any]) -> dict[str, Any]:
     for key in values:
         check_key(key, known)
     return {key: convert(key, value, hints[key]) for key, value in values.items()}
+
+
+def engine_fields(values: Mapping[str, str]) -> dict[str, Any]:
+    """Engine flags with their types, and `config`, the name of a file for `serve`."""
+    for key in values:
+        check_key(key, [*(field.name for field in dataclasses.fields(EngineOptions)), "config"])
+    flags = typed_fields(EngineOptions, {k: v for k, v in values.items() if k != "config"})
+    return flags | {key: value for key, value in values.items() if key == "config"}
+
+
+def engine_settings(fields: Mapping[str, Any]) -> Settings:
+    """Flags win over the file, as they do for `serve`."""
+    path = Path(fields["config"]).expanduser() if "config" in fields else None
+    return Settings.gather(path, {key: value for key, value in fields.items() if key != "config"})
+
+
+def listed(flag: str, text: str | None, kind: type) -> tuple[Any, ...] | None:
+    """The values of a flag such as `1,2,3`."""
+    return None if text is None else tuple(convert(flag, item, kind) for item in text.split(","))
 
 
 def convert(key: str, value: Any, hint: Any) -> Any:

@@ -46,10 +46,11 @@ class StepLog:
         decoding = np.array(self._open, int) >= (width or 0)
         for request_id, record in records.items():
             own = slice(*np.searchsorted(ids, [request_id, request_id + 1]))
-            record.arrivals.extend(ended[steps[own]].tolist())
-            record.output_tokens = len(record.arrivals)
+            # With speculation a step may give several tokens, which a server sends as one chunk.
+            record.arrivals.extend(ended[np.unique(steps[own])].tolist())
+            record.output_tokens = len(steps[own])
             # Each loop behind a token attends to all the positions before it.
-            context = (record.input_tokens or 0) + np.arange(len(record.arrivals))
+            context = (record.input_tokens or 0) + np.arange(record.output_tokens)
             planes = depths[own] + self._loaded.layout.outer_planes
             np.add.at(slots_read, steps[own], context * planes)
             first = record.arrivals[0] if record.arrivals else record.ended

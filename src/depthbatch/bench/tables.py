@@ -75,7 +75,7 @@ def percent(share: float | None) -> str:
 
 
 def heading(report: Report) -> list[str]:
-    machine, rounds = report["machine"], report["settings"]["rounds"]
+    rounds = report["settings"]["rounds"]
     engines = {row["target"]: row.get("engine") for row in report["summary"]}
     lines = []
     for target in report["targets"]:
@@ -91,9 +91,13 @@ def heading(report: Report) -> list[str]:
         for stream in load["streams"]:
             slo = f"; targets {stream['slo']}" if stream["slo"] else ""
             lines.append(f"Stream {stream['name']}{first}: {stream['description']}{slo}")
-    cores = f"{machine['cores']} core{'s' * (machine['cores'] > 1)}"
     pooled = f"; {rounds} rounds, pooled" * (rounds > 1)
-    return [*lines, f"Run from {machine['cpu']}, {cores}{pooled}"]
+    return [*lines, f"Run from {processor(report)}{pooled}"]
+
+
+def processor(report: Report) -> str:
+    machine = report["machine"]
+    return f"{machine['cpu']}, {machine['cores']} core{'s' * (machine['cores'] > 1)}"
 
 
 def _as_typed(value: Any) -> str:

@@ -9,9 +9,8 @@ from typing import Any, Literal, Protocol
 
 from depthbatch.bench.scenario import check_body
 from depthbatch.bench.schedule import Schedule
-from depthbatch.bench.settings import BenchError, check_key, typed_fields
+from depthbatch.bench.settings import BenchError, check_key, engine_fields
 from depthbatch.bench.traffic import Request
-from depthbatch.options import EngineOptions
 
 Kind = Literal["url", "engine"]
 SERVER_KEYS = ("model", "api_key")
@@ -22,7 +21,7 @@ class TargetSpec:
     name: str
     kind: Kind
     address: str  # a URL, or a model's name or folder
-    settings: dict[str, Any]  # SERVER_KEYS, or fields of EngineOptions
+    settings: dict[str, Any]  # SERVER_KEYS, or fields of EngineOptions and `config`
     body: dict[str, Any]
 
     def public(self) -> dict[str, Any]:
@@ -106,7 +105,7 @@ def _spec(name: str, kind: Kind, address: str, given: dict[str, str]) -> TargetS
     if kind == "engine":
         if "model" in settings:
             raise BenchError("--model names a served model; in-process, give --engine MODEL alone")
-        return TargetSpec(name, kind, address, typed_fields(EngineOptions, settings), body)
+        return TargetSpec(name, kind, address, engine_fields(settings), body)
     for key in settings:
         try:
             check_key(key, SERVER_KEYS)

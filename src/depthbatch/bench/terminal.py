@@ -7,13 +7,13 @@ from contextlib import contextmanager
 
 from rich import box, progress
 from rich.console import Console
-from rich.table import Table
+from rich.table import Table as Grid
 from rich.text import Text
 
 from depthbatch.bench.experiment import Load
 from depthbatch.bench.report import Report
 from depthbatch.bench.schedule import Schedule
-from depthbatch.bench.tables import heading, printable, tables
+from depthbatch.bench.tables import Table, heading, printable, tables
 
 REDRAW_EVERY = 0.5  # drawing takes time from the measurement
 
@@ -22,7 +22,7 @@ REDRAW_EVERY = 0.5  # drawing takes time from the measurement
 def watch(title: str, load: Load, schedule: Schedule) -> Iterator[Callable[[], None]]:
     console = Console(stderr=True)
     if not console.is_terminal:
-        console.print(_text(f"Running {title}"), soft_wrap=True)
+        say(f"Running {title}")
         yield lambda: None
         return
     counts = [each.count for each in load.traffic if not each.stream.until_others_end]
@@ -52,12 +52,16 @@ def watch(title: str, load: Load, schedule: Schedule) -> Iterator[Callable[[], N
 
 
 def print_report(report: Report) -> None:
+    print_parts(heading(report), tables(report), report["notes"])
+
+
+def print_parts(top: list[str], parts: list[Table], notes: list[str]) -> None:
     console = Console()
     if not console.is_terminal:
         console.width = 160
-    print_lines(heading(report))
-    for table in tables(report):
-        drawn = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    print_lines(top)
+    for table in parts:
+        drawn = Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
         for name in table.columns:
             is_label = name in table.labels
             drawn.add_column(_text(name), justify="left" if is_label else "right", overflow="fold")
@@ -67,9 +71,13 @@ def print_report(report: Report) -> None:
         console.print(drawn)
         if table.footnote:
             console.print(_text(table.footnote), style="dim")
-    if report["notes"]:
+    if notes:
         console.print("\nNotes", style="bold")
-    print_lines([f"- {note}" for note in report["notes"]])
+    print_lines([f"- {note}" for note in notes])
+
+
+def say(progress: str) -> None:
+    Console(stderr=True).print(_text(progress), soft_wrap=True)
 
 
 def print_lines(lines: list[str]) -> None:

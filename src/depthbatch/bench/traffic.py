@@ -6,7 +6,7 @@ import math
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, TypeGuard, cast
+from typing import Any, NamedTuple, TypeGuard, cast
 
 import numpy as np
 
@@ -20,6 +20,15 @@ DEFAULT_REQUESTS = 100
 DEFAULT_RATE = 1.0
 FORCED_LENGTH: dict[str, Any] = {"temperature": 0, "ignore_eos": True}
 DEFAULT_INPUT, DEFAULT_OUTPUT = "128", "64"
+
+
+class Draw(NamedTuple):
+    """What chance decides of a request. A file's lengths may yet take the place of these."""
+
+    number: int
+    due: float | None
+    inputs: int
+    outputs: int
 
 
 @dataclass(slots=True)
@@ -72,6 +81,7 @@ class Traffic:
             raise BenchError("arrival is trace, but there is no dataset with timestamps")
         if self.has_text and (stream.input_tokens or stream.send_as == "ids"):
             raise BenchError(f"{stream.dataset} has prompts: drop input_tokens and send_as ids")
+        self._chosen: list[Draw] | None = None
         self._pace()
 
     def faster(self, factor: float) -> "Traffic":
@@ -134,14 +144,25 @@ class Traffic:
                 shares = (np.cumsum(gaps) - gaps) / gaps.sum()
                 yield from ((lap + shares) * count / self.rate).tolist()
 
+    def draws(self) -> Iterator[Draw]:
+        stream = self.stream
+        random = np.random.default_rng([*self.seed, 1])
+        for index, time in enumerate(itertools.islice(self._times(), self.count)):
+            due = None if stream.concurrency else stream.start + time
+            yield Draw(index, due, self.inputs.draw(random), self.outputs.draw(random))
+
+    def only(self, draws: list[Draw]) -> "Traffic":
+        """The same traffic, with these requests alone."""
+        other = copy.copy(self)
+        other._chosen = draws
+        return other
+
     def requests(self, salt: int, target_body: dict[str, Any]) -> Iterator[Request]:
         """`salt` changes the words of made-up prompts, so that no run finds another's cached."""
         stream, scale = self.stream, self.stream.length_scale
-        random = np.random.default_rng([*self.seed, 1])
-        for index, time in enumerate(itertools.islice(self._times(), self.count)):
-            lap, place = divmod(index, len(self.samples))
+        for number, due, inputs, outputs in self.draws() if self._chosen is None else self._chosen:
+            lap, place = divmod(number, len(self.samples))
             sample = self.samples[place]
-            inputs, outputs = self.inputs.draw(random), self.outputs.draw(random)
             prompt: str | Messages | list[int] | Tokens
             if sample.prompt is None:
                 inputs = inputs if stream.input_tokens else sample.input_tokens or inputs
@@ -149,17 +170,26 @@ class Traffic:
                 prompt = made_up(_scaled(inputs, scale), seed, place, sample.blocks, scale)
             else:
                 prompt = _resized(sample.prompt, scale)
-            # A ready-made request keeps its own sampling, and ends when the model ends it.
-            body = FORCED_LENGTH if sample.body is None else sample.body
             limit = sample.output_tokens
             if stream.output_tokens or (limit is None and sample.body is None):
                 limit = outputs
-            body = body | target_body | stream.body
-            if stream.workload:
-                body["workload"] = stream.workload
-            body = {key: value for key, value in body.items() if value is not None}
-            due = None if stream.concurrency else stream.start + time
+            body = self._body(sample, target_body)
             yield Request(stream, due, prompt, limit and _scaled(limit, scale), body)
+
+    def bodies(self, target_body: dict[str, Any]) -> list[dict[str, Any]]:
+        """The different sets of fields that its requests have."""
+        kinds = {(sample.workload, repr(sample.body)): sample for sample in self.samples}
+        return [self._body(sample, target_body) for sample in kinds.values()]
+
+    def _body(self, sample: Sample, target_body: dict[str, Any]) -> dict[str, Any]:
+        # A ready-made request keeps its own sampling, and ends when the model ends it.
+        body = FORCED_LENGTH if sample.body is None else sample.body
+        if sample.workload:
+            body = body | {"workload": sample.workload}
+        body = body | target_body | self.stream.body
+        if self.stream.workload:
+            body["workload"] = self.stream.workload
+        return {key: value for key, value in body.items() if value is not None}
 
     def describe(self) -> str:
         stream = self.stream

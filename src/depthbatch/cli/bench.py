@@ -1,31 +1,16 @@
 """`depthbatch bench`."""
 
 import math
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-
-def _option(panel: str, metavar: str | None, text: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel=panel, **more)
+from depthbatch.cli import flags
+from depthbatch.cli.flags import Text, Texts, method, traffic
 
 
 def _target(metavar: str, text: str, *names: str, **more: Any) -> Any:
-    return _option("Targets", metavar, text, *names, **more)
-
-
-def _traffic(metavar: str, text: str, **more: Any) -> Any:
-    return _option("Traffic", metavar, text, **more)
-
-
-def _method(metavar: str | None, text: str, *names: str, **more: Any) -> Any:
-    return _option("Method and output", metavar, text, *names, **more)
-
-
-Text = str | None
-Texts = list[str] | None
-File = Path | None
+    return flags.option("Targets", metavar, text, *names, **more)
 
 
 def bench(
@@ -51,67 +36,56 @@ def bench(
     api_key: Annotated[
         Text, _target("KEY", "Sent to servers.", envvar="DEPTHBATCH_API_KEY")
     ] = None,
-    scenario: Annotated[File, _traffic("FILE", "Streams to mix, in TOML.")] = None,
-    dataset: Annotated[
-        File, _traffic("FILE", "A trace, conversations, a batch or prompts.")
-    ] = None,
-    input_tokens: Annotated[
-        Text, _traffic("LENGTHS", "As 128 (default), 64-256 or p50=128,p99=2000.")
-    ] = None,
-    output_tokens: Annotated[
-        Text, _traffic("LENGTHS", "Likewise. Default: the file's, or 64.")
-    ] = None,
-    length_scale: Annotated[float | None, _traffic("X", "Multiply every length.")] = None,
+    scenario: flags.Scenario = None,
+    dataset: flags.Dataset = None,
+    input_tokens: flags.InputTokens = None,
+    output_tokens: flags.OutputTokens = None,
+    length_scale: flags.LengthScale = None,
     send_as: Annotated[
-        Text, _traffic("FORM", "ids, text or chat. Default: chat for conversations, else text.")
+        Text, traffic("FORM", "ids, text or chat. Default: chat for conversations, else text.")
     ] = None,
     rate: Annotated[
-        Text, _traffic("R,...", "Requests a second. Default: the trace's, or 1.")
+        Text, traffic("R,...", "Requests a second. Default: the trace's, or 1.")
     ] = None,
-    arrival: Annotated[
-        Text, _traffic("SHAPE", "poisson, gamma:CV or trace. Default: trace if there is one.")
-    ] = None,
-    speedup: Annotated[Text, _traffic("X,...", "Multiply every rate, a trace's too.")] = None,
-    burst: Annotated[Text, _traffic("N,...", "N at once; again and again if given a rate.")] = None,
-    concurrency: Annotated[Text, _traffic("N,...", "A closed loop of N requests.")] = None,
-    requests: Annotated[int | None, _traffic("N", "How many. Default: the file's, or 100.")] = None,
-    duration: Annotated[float | None, _traffic("SECONDS", "Send for this long.")] = None,
-    workload: Annotated[Text, _traffic("NAME", "The workload that requests name.")] = None,
-    seed: Annotated[int, _traffic("N", "Fixes arrivals and lengths.", min=0)] = 0,
-    slo: Annotated[
-        Text, _method("LIMITS", "Latency targets, as ttft=2s,tpot=50ms,gap=200ms,e2e=30s.")
-    ] = None,
+    arrival: flags.Arrival = None,
+    speedup: Annotated[Text, traffic("X,...", "Multiply every rate, a trace's too.")] = None,
+    burst: Annotated[Text, traffic("N,...", "N at once; again and again if given a rate.")] = None,
+    concurrency: Annotated[Text, traffic("N,...", "A closed loop of N requests.")] = None,
+    requests: Annotated[int | None, traffic("N", "How many. Default: the file's, or 100.")] = None,
+    duration: flags.Duration = None,
+    workload: flags.Workload = None,
+    seed: flags.Seed = 0,
+    slo: flags.Slo = None,
     sweep: Annotated[
-        bool, _method(None, "Find the highest rate that meets them.", "--sweep")
+        bool, method(None, "Find the highest rate that meets them.", "--sweep")
     ] = False,
     attainment: Annotated[
-        float, _method("SHARE", "The share that must meet them in a sweep.")
+        float, method("SHARE", "The share that must meet them in a sweep.")
     ] = 0.9,
     rounds: Annotated[
-        int | None, _method("N", "Default: 3 with several targets, else 1.", min=1)
+        int | None, method("N", "Default: 3 with several targets, else 1.", min=1)
     ] = None,
-    warmup: Annotated[int, _method("N", "Short requests sent first, uncounted.", min=0)] = 1,
-    timeout: Annotated[float, _method("SECONDS", "A request fails after this long.")] = 600,
-    price_per_hour: Annotated[float | None, _method("X", "What the server costs.")] = None,
-    json_file: Annotated[File, _method("FILE", "Write every figure and request.", "--json")] = None,
-    html_file: Annotated[File, _method("FILE", "Write a page with pictures.", "--html")] = None,
-    dry_run: Annotated[bool, _method(None, "Describe the traffic, and stop.", "--dry-run")] = False,
+    warmup: Annotated[int, method("N", "Short requests sent first, uncounted.", min=0)] = 1,
+    timeout: Annotated[float, method("SECONDS", "A request fails after this long.")] = 600,
+    price_per_hour: flags.Price = None,
+    json_file: flags.Json = None,
+    html_file: flags.Html = None,
+    dry_run: Annotated[bool, method(None, "Describe the traffic, and stop.", "--dry-run")] = False,
 ) -> None:
     """Measure throughput and latency under realistic traffic, over HTTP or in-process."""
-    flags = dict(locals())
+    typed = dict(locals())
     from depthbatch.bench import command, terminal
     from depthbatch.bench.experiment import Experiment
     from depthbatch.bench.report import build_report
     from depthbatch.bench.settings import BenchError
-    from depthbatch.bench.tables import printable
     from depthbatch.bench.targets import parse_setting, parse_targets
 
-    try:
+    with flags.reporting_errors():
         if not 0 < attainment <= 1:
             raise BenchError(f"--attainment is a share, above 0 and at most 1, not {attainment}")
         if not (0 < timeout < math.inf and 0 <= (price_per_hour or 0) < math.inf):
             raise BenchError("--timeout and --price-per-hour must be positive and finite")
-        loads = command.make_loads(scenario, flags, seed)
+        loads = command.make_loads(scenario, typed, seed)
         if dry_run:
             terminal.print_lines(command.preview(loads))
             return
@@ -137,9 +111,6 @@ def bench(
             command.write_outputs(report, json_file, html_file)
         finally:
             terminal.print_report(report)
-    except BenchError as error:
-        typer.echo(f"Error: {printable(str(error))}", err=True)
-        raise typer.Exit(2) from None
     answering = {row["target"] for row in report["summary"] if row["all"]["requests"]["ok"]}
     if experiment.stopped or len(answering) < len(specs):
         raise typer.Exit(1)

@@ -1,0 +1,74 @@
+"""From the flags of `depthbatch calibrate` to its findings."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from depthbatch.bench.findings import Findings
+from depthbatch.bench.report import Report
+from depthbatch.bench.settings import BenchError, typed_fields
+from depthbatch.bench.targets import parse_setting
+from depthbatch.bench.terminal import say
+from depthbatch.calibration.passages import Reader
+from depthbatch.checkpoint import Checkpoint
+from depthbatch.options import EngineOptions
+from depthbatch.workloads import INTERACTIVE, Workload
+
+# What would spoil the comparison, or is swept.
+_OWN: dict[str, Any] = {"prefix_caching": False, "speculation": "off"}
+_OWN |= dict.fromkeys(("exit_criterion", "exit_threshold", "min_depth"))
+_OWN |= dict.fromkeys(("replay_depths", "replay_acceptance"))
+# No window, and no limit on a step.
+_WORKLOADS = {INTERACTIVE: Workload()}
+
+
+@dataclass(kw_only=True)
+class Calibration:
+    model: str
+    prompts: Path
+    passages: int
+    max_tokens: int
+    seed: int
+    depths: Sequence[int] | None
+    thresholds: Sequence[float] | None
+    exit_criterion: str | None
+    min_depth: int | None
+    max_loss: float
+    concurrency: int
+    rounds: int
+    engine_settings: list[str]
+
+    def run(self) -> tuple[Report, Findings]:
+        if not 0 < self.max_loss <= 10:
+            raise BenchError(f"--max-loss is in nats, above 0 and at most 10, not {self.max_loss}")
+        given = typed_fields(EngineOptions, dict(map(parse_setting, self.engine_settings)))
+        if taken := given.keys() & _OWN.keys():
+            raise BenchError(f"--set cannot change {min(taken)}: calibration sets it")
+        given.setdefault("max_num_seqs", self.concurrency)
+        options = EngineOptions(**given | _OWN)
+        checkpoint = Checkpoint.open(self.model, options.revision)
+        reader = Reader(self.prompts, checkpoint)
+
+        # These import torch, and bad input should not wait for that.
+        from depthbatch.calibration.choice import choose
+        from depthbatch.calibration.forcing import Scorer
+        from depthbatch.calibration.report import build_report, describe
+        from depthbatch.calibration.sweep import make_trials, run_trials
+        from depthbatch.engine.build import build_engine
+
+        loaded = build_engine(checkpoint, options, workloads=_WORKLOADS)
+        info = loaded.info
+        trials = make_trials(
+            info, self.depths, self.thresholds, self.exit_criterion, self.min_depth
+        )
+        passages = reader.passages(
+            self.passages, self.max_tokens, info.context, info.vocabulary, self.seed
+        )
+        scorer = Scorer(loaded, self.concurrency)
+        run_trials(scorer, trials, passages, self.concurrency, self.rounds, say)
+        choice = choose(trials, self.max_loss)
+        settings = vars(self) | {"prompts": self.prompts.name, "engine": loaded.summary}
+        report = build_report(trials, choice, settings | {"depth": options.depth})
+        notes = ["The weights are random, so losses mean nothing."] * options.random_weights
+        return report, describe(report, trials, choice, notes + reader.notes)

@@ -1,0 +1,99 @@
+"""The operator's file becomes passages: a prompt, and the tokens that are to follow it."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from depthbatch.bench.datasets import Sample, read_dataset
+from depthbatch.bench.settings import BenchError
+from depthbatch.bench.traffic import is_chat
+from depthbatch.checkpoint import Checkpoint
+from depthbatch.errors import RequestError
+from depthbatch.text.messages import plain_messages
+from depthbatch.text.template import ChatTemplate
+from depthbatch.text.tokenizer import Tokenizer
+
+FEWEST_PASSAGES = 8
+_MOST_READ = 100_000
+_PROMPT_SHARE = 4  # a text with no answer gives a quarter of itself as the prompt
+_LONGEST_CUT_PROMPT = 256
+_CHARACTERS_PER_TOKEN = 64  # more than any token has, so a cut text still fills the context
+
+
+@dataclass(frozen=True)
+class Passage:
+    prompt: tuple[int, ...]
+    scored: tuple[int, ...]
+
+
+class Reader:
+    """It needs no weights, so a bad file is refused before the wait for them."""
+
+    def __init__(self, path: Path, checkpoint: Checkpoint) -> None:
+        self._path = path
+        dataset = read_dataset(path, _MOST_READ)
+        self._samples = dataset.samples
+        if any(sample.prompt is None for sample in self._samples):
+            raise BenchError(f"{path} holds lengths ({dataset.kind}), and calibration needs text")
+        self._tokenizer, self._template = Tokenizer(checkpoint), ChatTemplate(checkpoint)
+        self.notes: list[str] = []
+
+    def passages(
+        self, most: int, max_tokens: int, context: int, vocabulary: int, seed: int
+    ) -> list[Passage]:
+        """Up to `most` different ones, in random order."""
+        found: dict[Passage, bool] = {}
+        left_out: Counter[str] = Counter()
+        for index in np.random.default_rng(seed).permutation(len(self._samples)):
+            sample = self._samples[index]
+            try:
+                passage = self._passage(sample, max_tokens, context)
+                if not all(0 <= token < vocabulary for token in passage.prompt + passage.scored):
+                    raise RequestError(f"token ids must be from 0 to {vocabulary - 1}")
+                if passage in found:
+                    raise RequestError("it repeats another")
+            except RequestError as error:
+                left_out[str(error)] += 1
+                continue
+            found[passage] = sample.answer is None
+            if len(found) == most:
+                self.notes += [
+                    f"A random {most:,} of the file's {len(self._samples):,} texts are used."
+                ] * (most < len(self._samples))
+                break
+        causes = [f"{count:,} left out: {cause}." for cause, count in left_out.most_common(5)]
+        if len(found) < FEWEST_PASSAGES:
+            raise BenchError(
+                f"{self._path} has {len(found)} usable texts, and a held-out check needs"
+                f" {FEWEST_PASSAGES} or more. {' '.join(causes)}".strip()
+            )
+        self.notes += causes
+        if unanswered := sum(found.values()):
+            self.notes.append(
+                f"{unanswered:,} texts have no answer, so each is scored on its own words after"
+                " its opening. Add answers to score text that is like your replies."
+            )
+        return list(found)
+
+    def _passage(self, sample: Sample, max_tokens: int, context: int) -> Passage:
+        longest = context * _CHARACTERS_PER_TOKEN
+        prompt = sample.prompt or ""
+        if is_chat(prompt):
+            text = self._template.render(plain_messages(prompt), {})
+            tokens = self._tokenizer.encode(text[:longest], False, "messages")
+        elif isinstance(prompt, str):
+            tokens = self._tokenizer.encode(prompt[:longest], True, "prompt")
+        else:
+            tokens = [token for token in prompt if isinstance(token, int)]
+        if sample.answer is None:
+            cut = max(1, min(min(len(tokens), context) // _PROMPT_SHARE, _LONGEST_CUT_PROMPT))
+            tokens, scored = tokens[:cut], tokens[cut:]
+        else:
+            scored = self._tokenizer.encode(sample.answer[:longest], False, "answer")
+        if len(tokens) >= context:
+            raise RequestError(f"the prompt fills the context of {context:,} tokens")
+        if not (tokens and scored):
+            raise RequestError("it is too short to score")
+        return Passage(tuple(tokens), tuple(scored[: min(max_tokens, context - len(tokens))]))

@@ -1,0 +1,105 @@
+"""The traffic to plan for: a sample of it at any rate, and all of it dealt out to replicas."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from depthbatch.bench.scenario import MAX_REQUESTS
+from depthbatch.bench.settings import BenchError
+from depthbatch.bench.traffic import Draw, Traffic
+from depthbatch.planning.requests import RequestMaker
+from depthbatch.protocol import ModelInfo
+
+Arrival = tuple[float, int, Draw]  # its time, and the index of its stream
+
+
+class Group(NamedTuple):
+    """Requests that are judged together."""
+
+    stream: str
+    workload: str
+    limits_ms: dict[str, float]
+
+
+class Demand:
+    """Streams with a rate are shared among replicas. Each replica gets the whole of any other."""
+
+    def __init__(self, traffic: list[Traffic]) -> None:
+        self.traffic = traffic
+        self.rate = sum(each.rate or 0 for each in traffic)
+        if not any(each.rate and each.count for each in traffic):
+            raise BenchError("a plan needs requests that come at a rate: give --rate, or a trace")
+        self.groups: list[Group] = []
+
+    def arrivals(self) -> list[Arrival]:
+        """Those of the streams with a rate, in order of time."""
+
+        def of(index: int) -> Iterator[Arrival]:
+            return ((draw.due or 0, index, draw) for draw in self.traffic[index].draws())
+
+        paced = [(index, each) for index, each in enumerate(self.traffic) if each.rate]
+        found = [list(of(index)) for index, each in paced if each.count]
+        end = max(own[-1][0] for own in found)
+        for index, each in paced:
+            if not each.count:
+                endless = itertools.takewhile(lambda arrival: arrival[0] <= end, of(index))
+                found.append(list(itertools.islice(endless, MAX_REQUESTS)))
+        return list(heapq.merge(*found))
+
+    def find_groups(self, maker: RequestMaker, info: ModelInfo) -> None:
+        """A log mixes workloads in one stream, and its targets are for the highest priority."""
+        for each in self.traffic:
+            names = {maker.pattern(body).workload for body in each.bodies({})}
+            ranked = sorted((info.workloads[name].priority, name) for name in names)
+            for priority, name in ranked:
+                limits = each.stream.limits_ms() if priority == ranked[0][0] else {}
+                self.groups.append(Group(each.stream.name, name, limits))
+
+    @property
+    def judged(self) -> list[int]:
+        """The groups whose latency matters: those with targets, or else those with a rate."""
+        paced = {each.stream.name for each in self.traffic if each.rate}
+        found = [index for index, group in enumerate(self.groups) if group.limits_ms]
+        return found or [index for index, group in enumerate(self.groups) if group.stream in paced]
+
+    @property
+    def tuned(self) -> list[str]:
+        """The workloads whose window is varied."""
+        return list(dict.fromkeys(self.groups[index].workload for index in self.judged))
+
+    def only(self, arrivals: list[Arrival]) -> list[Traffic]:
+        draws: list[list[Draw]] = [[] for _ in self.traffic]
+        for _, index, draw in arrivals:
+            draws[index].append(draw)
+        return [
+            each.only(own) if each.rate else each
+            for each, own in zip(self.traffic, draws, strict=True)
+        ]
+
+
+def at_rate(sample: list[Arrival], rate: float) -> list[Arrival]:
+    """The same requests, closer together or further apart."""
+    first, last = sample[0][0], sample[-1][0]
+    stretch = (len(sample) - 1) / (last - first) / rate if last > first else 0
+    times = (first + (time - first) * stretch for time, _, _ in sample)
+    return [
+        (time, index, draw._replace(due=time))
+        for time, (_, index, draw) in zip(times, sample, strict=True)
+    ]
+
+
+def deal(arrivals: list[Arrival], replicas: int, longest: int) -> list[list[Arrival]]:
+    """Each request goes to a replica at random. A share over `longest` is cut into stretches."""
+    shares: dict[int, list[Arrival]] = {}
+    chosen = np.random.default_rng(0).integers(replicas, size=len(arrivals)).tolist()
+    for replica, arrival in zip(chosen, arrivals, strict=True):
+        shares.setdefault(replica, []).append(arrival)
+    parts = []
+    for share in shares.values():
+        size = math.ceil(len(share) / math.ceil(len(share) / longest))
+        parts += [share[start : start + size] for start in range(0, len(share), size)]
+    return parts

@@ -1,0 +1,73 @@
+"""Describes a loaded engine to the simulation: its costs, and where its tokens exit."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+
+from depthbatch.arrays import Ints
+from depthbatch.bench.traffic import Traffic
+from depthbatch.checkpoint import Checkpoint
+from depthbatch.engine.build import LoadedEngine
+from depthbatch.params import SamplingParams
+from depthbatch.planning.machine import Machine
+from depthbatch.planning.probe import Probe
+from depthbatch.planning.requests import RequestMaker
+from depthbatch.protocol import ExitRule, Request
+
+_GREEDY = SamplingParams(temperature=0)
+_LOOKED_AT = 200  # requests of each stream
+_EXIT_REQUESTS, _EXIT_PROMPT, _EXIT_TOKENS = 8, 48, 32
+
+
+class Gauge:
+    def __init__(
+        self, checkpoint: Checkpoint, loaded: LoadedEngine, traffic: list[Traffic]
+    ) -> None:
+        self._checkpoint, self._loaded = checkpoint, loaded
+        maker = RequestMaker(checkpoint, loaded.info)
+        made = (
+            maker(request)
+            for each in traffic
+            for request in itertools.islice(each.requests(0, {}), _LOOKED_AT)
+        )
+        requests = [request for request in made if isinstance(request, Request)]
+        self._exits: dict[tuple[int, ExitRule], Ints] = {}
+        if requests and not loaded.options.replay_depths:
+            for pattern in (maker.pattern(body) for each in traffic for body in each.bodies({})):
+                for rule in _rules(pattern):
+                    if (pattern.depth, rule) not in self._exits:
+                        self._exits[pattern.depth, rule] = self._depths(requests, pattern, rule)
+        contexts = [len(request.prompt) + request.max_tokens // 2 for request in requests]
+        self._probe = Probe(loaded, round(np.mean(contexts or [0])))
+
+    def measure(self, seconds: float) -> Machine:
+        """A later call adds to what the earlier ones measured."""
+        loaded, costs = self._loaded, self._probe.measure(seconds)
+        return Machine(
+            self._checkpoint, loaded.options, loaded.info, loaded.layout, costs, self._exits
+        )
+
+    def _depths(self, requests: list[Request], pattern: Request, rule: ExitRule) -> Ints:
+        """Of tokens that the real model makes from the ends of some prompts."""
+        engine, context = self._loaded.engine, self._loaded.info.context
+        for index, request in enumerate(requests[:_EXIT_REQUESTS]):
+            prompt = request.prompt[-min(_EXIT_PROMPT, context // 2) :]
+            tokens = min(_EXIT_TOKENS, context - len(prompt))
+            plain = Request(index, prompt, tokens, pattern.depth, seed=index, exit_rule=rule)
+            engine.submit(replace(plain, random_state=pattern.random_state, sampling=_GREEDY))
+        depths, started = [], set()
+        while engine.busy:
+            output = engine.step()
+            for request_id, depth in zip(output.request_ids, output.depths, strict=True):
+                depths += [depth] * (request_id in started)  # the first is the prompt's
+                started.add(request_id)
+        return np.array(depths or [pattern.depth], np.int64)
+
+
+def _rules(request: Request) -> list[ExitRule]:
+    if request.overload:
+        normal, floor = request.overload
+        thresholds = np.linspace(normal.threshold, floor, 4).tolist()
+        return [normal._replace(threshold=threshold) for threshold in thresholds]
+    return [request.exit_rule] if request.exit_rule else []

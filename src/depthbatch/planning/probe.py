@@ -1,0 +1,175 @@
+"""Times the real model's stages, on batches made up for the purpose."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from depthbatch.arrays import Floats
+from depthbatch.engine.build import LoadedEngine
+from depthbatch.engine.requests import make_request
+from depthbatch.params import SamplingParams
+from depthbatch.planning.costs import CODA, CORE, HEAD, PRELUDE, STAGES, Costs
+from depthbatch.runner.flight import Flight
+
+_SMALL_BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+_LEAST_ROWS = 16  # a smaller batch is repeated, since it is over so soon
+_CONTEXT_STREAMS, _CONTEXT_ROWS = 8, 64
+_SHORTEST_CONTEXT, _LONGEST_CONTEXT = 256, 8192
+_SLOTS_A_PAGE = 8  # at least
+
+
+class _Batch(NamedTuple):
+    seats: int
+    rows: int  # of each
+    start: int = 0
+
+    @property
+    def context(self) -> float:
+        return self.seats * self.rows * (self.start + (self.rows - 1) / 2)
+
+
+class Probe:
+    """It overwrites the engine's cache, and resets the engine."""
+
+    def __init__(self, loaded: LoadedEngine, usual_context: int) -> None:
+        self._loaded, layout = loaded, loaded.layout
+        self._seats = min(layout.seats, layout.rows)
+        doubles = [64 << power for power in range(layout.rows.bit_length())]
+        sizes = {min(size, layout.rows) for size in (*_SMALL_BATCHES, *doubles)}
+        self._plain = [_Batch(n, 1) if n <= self._seats else _Batch(1, n) for n in sorted(sizes)]
+        self._plain = [batch for batch in self._plain if batch.rows <= layout.max_length]
+        # Each far batch has a near twin, and their difference is the cost of context.
+        start = int(np.clip(usual_context, _SHORTEST_CONTEXT, _LONGEST_CONTEXT))
+        start, rows = min(start, layout.max_length - 2), min(_CONTEXT_ROWS, layout.rows)
+        rows = min(rows, layout.max_length // 2)
+        self._streams = _Batch(min(_CONTEXT_STREAMS, self._seats), 1, start)
+        self._prompt = _Batch(1, rows, min(start, layout.max_length - rows))
+        self._seconds: dict[_Batch, list[Floats]] = {}
+        self._host: list[float] = []
+        self._cycle = min(layout.slots, self._streams.seats * (start + 1))
+        self._touch_cache()
+        self.rounds = 0
+
+    def measure(self, seconds: float) -> Costs:
+        """Every round times each batch, so that drift moves them all alike. Rounds accumulate."""
+        end = time.perf_counter() + seconds
+        while self.rounds < 2 or time.perf_counter() < end:
+            self._round()
+        self._loaded.reset()
+        return self._costs()
+
+    def _round(self) -> None:
+        self._host.append(_host_seconds(self._loaded))
+        self._seat()
+        twins = [
+            batch
+            for far in (self._streams, self._prompt)
+            for batch in (far, far._replace(start=0), far)
+        ]
+        for batch in [*self._plain, *twins][:: -1 if self.rounds % 2 else 1]:
+            for _ in range(max(1, min(4, _LEAST_ROWS // (batch.seats * batch.rows)))):
+                self._seconds.setdefault(batch, []).append(self._time(batch))
+        self.rounds += 1
+
+    def _seat(self) -> None:
+        stages, info = self._loaded.stages, self._loaded.info
+        request = make_request(0, [0], SamplingParams(max_tokens=1, temperature=0), info)
+        for seat in range(self._seats):
+            stages.seat(seat, request)
+            stages.sampling.seat(seat, request.sampling, 0, (), 1)
+
+    def _touch_cache(self) -> None:
+        """Pages that were never written are all one page of zeros, which is too quick to read."""
+        self._seat()
+        slots = 1 + np.arange(0, self._cycle, _SLOTS_A_PAGE)
+        batch = self._plain[-1]
+        for first in range(0, len(slots), batch.seats * batch.rows):
+            rows = self._rows(batch)
+            some = np.resize(slots[first : first + len(rows)], len(rows))
+            for plane in range(self._loaded.layout.outer_planes + 1):
+                self._loaded.stages.table[rows.seats, plane, rows.positions] = some
+            self._run(rows, batch)
+
+    def _time(self, batch: _Batch) -> Floats:
+        length = batch.start + batch.rows
+        slots = 1 + np.arange(batch.seats * length).reshape(-1, 1, length) % self._cycle
+        planes = self._loaded.layout.outer_planes + 1
+        self._loaded.stages.table[: batch.seats, :planes, :length] = slots
+        return self._run(self._rows(batch), batch)
+
+    def _rows(self, batch: _Batch) -> Flight:
+        seats = np.repeat(np.arange(batch.seats), batch.rows)
+        positions = np.tile(batch.start + np.arange(batch.rows), batch.seats)
+        return Flight.new(seats, positions, np.arange(len(seats)), np.ones_like(seats))
+
+    def _run(self, rows: Flight, batch: _Batch) -> Floats:
+        stages, seconds = self._loaded.stages, np.zeros(len(STAGES))
+        calls: dict[int, Callable[[Flight], Any]] = {PRELUDE: stages.prelude, CORE: stages.core}
+        if self._loaded.layout.outer_planes:
+            calls[CODA] = stages.coda
+        if batch.rows == 1:
+            calls[HEAD] = stages.sample
+        for stage, call in calls.items():
+            began = time.perf_counter()
+            call(rows)
+            seconds[stage] = time.perf_counter() - began
+        return seconds
+
+    def _costs(self) -> Costs:
+        mean = {batch: np.mean(times, axis=0) for batch, times in self._seconds.items()}
+
+        def slope(far: _Batch) -> Floats:
+            near = far._replace(start=0)
+            slopes: Floats = (mean[far] - mean[near]).clip(0) / max(1, far.context - near.context)
+            slopes[HEAD] = 0
+            return slopes
+
+        stream_context, prompt_context = slope(self._streams), slope(self._prompt)
+        counts = np.arange(self._loaded.layout.rows + 1)
+        by_rows = np.zeros((len(STAGES), len(counts)))
+        for stage in range(len(STAGES)):
+            batches = [batch for batch in self._plain if stage != HEAD or batch.rows == 1]
+            sizes = [batch.seats * batch.rows for batch in batches]
+            times = [mean[b][stage] - b.context * prompt_context[stage] for b in batches]
+            beyond = np.maximum(counts / sizes[-1], 1)
+            by_rows[stage] = np.interp(counts, [0, *sizes], [0, *times]).clip(0) * beyond
+        return Costs(by_rows, stream_context, prompt_context, float(np.median(self._host)))
+
+
+class _TimedStages:
+    def __init__(self, stages: Any) -> None:
+        self.seconds = 0.0
+        self._stages = stages
+        for name in ("prelude", "core", "coda", "sample"):
+            setattr(self, name, self._timed(getattr(stages, name)))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stages, name)
+
+    def _timed(self, stage: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*arguments: Any) -> Any:
+            began = time.perf_counter()
+            result = stage(*arguments)
+            self.seconds += time.perf_counter() - began
+            return result
+
+        return timed
+
+
+def _host_seconds(loaded: LoadedEngine) -> float:
+    """What a real step spends outside the stages."""
+    stages = _TimedStages(loaded.stages)
+    engine = dataclasses.replace(loaded, stages=cast(Any, stages)).engine
+    tokens = min(-(-6 // loaded.info.max_depth) + 1, loaded.info.context - 1)
+    params = SamplingParams(max_tokens=tokens, ignore_eos=True, temperature=0)
+    engine.submit(make_request(0, [0], params, loaded.info))
+    spent = []
+    while engine.busy:
+        began, stages.seconds = time.perf_counter(), 0
+        engine.step()
+        if stages.seconds:
+            spent.append(time.perf_counter() - began - stages.seconds)
+    return float(np.median(spent))

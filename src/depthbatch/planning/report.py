@@ -1,0 +1,82 @@
+"""A plan as JSON."""
+
+from depthbatch.bench.report import Report, stamp
+from depthbatch.planning.costs import STAGES, Costs
+from depthbatch.planning.machine import Candidate
+from depthbatch.planning.planner import POLICIES, Planner
+
+VERSION = 1
+
+
+def build_report(planner: Planner, settings: Report) -> Report:
+    study, winner = planner.study, planner.winner
+    price = settings["price_per_hour"]
+    best = [planner.best_of(policy) for policy in POLICIES]
+    return {
+        **stamp("depthbatch-plan", VERSION),
+        "simulated": True,
+        "settings": settings | {"sample": len(study.sample), "requests": len(planner.arrivals)},
+        "rate": study.demand.rate,
+        "streams": [
+            {"name": each.stream.name, "description": each.describe(), "slo": each.stream.slo}
+            for each in study.demand.traffic
+        ],
+        "costs": _costs(study.machine.costs),
+        "exits": [
+            {"depth": depth, **rule._asdict(), "mean_depth": float(depths.mean())}
+            for (depth, rule), depths in study.machine.exits.items()
+        ],
+        "curves": [
+            _candidate(planner, curve.candidate)
+            | {"best_of_policy": curve in best, "recommended": curve is winner}
+            | {"capacity": curve.capacity, "peak": curve.peak, "points": curve.points}
+            for curve in sorted(planner.curves, key=lambda c: POLICIES.index(c.candidate.policy))
+        ],
+        "windows": [_candidate(planner, each) | figures for each, figures in planner.windows],
+        "fleet": _fleet(planner, price),
+    }
+
+
+def _candidate(planner: Planner, candidate: Candidate) -> Report:
+    machine = planner.study.configured(candidate)
+    workload = machine.info.workloads[planner.study.demand.tuned[0]]
+    static = candidate.policy == "static"
+    return {
+        "policy": candidate.policy,
+        "window_ms": workload.static_wait_ms if static else workload.window_ms,
+        "adaptive_window": workload.adaptive_window and not static,
+        "window_as_configured": candidate.window_ms is None,
+        "max_num_batched_tokens": machine.layout.rows,
+    }
+
+
+def _costs(costs: Costs) -> Report:
+    most = costs.by_rows.shape[1] - 1
+    sizes = sorted({min(4**power, most) for power in range(most.bit_length())})
+    stages = {
+        name: {
+            "ms_by_rows": {size: 1000 * costs.by_rows[stage, size] for size in sizes},
+            "stream_context_ms": 1000 * costs.stream_context[stage],
+            "prompt_context_ms": 1000 * costs.prompt_context[stage],
+        }
+        for stage, name in enumerate(STAGES)
+        if costs.by_rows[stage].any()
+    }
+    return {"host_ms": 1000 * costs.host, "stages": stages}
+
+
+def _fleet(planner: Planner, price: float | None) -> Report | None:
+    if (fleet := planner.fleet) is None:
+        return None
+    outputs, inputs = (fleet.figures[f"{kind}_tokens_per_s"] for kind in ("output", "input"))
+    hours = {
+        name: fleet.replicas * 1e6 / 3600 / rate
+        for name, rate in {"output_tokens": outputs, "all_tokens": inputs + outputs}.items()
+    }
+    return fleet.figures | {
+        "replicas": fleet.replicas,
+        "invalid": dict(fleet.invalid),
+        "simulated_in_s": fleet.seconds,
+        "replica_hours_per_million": hours,
+        "cost_per_million": None if price is None else {k: h * price for k, h in hours.items()},
+    }

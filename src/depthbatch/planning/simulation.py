@@ -1,0 +1,95 @@
+"""One server under some traffic, on a simulated clock."""
+
+import math
+from dataclasses import dataclass, replace
+
+from depthbatch.bench.schedule import Record, Schedule
+from depthbatch.bench.traffic import Traffic
+from depthbatch.errors import RequestError
+from depthbatch.planning.machine import Machine
+from depthbatch.planning.repeats import RepeatingScheduler
+from depthbatch.planning.requests import RequestMaker
+from depthbatch.planning.runner import SimulatedRunner
+from depthbatch.protocol import Finished, Request
+
+
+@dataclass(slots=True)
+class Served:
+    """What a `Record` does not hold."""
+
+    workload: str
+    depth: int
+    mean_depth: float = 0
+
+
+class Simulation:
+    def __init__(self, machine: Machine, traffic: list[Traffic], repeats: bool = True) -> None:
+        """Without `repeats`, the scheduler plans every step."""
+        self.busy_seconds = 0.0
+        self.served: dict[Record, Served] = {}  # all but the invalid
+        self._machine, self._repeats = machine, repeats
+        # Keeping prefixes is most of the host's work for a prompt, and is no use if none recur.
+        recur = any(each.has_text or each.samples[0].blocks for each in traffic)
+        options = replace(
+            machine.options,
+            speculation="off",
+            prefix_caching=machine.options.prefix_caching and recur,
+        )
+        self._runner = SimulatedRunner(machine, lambda count: self._scheduler.ledger.grant(count))
+        self._scheduler: RepeatingScheduler = RepeatingScheduler(
+            machine.layout, options, lambda: self._runner.now, machine.info.workloads
+        )
+        prepare = RequestMaker(machine.checkpoint, machine.info)
+        self._schedule = Schedule(traffic, 0, {}, prepare, prepare_ahead=False)
+        self._open: dict[int, Record] = {}
+
+    def run(self) -> list[Record]:
+        schedule, scheduler, runner = self._schedule, self._scheduler, self._runner
+        while not schedule.done:
+            for record, request in schedule.take_due(runner.now):
+                self._submit(record, request)
+            plan, began = scheduler.plan(), runner.now
+            until = min(schedule.next_due, scheduler.next_deadline)
+            if plan:
+                steps = scheduler.steady_steps() if self._repeats else 1
+                report = runner.run(plan, steps, scheduler.ledger.available, until)
+                scheduler.reconcile_steps(report, runner.codas)
+                self.busy_seconds += runner.now - began
+            ended = scheduler.take_output().finished
+            for finished in ended:
+                self._finish(finished)
+            if not (plan or ended or schedule.done):
+                if until == math.inf:
+                    raise RuntimeError(
+                        "the scheduler has requests, and neither a plan nor a deadline"
+                    )
+                runner.now = max(runner.now, until)
+        for request_id, record in self._open.items():
+            record.arrivals.frombytes(runner.take_times(request_id).tobytes())
+        schedule.cancel_open(runner.now)
+        return schedule.records
+
+    def _submit(self, record: Record, request: Request | RequestError) -> None:
+        if isinstance(request, RequestError):
+            self._schedule.finish(record, record.sent, "refused", str(request))
+            return
+        self.served[record] = Served(request.workload, request.depth)
+        record.input_tokens = len(request.prompt)
+        most = self._machine.info.workloads[request.workload].max_queue
+        if self._scheduler.waiting >= most:
+            load = self._scheduler.lane_loads()[request.workload]
+            if load.waiting >= load.room + most and load.waiting + load.running:
+                self._schedule.finish(record, record.sent, "refused", "the queue is full")
+                return
+        self._open[request.id] = record
+        self._scheduler.submit(request, record.scheduled)
+
+    def _finish(self, finished: Finished) -> None:
+        record, now = self._open.pop(finished.id), self._runner.now
+        record.arrivals.frombytes(self._runner.take_times(finished.id).tobytes())
+        record.cached_tokens = finished.cached_tokens
+        self.served[record].mean_depth = finished.timings.mean_depth
+        if finished.reason == "timeout":
+            self._schedule.finish(record, now, "refused", "it timed out in the queue")
+        else:
+            self._schedule.finish(record, now, "ok")

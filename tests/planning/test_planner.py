@@ -1,0 +1,146 @@
+import json
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from depthbatch.cli.plan import plan
+from depthbatch.config import Settings
+from depthbatch.planning.config import config_lines
+from depthbatch.planning.demand import deal
+from depthbatch.planning.findings import describe
+from depthbatch.planning.machine import Candidate
+from depthbatch.planning.planner import POLICIES, Planner
+from depthbatch.planning.report import build_report
+from depthbatch.planning.workers import workers
+from depthbatch.workloads import BUILT_IN, Workload
+from tests.planning.helpers import machine, study, traffic
+from tests.support import OURO_MINI
+
+SHORT = {"input_tokens": "8", "output_tokens": "10"}
+
+
+def planned(server, *streams, windows=(0, 200)):
+    own = study(server, *streams, sample=60)
+    with workers(own, 1) as run:
+        planner = Planner(own, own.demand.arrivals(), windows, run, lambda line: None)
+        planner.plan()
+    settings = {"model": "m", "engine": "e", "attainment": 0.9, "price_per_hour": 3.6}
+    report = build_report(planner, settings)
+    return planner, report, describe(report, [], [])
+
+
+def run_plan(words, *arguments, exit_code=0):
+    app = typer.Typer()
+    app.command()(plan)
+    arguments = [str(OURO_MINI), *words.split(), *map(str, arguments)]
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert result.exit_code == exit_code, result.output
+    return result
+
+
+def test_the_fleet_meets_the_targets_and_its_cost_follows_from_its_size():
+    stream = traffic(rate=100, requests=1500, slo="ttft=80ms", **SHORT)
+    planner, report, findings = planned(machine(), stream)
+    capacity = {policy: planner.best_of(policy).capacity for policy in POLICIES}
+    assert capacity["depth"] > 2 * max(capacity["none"], capacity["static"], capacity["dynamic"])
+    assert planner.winner.candidate.policy == "depth"
+    fleet = report["fleet"]
+    assert fleet["replicas"] >= 100 / capacity["depth"] > 1
+    assert (fleet["ok"], fleet["met"] >= 0.9) == (1500, True)
+    # A replica costs 0.001 a second, and they make 1,000 tokens a second together.
+    assert fleet["cost_per_million"]["output_tokens"] == pytest.approx(fleet["replicas"], rel=0.02)
+    assert f"need {fleet['replicas']} replicas" in findings.advice[0]
+    ttft = {(w["policy"], w["window_ms"]): w["ttft_ms"]["p50"] for w in report["windows"]}
+    assert ttft["depth", 200] > ttft["depth", 0] + 50
+
+
+def test_a_peak_that_the_sample_missed_gets_more_replicas(tmp_path):
+    times = [n / 2 for n in range(100)] + [50 + n / 100 for n in range(300)]
+    rows = "".join(f"{time},8,10\n" for time in times)
+    (tmp_path / "trace.csv").write_text("timestamp,input_tokens,output_tokens\n" + rows)
+    planner, *_ = planned(machine(), traffic(dataset=tmp_path / "trace.csv", slo="ttft=200ms"))
+    assert planner.study.demand.rate < planner.winner.capacity
+    assert planner.fleet.replicas >= 3
+    assert planner.fleet.figures["passes"]
+
+
+def test_a_gap_target_gets_smaller_steps():
+    lengths = {"input_tokens": "120", "output_tokens": "60"}
+    stream = traffic(rate=2, requests=100, slo="gap=50ms", **lengths)
+    planner, *_ = planned(machine(max_num_batched_tokens=128), stream, windows=[0])
+    assert planner.winner.candidate == Candidate("depth", rows=32)
+
+
+def test_targets_that_nothing_meets_are_said_to_be_so():
+    _, report, findings = planned(machine(), traffic(requests=60, slo="ttft=1ms", **SHORT))
+    assert report["fleet"] is None
+    assert "nothing that was tried meets the targets" in findings.advice[0]
+    assert "ttft 16.0 ms" in findings.advice[1]
+
+
+def test_dealing_gives_each_request_to_one_replica():
+    arrivals = study(machine(), traffic(requests=100)).sample
+    parts = deal(arrivals, 3, longest=20)
+    assert sorted(arrival for part in parts for arrival in part) == arrivals
+    assert max(map(len, parts)) <= 20
+
+
+@pytest.mark.parametrize(
+    "candidate", [Candidate("depth"), Candidate("static", 30), Candidate("dynamic", 0, 16)]
+)
+def test_the_configuration_reads_back_as_what_was_simulated(candidate, tmp_path):
+    own = {"a.b": Workload(priority=3, window_ms=5, adaptive_window=True), "plain": Workload()}
+    server = machine(4, workloads=BUILT_IN | own, prefix_caching=False, replay_depths=(1, 2))
+    server = server.configured(candidate, ["interactive"])
+    (tmp_path / "plan.toml").write_text("\n".join(config_lines(server, ["interactive"])))
+    settings = Settings.gather(tmp_path / "plan.toml", {})
+    assert (settings.engine, settings.file.workloads) == (server.options, server.info.workloads)
+
+
+def test_the_command_plans_from_a_request_log(tmp_path):
+    head = {"format": "depthbatch-request", "version": 1, "status": "ok", "completion_tokens": 6}
+    lines = [
+        head | {"time": n, "workload": "night" if n % 3 else "interactive", "prompt_tokens": 20}
+        for n in range(30)
+    ]
+    lines.append(lines[0] | {"prompt_tokens": 5000})
+    (tmp_path / "requests").mkdir()
+    (tmp_path / "requests/1.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    (tmp_path / "now.toml").write_text("[workloads.night]\npriority = 5\nexit_threshold = 0.2\n")
+    files = {kind: tmp_path / f"plan.{kind}" for kind in ("json", "html", "svg", "toml")}
+    result = run_plan(
+        "--slo ttft=30s --windows 0 --measure-seconds 0 --set max_num_batched_tokens=32 --dataset",
+        *(tmp_path, "--config", tmp_path / "now.toml"),
+        *(word for kind, path in files.items() for word in (f"--{kind}", path)),
+    )
+    report = json.loads(files["json"].read_text())
+    groups = [(group["workload"], group["ok"]) for group in report["fleet"]["groups"]]
+    assert groups == [("interactive", 10), ("night", 20)]
+    assert {curve["policy"] for curve in report["curves"]} == set(POLICIES)
+    assert 1 < report["exits"][0]["mean_depth"] < 4
+    core = report["costs"]["stages"]["core"]["ms_by_rows"]
+    assert list(core) == ["1", "4", "16", "32"]
+    assert min(core.values()) > 0
+    for words in ("A simulation", "do not apply to night", "1 requests are left out"):
+        assert words in result.stdout
+        assert words in files["html"].read_text()
+    assert files["svg"].read_text().count("<polyline") == 18
+    assert Settings.gather(files["toml"], {}).file.workloads["night"].exit_threshold == 0.2
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--rate 1,2", "a plan is for one load"),
+        ("--burst 4 --requests 4", "need a rate"),
+        ("--windows 5,soon", "--windows must be a number, not 'soon'"),
+        ("--windows -1", "from 0 to 600,000 ms"),
+        ("--attainment 90", "at most 1"),
+        ("--set polcy=none", "did you mean policy?"),
+        ("--config absent.toml", "absent.toml: cannot be read"),
+        ("--workload bulk", "there is no workload 'bulk'; known: interactive, background"),
+    ],
+)
+def test_bad_input_is_refused_by_name(flags, message):
+    assert message in run_plan(flags, exit_code=2).stderr
