@@ -1,0 +1,83 @@
+"""The records of ended requests: the latest in memory, and the rest in the log."""
+
+import asyncio
+import dataclasses
+import functools
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+from depthbatch.config import OPERATOR
+from depthbatch.server.observe.outlet import Outlet
+from depthbatch.timeline.explanations import Json, explain_many
+from depthbatch.timeline.logfiles import LogReader, LogWriter, write_whole
+from depthbatch.timeline.lookup import explain_named
+from depthbatch.timeline.record import Record
+
+_RECENT = 1000
+_STDOUT = 1  # not sys.stdout, whose lock a blocked thread would hold at exit
+_SEE_ALL = "", OPERATOR  # on a server with no keys, every caller's name is empty
+
+
+class Journal:
+    def __init__(self, folder: Path, limit_bytes: int, to_stdout: bool) -> None:
+        self._folder = folder
+        self._recent: deque[Record] = deque(maxlen=_RECENT)
+        self._searching = asyncio.Lock()  # one search at a time leaves the threads to requests
+        self.outlets = []
+        if limit_bytes:
+            self.outlets.append(Outlet("disk", LogWriter(folder, limit_bytes).write))
+        if to_stdout:
+            self.outlets.append(Outlet("stdout", functools.partial(write_whole, _STDOUT)))
+
+    def add(self, record: Record) -> None:
+        self._recent.append(dataclasses.replace(record, text=None) if record.text else record)
+        if self.outlets:
+            line = record.to_line()
+            for outlet in self.outlets:
+                outlet.put(line)
+
+    def close(self) -> None:
+        for outlet in self.outlets:
+            outlet.close()
+
+    def recent(self, key: str) -> list[Record]:
+        """The last to end comes first."""
+        return list(_visible(reversed(self._recent), key))
+
+    async def explain_named(self, names: Sequence[str], key: str) -> Json:
+        recent = self.recent(key)
+
+        def find(request_id: str) -> Iterator[Record]:
+            logged = _visible(LogReader(self._folder).with_id(request_id), key)
+            return _merged([record for record in recent if record.id == request_id], logged)
+
+        return await self._search(lambda: explain_named(names, find))
+
+    async def explain_range(self, since: float, until: float, key: str) -> Json:
+        recent = [record for record in self.recent(key) if since <= record.time <= until]
+        logged = _visible(_politely(LogReader(self._folder).between(since, until)), key)
+        return await self._search(lambda: explain_many(_merged(recent, logged), since, until))
+
+    async def _search(self, search: Callable[[], Json]) -> Json:
+        async with self._searching:
+            return await asyncio.to_thread(search)
+
+
+def _visible(records: Iterable[Record], key: str) -> Iterator[Record]:
+    return (record for record in records if key in _SEE_ALL or record.key == key)
+
+
+def _merged(recent: list[Record], logged: Iterable[Record]) -> Iterator[Record]:
+    """Most of the recent ones are in the log too."""
+    known = {(record.id, record.time) for record in recent}
+    return itertools.chain(recent, (r for r in logged if (r.id, r.time) not in known))
+
+
+def _politely(records: Iterable[Record]) -> Iterator[Record]:
+    for count, record in enumerate(records):
+        if count % 16 == 0:
+            time.sleep(0)  # or the event loop waits 5 ms for the interpreter at every turn
+        yield record

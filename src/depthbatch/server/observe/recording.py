@@ -1,0 +1,99 @@
+"""A visit that has ended becomes a record."""
+
+import re
+import time
+from collections import Counter
+
+from starlette.exceptions import HTTPException
+
+from depthbatch.errors import EngineError, RequestError
+from depthbatch.server.visit import Visit
+from depthbatch.server.wire import describe_error
+from depthbatch.text.choice import joint_timings
+from depthbatch.timeline.record import Record, Status, Texts
+from depthbatch.timeline.timings import milliseconds
+
+MAX_TEXT = 32_768  # characters of the request, and of its answers together
+_MAX_ERROR = 300
+_QUICK_CLIENT_MS = 5  # any exchange with a socket may take this long
+# An error may quote the request. An apostrophe opens no quotation.
+_QUOTATION = re.compile(r"""(?<!\w)(['"])((?:\\.|[^\\])*?)(\1(?!\w)|\\?$)""", re.DOTALL)
+
+
+def make_record(visit: Visit, model: str, with_text: bool) -> Record:
+    now, choices = time.monotonic(), visit.choices
+    ended = visit.ended or now
+    finished = [choice.finished for choice in choices if choice.finished]
+    total_ms = milliseconds(ended - visit.began)
+    timings, causes = None, {}
+    slowest = max(finished, key=lambda each: each.timings.total_ms, default=None)
+    if slowest and len(finished) == len(choices):
+        timings = visit.timings or joint_timings(choices, visit.began, ended)
+        total_ms = max(total_ms, timings.total_ms)
+        causes = _with_outside(slowest.causes, total_ms, milliseconds(visit.client_seconds))
+    status, http_status, error = _outcome(visit)
+    if error:
+        error = _whole_characters(error[:_MAX_ERROR])
+        if not with_text:
+            error = _QUOTATION.sub(lambda q: q[0] if q[2] == visit.workload else "'...'", error)
+    return Record(
+        id=visit.id,
+        time=round(time.time() - (now - visit.began), 6),
+        route=visit.route,
+        model=_whole_characters(model),
+        key=visit.caller.name,
+        workload=visit.workload,
+        status=status,
+        http_status=http_status,
+        error=error,
+        streamed=visit.streamed,
+        prompts=len(visit.prompts),
+        choices=len(choices),
+        prompt_tokens=sum(len(prompt[0].request.prompt) for prompt in visit.prompts),
+        cached_tokens=sum(prompt[0].cached_tokens for prompt in visit.prompts),
+        completion_tokens=sum(choice.token_count for choice in choices),
+        max_tokens=max((choice.request.max_tokens for choice in choices), default=0),
+        finish_reasons=dict(
+            Counter("stop" if c.stopped else c.finished.reason for c in choices if c.finished)
+        ),
+        depth=choices[0].request.depth if choices else 0,
+        exit_threshold=slowest.exit_threshold if slowest else None,
+        total_ms=total_ms,
+        causes=causes,
+        holders=dict(slowest.holders) if slowest else {},
+        timings=timings,
+        text=_texts(visit) if with_text else None,
+    )
+
+
+def _with_outside(engine: dict[str, float], total_ms: float, client_ms: float) -> dict[str, float]:
+    """The engine never waits for a client, so only the time outside it can be the client's."""
+    outside = max(0, total_ms - sum(engine.values()))
+    client = min(outside, client_ms) if client_ms > _QUICK_CLIENT_MS else 0
+    causes = engine | {"server": round(outside - client, 3), "client": round(client, 3)}
+    return {name: ms for name, ms in causes.items() if ms}
+
+
+def _outcome(visit: Visit) -> tuple[Status, int | None, str | None]:
+    if visit.error is None:
+        return ("ok", 200, None) if visit.timings else ("aborted", None, None)
+    if not isinstance(visit.error, RequestError | EngineError | HTTPException):
+        return "failed", 500, "internal error; the server's log has the cause"
+    body, http_status = describe_error(visit.error)
+    status: Status = "refused" if http_status < 500 else "failed"
+    if body["error"]["code"] == "queue_timeout":
+        status = "timeout"
+    return status, http_status, body["error"]["message"]
+
+
+def _texts(visit: Visit) -> Texts:
+    request = visit.body[: 4 * MAX_TEXT + 1].decode(errors="replace")
+    answers = [choice.text for choice in visit.choices]
+    each = MAX_TEXT // max(1, len(answers))
+    cut = len(request) > MAX_TEXT or any(len(answer) > each for answer in answers)
+    return Texts(request[:MAX_TEXT], [answer[:each] for answer in answers], cut)
+
+
+def _whole_characters(text: str) -> str:
+    """Many readers of JSON refuse half a surrogate pair."""
+    return text.encode(errors="backslashreplace").decode()

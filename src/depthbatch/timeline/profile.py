@@ -1,0 +1,138 @@
+"""The time and size of one request or the mean of many, and the difference between two."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from depthbatch.timeline.causes import counted
+from depthbatch.timeline.record import Record
+
+Amounts = dict[str, float]
+
+_OWN = "own_prompt", "own_reply"
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    total_ms: float
+    causes: Amounts
+    holders: Amounts
+    prompt_tokens: float
+    cached_tokens: float
+    reply_tokens: float  # of one choice, since choices run side by side
+    prompt_depth: float
+    reply_depth: float
+    preemptions: float
+
+    @classmethod
+    def of(cls, record: Record) -> "Profile":
+        timings = record.timings
+        return cls(
+            record.total_ms,
+            record.causes,
+            dict(record.holders),
+            record.prompt_tokens,
+            record.cached_tokens,
+            record.completion_tokens / max(1, record.choices),
+            record.depth,
+            timings.mean_depth if timings else 0,
+            timings.preemptions if timings else 0,
+        )
+
+    @classmethod
+    def mean(cls, profiles: Sequence["Profile"]) -> "Profile":
+        tokens = [each.reply_tokens for each in profiles]
+        return cls(
+            fmean(each.total_ms for each in profiles),
+            _mean_amounts([each.causes for each in profiles]),
+            _mean_amounts([each.holders for each in profiles if each.holders]),
+            fmean(each.prompt_tokens for each in profiles),
+            fmean(each.cached_tokens for each in profiles),
+            fmean(tokens),
+            fmean(each.prompt_depth for each in profiles),
+            fmean([each.reply_depth for each in profiles], tokens) if any(tokens) else 0,
+            fmean(each.preemptions for each in profiles),
+        )
+
+    def ms(self, *causes: str) -> float:
+        return sum(self.causes.get(name, 0) for name in causes)
+
+    def evidence(self, cause: str, other: "Profile | None" = None) -> str:
+        """The figures behind a cause, to end a sentence with."""
+
+        def against(figure: str, digits: int = 0) -> str:
+            return f", against {getattr(other, figure):,.{digits}f}" if other else ""
+
+        held = [(n, name) for name, n in self.holders.items() if round(n)]
+        if cause in ("places", "cache") and held:
+            each = [counted(n, f"{name} request") for n, name in sorted(held, reverse=True)]
+            return f", held by {' and '.join(each)}"
+        if cause == "own_prompt":
+            return f": {counted(self.prompt_tokens, 'token')}{against('prompt_tokens')}"
+        if cause == "prefix_cache":
+            return f": {counted(self.cached_tokens, 'token')}{against('cached_tokens')}"
+        if cause == "own_reply":
+            return f": {counted(self.reply_tokens, 'token')}{against('reply_tokens')}"
+        if cause == "depth":
+            return f": {self.reply_depth:.1f}{against('reply_depth', 1)}"
+        if cause == "preemption" and round(self.preemptions):
+            return f" ({counted(self.preemptions, 'time')})"
+        return ""
+
+
+def _mean_amounts(amounts: Sequence[Amounts]) -> Amounts:
+    totals: Counter[str] = Counter()
+    for each in amounts:
+        totals.update(each)
+    return {name: total / len(amounts) for name, total in totals.items()}
+
+
+def difference(slow: Profile, fast: Profile) -> Amounts:
+    """What `slow` has over `fast`, by cause. Some parts may be negative, and they add up.
+
+    Time is a product of factors such as length and depth, so their logarithms share it out.
+    """
+    extra = {name: slow.ms(name) - fast.ms(name) for name in {*slow.causes, *fast.causes}}
+    own: Counter[str] = Counter()
+    for name, growths in _factors(slow, fast).items():
+        if growth := _growth(slow.ms(name), fast.ms(name)):
+            growths["machine"] = max(0, growth - sum(growths.values()))
+            own.update(_shared(extra.pop(name), growths))
+        elif extra.get(name, 0) > 0:  # the other had none of it
+            own.update({name: extra.pop(name)})
+    # Twice the steps are stretched twice as much by the same neighbours: that is its own doing.
+    own_growth = _growth(slow.ms(*_OWN), fast.ms(*_OWN))
+    for name in ("prompts", "neighbours"):
+        if own_growth and (growth := _growth(slow.ms(name), fast.ms(name))):
+            moved = extra[name] * min(1, own_growth / growth)
+            extra[name] -= moved
+            own.update(_shared(moved, own))
+    return extra | {name: extra.get(name, 0) + ms for name, ms in own.items()}
+
+
+def _factors(slow: Profile, fast: Profile) -> dict[str, Amounts]:
+    def uncached(profile: Profile) -> float:
+        return 1 - profile.cached_tokens / max(1, profile.prompt_tokens)
+
+    return {
+        "own_prompt": {
+            "own_prompt": _growth(slow.prompt_tokens, fast.prompt_tokens),
+            "prefix_cache": _growth(uncached(slow), uncached(fast)),
+            "depth": _growth(slow.prompt_depth, fast.prompt_depth),
+        },
+        "own_reply": {
+            # The first token comes with the prompt.
+            "own_reply": _growth(slow.reply_tokens - 1, fast.reply_tokens - 1),
+            "depth": _growth(slow.reply_depth, fast.reply_depth),
+        },
+    }
+
+
+def _shared(ms: float, weights: Mapping[str, float]) -> Amounts:
+    return {name: ms * weight / sum(weights.values()) for name, weight in weights.items() if weight}
+
+
+def _growth(more: float, less: float) -> float:
+    return math.log(more / less) if 0 < less < more else 0

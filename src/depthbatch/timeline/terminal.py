@@ -1,0 +1,132 @@
+"""Explanations, drawn for a terminal."""
+
+import sys
+from collections.abc import Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from depthbatch.timeline.causes import counted, duration
+from depthbatch.timeline.explanations import Json
+from depthbatch.timeline.moments import local
+
+_PARTS = "window", "queue", "prefill", "decode", "paused", "other"
+
+
+def print_one(explanation: Json) -> None:
+    record, timings = explanation["record"], explanation["record"]["timings"]
+    _say(_heading(record), "bold")
+    if timings:
+        batch = timings["batch_size"]
+        _say(
+            f"{counted(record['prompt_tokens'], 'token')} in ({record['cached_tokens']:,} cached),"
+            f" {record['completion_tokens']:,} out at depth {timings['mean_depth']:.1f},"
+            f" in batches of {batch['mean']:.1f} (at most {batch['max']})"
+        )
+        parts = [f"{part} {duration(timings[f'{part}_ms'])}" for part in _PARTS]
+        if record["completion_tokens"]:
+            parts.append(f"first token at {duration(timings['ttft_ms'])}")
+        _say(", ".join(parts))
+        total = record["total_ms"] or 1
+        table = _table(["", "Time", "Share", ""])
+        for row in explanation["waterfall"]:
+            share = row["ms"] / total
+            bar = _bar(row, row["start_ms"] / total, share)
+            table.add_row(_label(row), duration(row["ms"]), f"{share:.0%}", bar)
+        _show(table)
+    _print_verdict(explanation["verdict"])
+    if explanation["earlier"]:
+        _say("\nThis id was used before:")
+    for use in explanation["earlier"]:
+        _say(f"  {use['name']}  {local(use['time'])}  {use['status']}  {duration(use['total_ms'])}")
+
+
+def print_two(explanation: Json) -> None:
+    for letter, request in zip("AB", explanation["requests"], strict=True):
+        _say(f"{letter}: {_heading(request['record'])}", "bold")
+    table = _table(["", "A", "B", "Effect on B"])
+    for row in explanation["causes"]:
+        change = "+" * (row["difference_ms"] > 0) + _time(row["difference_ms"])
+        table.add_row(_label(row), *map(_time, row["ms"]), change)
+    table.add_section()
+    for name, values in explanation["differences"].items():
+        table.add_row(*(_text("-" if each is None else str(each)) for each in (name, *values)))
+    _show(table)
+    _print_verdict(explanation["verdict"])
+
+
+def print_many(explanation: Json) -> None:
+    since = local(explanation["since"]) if explanation["since"] else "the start of the log"
+    _say(f"From {since} to {local(explanation['until'])}")
+    if not explanation["workloads"]:
+        _say("No request arrived in this time.")
+    for each in explanation["workloads"]:
+        counts = ", ".join(f"{count:,} {status}" for status, count in each["statuses"].items())
+        _say(f"\n{each['workload'] or '(refused before it had a workload)'}: {counts}", "bold")
+        for title, name in (("Total", "total_ms"), ("First token", "ttft_ms")):
+            if each[name]:
+                _say(f"{title}: " + ", ".join(f"{p} {duration(v)}" for p, v in each[name].items()))
+        if each["tail"]:
+            table = _table(["", "Faster half", "Tail", "Share", ""])
+            for row in each["tail"]:
+                times = _time(row["usual_ms"]), _time(row["tail_ms"])
+                bar = _bar(row, 0, row["share"], width=20)
+                table.add_row(_label(row), *times, f"{row['share']:.0%}", bar)
+            _show(table)
+            _print_verdict(each["verdict"])
+            _say(f"Slowest: {' '.join(each['slowest'])}")
+
+
+def _heading(record: Json) -> str:
+    facts = record["id"], local(record["time"]), record["workload"], record["status"]
+    return "  ".join([*filter(None, facts), duration(record["total_ms"])])
+
+
+def _print_verdict(verdict: Json) -> None:
+    _say(verdict["sentence"], "bold")
+    if verdict["setting"]:
+        _say(f"To change it: {verdict['setting']}")
+
+
+def _table(columns: Sequence[str]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for name in columns:
+        table.add_column(name, justify="right" if name else "left", no_wrap=True)
+    return table
+
+
+def _show(table: Table) -> None:
+    Console().print("", table, Text("* batching", "dim"), "", sep="\n")
+
+
+def _time(ms: float) -> str:
+    return duration(ms) if ms else "-"
+
+
+def _label(row: Json) -> Text:
+    return _text(row["label"] + " *" * row["batching"])
+
+
+def _bar(row: Json, start: float, share: float, width: int = 32) -> Text:
+    before = min(round(start * width), width - 1)
+    length = min(round(share * width), width - before)
+    full, thin = "█▏" if Console().encoding.startswith("utf") else "#|"
+    bar = " " * before + (full * length or thin * (share > 0))
+    return Text(bar, "yellow" if row["batching"] else "blue")
+
+
+def _say(line: str, style: str = "") -> None:
+    gap, line = "\n" * line.startswith("\n"), line.removeprefix("\n")
+    Console().print(Text(gap) + _text(line), style=style, soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _text(text: str) -> Text:
+    """Never markup or a control code, and never beyond what the terminal can encode."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return Text(printable(text).encode(encoding, "backslashreplace").decode(encoding))
