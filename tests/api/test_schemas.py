@@ -1,13 +1,16 @@
 """`response_format`."""
 
 import json
+import threading
 
 import jsonschema
 import openai
 import pytest
 
 from depthbatch import LLM, SamplingParams
-from depthbatch.text.grammar import MAX_SCHEMA_CHARACTERS
+from depthbatch.runner.grammars import Grammars
+from depthbatch.text.grammar import MAX_SCHEMA_CHARACTERS, read_response_format
+from tests.server.running import wait_for
 from tests.support import HI, OURO_MINI, answer
 
 SCHEMA = {
@@ -99,6 +102,24 @@ def test_strict_false_passes_over_what_cannot_be_enforced(mini):
 def test_only_the_schema_decides_where_a_reply_ends(mini, setting):
     with pytest.raises(openai.BadRequestError, match=next(iter(setting))):
         chat(mini, {"type": "json_object"}, **setting)
+
+
+def test_choices_that_are_slow_to_compile_hold_up_no_other_schema(monkeypatch):
+    llm, released = LLM(OURO_MINI), threading.Event()
+    compile, engine = Grammars.compile, llm._loaded.engine
+
+    def slowly(self, grammar):
+        assert "20000000000" not in grammar or released.wait(60)
+        return compile(self, grammar)
+
+    monkeypatch.setattr(Grammars, "compile", slowly)
+    for schema, n in (SCHEMA, 16), ({"type": "null"}, 1):
+        grammar = llm._intake.grammar(read_response_format(format_of(schema)))
+        for choice in llm._intake.completion("a", SamplingParams(n=n), grammar=grammar):
+            engine.submit(choice.request)
+    first = wait_for(lambda: engine.step().finished)
+    released.set()
+    assert [(end.id, end.reason) for end in first] == [(choice.request.id, "stop")]
 
 
 def test_preemption_and_speculation_change_no_constrained_answer():

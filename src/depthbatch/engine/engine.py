@@ -1,6 +1,7 @@
 """The step loop."""
 
 import dataclasses
+import functools
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -12,7 +13,12 @@ from depthbatch.steps import Runner
 from depthbatch.timeline.timings import Timings
 
 _POLL_SECONDS = 0.001
-_COMPILERS = ThreadPoolExecutor(4, "grammar")  # several, so that a large one delays no small one
+
+
+@functools.lru_cache(maxsize=32)
+def _compiler(grammar: str) -> ThreadPoolExecutor:
+    """A thread for each grammar, so that many choices of a large one delay no other."""
+    return ThreadPoolExecutor(1, "grammar")
 
 
 class Engine:
@@ -45,7 +51,7 @@ class Engine:
         elif self._grammars is None:
             raise ValueError("this engine follows no grammars")
         else:
-            compiled = _COMPILERS.submit(self._grammars.compile, request.grammar)
+            compiled = _compiler(request.grammar).submit(self._grammars.compile, request.grammar)
             self._compiling[request.id] = request, compiled
 
     def abort(self, request_id: int) -> None:

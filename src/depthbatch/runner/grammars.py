@@ -1,6 +1,7 @@
 """Which tokens a request's grammar allows next."""
 
-import threading
+import contextlib
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,17 +21,18 @@ class Grammars:
     def __init__(self, checkpoint: Checkpoint, vocabulary: int, eos_tokens: Sequence[int]) -> None:
         self._path, self._vocabulary = checkpoint.folder / "tokenizer.json", vocabulary
         self._eos = next((token for token in eos_tokens if token < vocabulary), None)
-        self._tokenizer: LLTokenizer | None = None
-        self._tokenizer_lock = threading.Lock()
         self._matchers: dict[int, LLMatcher] = {}
         self._seated: dict[int, Request] = {}
+        # Now, since building it stops every thread. If it fails, so does each grammar.
+        with contextlib.suppress(OSError, ValueError):
+            _ = self._tokenizer
+
+    @functools.cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        return LLTokenizer(self._path.read_text(encoding="utf-8"), self._vocabulary, self._eos)
 
     def compile(self, grammar: str) -> LLMatcher:
-        """Slow, and safe to call from another thread."""
-        with self._tokenizer_lock:
-            if self._tokenizer is None:
-                text = self._path.read_text(encoding="utf-8")
-                self._tokenizer = LLTokenizer(text, self._vocabulary, self._eos)
+        """Slow, and safe in another thread. Not cached: copies of a matcher fail together."""
         limits = LLParserLimits(verbose_errors=False)  # or errors would quote the user's text
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         if matcher.is_error():
