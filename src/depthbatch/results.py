@@ -20,7 +20,8 @@ class CompletionOutput:
     token_ids: list[int] = field(default_factory=list)  # a stop token included
     depths: list[int] = field(default_factory=list)  # the loops behind each token
     logprobs: list[TokenLogprob] | None = None
-    finish_reason: str | None = None  # "stop", "length", or "error" if the logits were not finite
+    finish_reason: str | None = None  # "stop", "length" or "error"
+    error: str | None = None  # its cause
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from tests.text.templates import THINKING, with_tag_tokens
 
 # No small model thinks or calls tools on cue. Given the template variable `script`, a grammar makes
 # this one say that text, and everything after the engine takes it for the model's own choice.
+# The variable `grammar` reaches the engine unchecked.
 _PATCH = """
 import dataclasses, json, re
 from depthbatch.intake import Intake
@@ -15,8 +16,10 @@ def chat(self, messages, params, variables, *others, chat=Intake.chat):
     if script := (variables or {}).get("script"):
         parts = filter(None, re.split("(</?(?:think|tool_call)>)", script))
         rule = " ".join(part if part[0] == "<" else json.dumps(part) for part in parts)
+        variables = {"grammar": f"start: {rule}"}
+    if grammar := (variables or {}).get("grammar"):
         for choice in choices:
-            choice.request = dataclasses.replace(choice.request, grammar=f"start: {rule}")
+            choice.request = dataclasses.replace(choice.request, grammar=grammar)
     return choices
 
 Intake.chat = chat

@@ -1,6 +1,7 @@
 """What particular clients lean on."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -31,6 +32,38 @@ def test_usage_in_every_chunk_as_guidellm_asks(mini):
 def test_every_service_tier_is_served(mini, tier):
     create = mini.openai.chat.completions.create
     assert create(model="mini", messages=HI, max_tokens=1, service_tier=tier).choices
+
+
+def test_completions_take_max_completion_tokens_too(mini):
+    body = {"prompt": "a", "max_completion_tokens": 20, "ignore_eos": True}
+    assert mini.post("completions", body).json()["usage"]["completion_tokens"] == 20
+
+
+@pytest.mark.parametrize(
+    ("field", "harmless", "value", "advice"),
+    [
+        ("mirostat", 0, 2, ""),
+        ("repeat_penalty", 1.0, 1.1, ": use repetition_penalty"),
+        ("max_new_tokens", None, 5, ": use max_tokens"),
+        ("top_logprobs", 0, 5, " on this route"),
+    ],
+)
+def test_another_servers_field_is_refused_if_it_matters(mini, field, harmless, value, advice):
+    body = {"prompt": "a", "max_tokens": 1, "user": "ann"}
+    assert mini.post("completions", body | {field: harmless}).status_code == 200
+    error = mini.post("completions", body | {field: value}).json()["error"]
+    assert (error["param"], error["message"]) == (field, f"{field} is not implemented{advice}")
+
+
+def test_open_webuis_side_requests_leave_the_chats_prefix(mini):
+    def ask(text):
+        body = {"messages": [{"role": "user", "content": text}], "max_tokens": 8}
+        return mini.post("chat/completions", body).json()["usage"]
+
+    chat = "Tell me about lists. " * 20
+    with ThreadPoolExecutor() as pool:
+        first, *_ = pool.map(ask, [chat, *(f"{task}: {chat}" for task in ("Title", "Tags"))])
+    assert ask(chat)["prompt_tokens_details"]["cached_tokens"] >= first["prompt_tokens"] - 16
 
 
 def test_routes_that_are_out_of_scope_say_so(mini):

@@ -59,6 +59,15 @@ def test_reasoning_text_and_two_calls(mini):
         assert arguments == [Weather(city="Zürich", days=2), Clock(utc=True)]
 
 
+@pytest.mark.parametrize("thought", ["", "<think>\nTwo things.\n</think>"])
+def test_usage_counts_the_reasoning_with_its_tags(mini, thought):
+    settings = request({"script": f"{thought}Yes."})
+    settings["extra_body"]["return_token_ids"] = True
+    reply = mini.openai.chat.completions.create(**settings)
+    tokens = reply.choices[0].token_ids[: reply.usage.completion_tokens_details.reasoning_tokens]
+    assert mini.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"] == thought
+
+
 def test_a_calls_deltas(mini):
     settings = request({"script": SCRIPT}, tools=TOOLS, stream=True)
     choices = [chunk.choices[0] for chunk in mini.openai.chat.completions.create(**settings)]

@@ -27,6 +27,7 @@ BAD_LINES = {
     "{} {}": "invalid_json_line",
     "[" * 5000: "invalid_json_line",
     "9" * 5000: "invalid_json_line",
+    json.dumps(request("a", prompt=json.loads("[" * 101 + "]" * 101))): "invalid_json_line",
     "{}": "missing_required_parameter",
     json.dumps(request(7)): "invalid_custom_id",
     json.dumps(request("")): "invalid_custom_id",

@@ -7,8 +7,8 @@ import pytest
 from typer.testing import CliRunner
 
 from depthbatch.cli.main import app
+from depthbatch.config import Settings
 from depthbatch.errors import ConfigError
-from depthbatch.options import EngineOptions
 from depthbatch.server.batches.feeder import Feeder
 from depthbatch.server.batches.offline import open_job
 from tests.batches.support import CHAT, Echo, ids, jsonl, numbered, parse, request
@@ -21,10 +21,10 @@ def paths(tmp_path):
     return tmp_path / "in.jsonl", tmp_path / "out.jsonl"
 
 
-def run_on_echo(paths, model="mini", **options):
+def run_on_echo(paths, model="mini", config=None, **flags):
     """The custom_ids that had to run."""
     engine = Echo()
-    with open_job(*paths, model, EngineOptions(**options)) as job:
+    with open_job(*paths, model, Settings.gather(config, flags)) as job:
         asyncio.run(Feeder(engine).feed("", job))
         job.journal.put_in_order()
     return sorted(engine.started)
@@ -91,6 +91,19 @@ def test_results_of_another_job_are_neither_reused_nor_lost(paths, requests, set
     assert paths[1].read_bytes() == before
 
 
+def test_another_template_or_workload_depth_is_another_job(paths, tmp_path):
+    paths[0].write_bytes(jsonl(numbered(1)))
+    (template := tmp_path / "chat.jinja").write_text("a")
+    (config := tmp_path / "config.toml").write_text("[workloads.background]\ndepth = 2")
+    assert run_on_echo(paths, chat_template=template) == ["n0"]
+    assert run_on_echo(paths, chat_template=template) == []
+    with pytest.raises(ConfigError, match="or settings"):
+        run_on_echo(paths, chat_template=template, config=config)
+    template.write_text("b")
+    with pytest.raises(ConfigError, match="or settings"):
+        run_on_echo(paths, chat_template=template)
+
+
 @pytest.mark.parametrize("content", [b"my notes", b"my notes\n", jsonl(numbered(1))])
 def test_a_file_that_is_not_ours_is_left_alone(paths, content):
     paths[0].write_bytes(jsonl(numbered(1)))
@@ -102,7 +115,8 @@ def test_a_file_that_is_not_ours_is_left_alone(paths, content):
 
 def test_two_runs_cannot_share_an_output(paths):
     paths[0].write_bytes(jsonl(numbered(1)))
-    with open_job(*paths, "mini", EngineOptions()), pytest.raises(ConfigError, match="another run"):
+    settings = Settings.gather(None, {})
+    with open_job(*paths, "mini", settings), pytest.raises(ConfigError, match="another run"):
         run_on_echo(paths)
 
 

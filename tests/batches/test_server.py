@@ -183,7 +183,7 @@ def test_an_id_is_never_a_path(server, id):
         ({"endpoint": "/v1/embeddings"}, "endpoint: only"),
         ({"completion_window": "1h"}, "must be 24h"),
         ({"input_file_id": None}, "input_file_id"),
-        ({"input_file_id": "\ud800"}, "Invalid JSON"),
+        ({"input_file_id": "\ud800"}, "input_file_id"),
         ({"metadata": {str(i): "" for i in range(17)}}, "16 items"),
         ({"metadata": {"k" * 65: ""}}, "64 characters"),
         ({"metadata": {"k": "v" * 513}}, "512 characters"),

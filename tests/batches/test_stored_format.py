@@ -8,8 +8,8 @@ import time
 
 import pytest
 
+from depthbatch.config import Settings
 from depthbatch.errors import ConfigError
-from depthbatch.options import EngineOptions
 from depthbatch.server.batches.database import VERSION, open_database
 from depthbatch.server.batches.offline import open_job
 from tests.batches.support import Echo, desk, ids, jsonl, numbered
@@ -55,7 +55,7 @@ def test_run_batch_resumes_from_the_output_of_version_1(tmp_path):
     (source := tmp_path / "in.jsonl").write_bytes(jsonl(numbered(3)))
     target = tmp_path / "out.jsonl"
     shutil.copy(STORED / "version-1" / "run-batch.jsonl", target)
-    with open_job(source, target, "mini", EngineOptions(depth=2)) as job:
+    with open_job(source, target, "mini", Settings.gather(None, {"depth": 2})) as job:
         assert (job.done, job.total) == (2, 3)
 
 

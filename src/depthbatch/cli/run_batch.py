@@ -44,7 +44,7 @@ def run_batch(
     logging.getLogger("depthbatch").setLevel(logging.INFO)
     try:
         settings = settings_of(context)
-        with storage_errors(), open_job(input_file, output_file, model, settings.engine) as job:
+        with storage_errors(), open_job(input_file, output_file, model, settings) as job:
             if job.done:
                 typer.echo(f"{job.done:,} of {job.total:,} results are there already.", err=True)
             if job.done < job.total:

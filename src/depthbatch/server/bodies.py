@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import reprlib
+from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -11,47 +12,11 @@ from starlette.requests import ClientDisconnect, Request
 from depthbatch.errors import RequestError
 from depthbatch.intake import split_prompts
 from depthbatch.params import MAX_TOP_LOGPROBS, SamplingParams, check_number
+from depthbatch.server.unsupported import refuse_unsupported
 from depthbatch.text.bounded_json import JsonReader
 
 MAX_BODY_BYTES = 16 << 20
 
-# Fields that would change the answer, with the values at which they don't. Others are ignored.
-_NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
-    "add_generation_prompt": (True,),
-    "allowed_token_ids": (),
-    "audio": (),
-    "bad_words": ([],),
-    "best_of": (1,),
-    "chat_template": (),
-    "continue_final_message": (False,),
-    "documents": ([],),
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "grammar": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "include_stop_str_in_output": (False,),
-    "json_schema": (),
-    "modalities": (["text"],),
-    "prompt_logprobs": (),
-    "reasoning_effort": (),
-    "skip_special_tokens": (True,),
-    "structured_outputs": (),
-    "suffix": ("",),
-    "truncate_prompt_tokens": (),
-    "typical_p": (1,),
-    "use_beam_search": (False,),
-    "verbosity": (),
-    "web_search_options": (),
-}
-# The same, of fields that some routes have.
-_ELSEWHERE: dict[str, tuple[Any, ...]] = {
-    "echo": (False,),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-}
 _SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)}
 
 
@@ -73,6 +38,7 @@ class Body(BaseModel):
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
     ignore_eos: bool | None = None
+    max_completion_tokens: int | None = None
     logit_bias: dict[str, Any] | None = None
     response_format: Any = None
 
@@ -88,6 +54,9 @@ class Body(BaseModel):
         given = {name: value for name, value in self if name in _SAMPLING_FIELDS}
         given["logit_bias"] = {_token(key): bias for key, bias in (self.logit_bias or {}).items()}
         given["ignore_eos"] = bool(self.ignore_eos)
+        if self.max_completion_tokens is not None:
+            check_number("max_completion_tokens", self.max_completion_tokens, 1, math.inf, True)
+            given["max_tokens"] = self.max_completion_tokens
         return SamplingParams(**given | self._own_sampling(given))
 
     def _own_sampling(self, given: dict[str, Any]) -> dict[str, Any]:
@@ -108,7 +77,7 @@ class CompletionBody(Body):
     def echo_mode(self) -> Literal["before", "alone"] | None:
         if not self.echo:
             return None
-        limit = getattr(self, "max_tokens", None)
+        limit = self.max_completion_tokens or getattr(self, "max_tokens", None)
         return "alone" if type(limit) is int and limit == 0 else "before"
 
     def _own_sampling(self, given: dict[str, Any]) -> dict[str, Any]:
@@ -119,7 +88,6 @@ class CompletionBody(Body):
 class ChatBody(Body):
     messages: Any
     add_special_tokens: Literal[False] | None = None
-    max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -135,11 +103,7 @@ class ChatBody(Body):
         check_number("top_logprobs", self.top_logprobs or 0, 0, MAX_TOP_LOGPROBS, whole=True)
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        own: dict[str, Any] = {"logprobs": self.top_logprobs or 0 if self.logprobs else None}
-        if self.max_completion_tokens is not None:
-            check_number("max_completion_tokens", self.max_completion_tokens, 1, math.inf, True)
-            own["max_tokens"] = self.max_completion_tokens
-        return own
+        return {"logprobs": self.top_logprobs or 0 if self.logprobs else None}
 
 
 class TokenizeBody(BaseModel):
@@ -179,20 +143,28 @@ async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
 
 
 def parse_body(data: bytes, kind: type[AnyBody]) -> AnyBody:
+    fields = parse_object(data)
+    refuse_unsupported(fields, kind.model_fields)
+    known = fields.keys() & {*kind.model_fields, *_SAMPLING_FIELDS}
+    return checked(kind, {name: fields[name] for name in known})
+
+
+def parse_object(data: bytes) -> dict[str, Any]:
     fields = JsonReader().read(data, "the body")
     if not isinstance(fields, dict):
         raise RequestError("the body must be a JSON object")
-    for name, harmless in (_NOT_IMPLEMENTED | _ELSEWHERE).items():
-        if name not in kind.model_fields and fields.get(name) not in (None, *harmless):
-            where = " on this route" if name in _ELSEWHERE else ""
-            raise RequestError(f"{name} is not implemented{where}", name, "unsupported_parameter")
-    known = fields.keys() & {*kind.model_fields, *_SAMPLING_FIELDS}
+    return fields
+
+
+def checked(kind: type[AnyBody], fields: Mapping[str, Any]) -> AnyBody:
+    """From the fields of a body, a form or a query."""
     try:
-        return kind.model_validate({name: fields[name] for name in known})
+        return kind.model_validate(fields)
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
-        param = ".".join(map(str, first["loc"]))
-        raise RequestError(f"{param or 'the body'}: {first['msg']}", param or None) from None
+        param = ".".join(str(part)[:80] for part in first["loc"])
+        cause = first["msg"].removeprefix("Value error, ")
+        raise RequestError(f"{param or 'the body'}: {cause}", param or None) from None
 
 
 def _token(key: str) -> int:

@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from functools import partial
 from typing import Any
 
-from depthbatch.errors import RequestError
 from depthbatch.results import CompletionOutput, TokenLogprob
 from depthbatch.server.bodies import Body
 from depthbatch.server.visit import Visit
@@ -44,11 +43,13 @@ class Format(ABC):
         prompt = sum(len(first.request.prompt) for first, *_ in self.visit.prompts)
         cached = sum(first.cached_tokens for first, *_ in self.visit.prompts)
         completion = sum(choice.token_count for choice in self.choices)
+        reasoning = sum(choice.reasoning_tokens for choice in self.choices)
         usage = {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": reasoning},
         }
         return {"usage": usage}
 
@@ -69,13 +70,8 @@ class Format(ABC):
 
     def _choice(self, output: CompletionOutput, streamed: bool) -> Json:
         source = self.choices[output.index]
-        finished = source.finished if output.finish_reason else None
-        if finished and output.finish_reason == "error":
-            if finished.error:
-                message = f"the schema could not be followed: {finished.error[:400]}"
-                raise RequestError(message, code="grammar_failed")
-            message = "the model's logits were not finite: its weights may be damaged"
-            raise RequestError(message, status=500)
+        if failure := source.failure:
+            raise failure
         choice = {
             "index": output.index,
             "logprobs": self._logprobs(output.logprobs) if output.logprobs else None,
@@ -84,8 +80,8 @@ class Format(ABC):
         }
         if self.body.return_token_ids:
             choice |= {"token_ids": output.token_ids, "depths": output.depths}
-        if finished and source.request.overload:
-            choice["exit_threshold"] = finished.exit_threshold  # so that it can be reproduced
+        if output.finish_reason and (threshold := source.overload_threshold) is not None:
+            choice["exit_threshold"] = threshold  # so that the answer can be reproduced
         return choice
 
     def _spelling(self, token: int) -> str:

@@ -42,7 +42,10 @@ class JsonReader:
         except RequestError:
             raise
         except ValueError as error:
-            raise NotJson(f"{name} is not valid JSON: {error}", param) from None
+            cause = str(error)
+            if isinstance(error, json.JSONDecodeError) and "\n" not in error.doc:
+                cause = f"{error.msg}: column {error.colno}"  # "line 1" would mislead in JSONL
+            raise NotJson(f"{name} is not valid JSON ({cause})", param) from None
 
     def _excess(self, text: str) -> str | None:
         depth, in_string, escape = 0, False, b""

@@ -5,10 +5,12 @@ import dataclasses
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
+from depthbatch.errors import RequestError
 from depthbatch.kernels.sampling import Samples
 from depthbatch.protocol import Finished, Output, PromptScores, Request
 from depthbatch.results import CompletionOutput, TokenLogprob
 from depthbatch.text.echo import Echo
+from depthbatch.text.reasoning import ReasoningReader, Thinking
 from depthbatch.text.stops import StopFilter
 from depthbatch.text.tokenizer import Tokenizer
 from depthbatch.text.turn import TurnShape
@@ -29,13 +31,14 @@ class Choice:
         echo: Echo | None = None,
     ) -> None:
         self.index, self.request, self.turn, self.echo = index, request, turn, echo
-        self.token_count = 0
+        self.token_count = self.reasoning_tokens = 0
         self.finished: Finished | None = None
         self.first_token_at: float | None = None
         self._tokenizer = tokenizer
         self._tags = set(map(tokenizer.added_token, turn.tags if turn else ()))
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._stops = StopFilter(request.sampling.stop_strings)
+        self._reasoning = ReasoningReader(turn.thinking if turn else Thinking.OFF)
         self._characters = self.loops = 0
         self._pieces: list[str] = []
         self._pieces_read = 0
@@ -58,6 +61,26 @@ class Choice:
     @property
     def cached_tokens(self) -> int:
         return self.finished.cached_tokens if self.finished else 0
+
+    @property
+    def overload_threshold(self) -> float | None:
+        """The exit threshold that it ran with, if overload moved that."""
+        if not (self.finished and self.request.overload):
+            return None
+        usual, _ = self.request.overload
+        threshold = self.finished.exit_threshold
+        return None if threshold == usual.threshold else threshold
+
+    @property
+    def failure(self) -> RequestError | None:
+        """Why the engine could not go on: the client's schema, or the server's model."""
+        if self.stopped or not self.finished or self.finished.reason != "error":
+            return None
+        if self.finished.error:
+            message = f"the schema could not be followed: {self.finished.error[:400]}"
+            return RequestError(message, code="grammar_failed")
+        message = "the model's logits were not finite: its weights may be damaged"
+        return RequestError(message, code="logits_not_finite", status=500)
 
     @property
     def has_news(self) -> bool:
@@ -90,6 +113,8 @@ class Choice:
             self._write(self._decoder.decode(b"", final=True))
             self._pieces.append(self._stops.flush())
         self._unread.finish_reason = "stop" if self.stopped else finished.reason
+        if failure := self.failure:
+            self._unread.error = str(failure)
         if self.echo and self.echo.alone and finished.reason == "stop":
             self._unread.finish_reason = "length"
 
@@ -110,6 +135,10 @@ class Choice:
 
     def _write(self, text: str) -> None:
         self._characters += len(text)
+        if not self._reasoning.is_at_answer:
+            self._reasoning.feed(text)
+            if self._reasoning.has_thought:
+                self.reasoning_tokens = self.token_count
         may_stop = self.token_count >= (self.request.sampling.min_tokens or 0)
         self._pieces.append(self._stops.feed(text, may_stop))
 

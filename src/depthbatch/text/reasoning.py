@@ -27,7 +27,11 @@ class ReasoningReader:
         self._thinking = thinking
         self._opening = ""
         self._end = TagFinder(END_THINK)
-        self._after_tag = thinking is Thinking.BEGUN
+        self.has_thought = self._after_tag = thinking is Thinking.BEGUN
+
+    @property
+    def is_at_answer(self) -> bool:
+        return self._thinking is Thinking.OFF
 
     def feed(self, text: str, last: bool = False) -> tuple[str, str]:
         """What is new of the reasoning and of the answer."""
@@ -36,7 +40,8 @@ class ReasoningReader:
             text, self._opening = self._opening + text, ""
             start = text.lstrip()
             if start.startswith(THINK):
-                self._thinking, self._after_tag, text = Thinking.BEGUN, True, start[len(THINK) :]
+                self._thinking, text = Thinking.BEGUN, start[len(THINK) :]
+                self.has_thought = self._after_tag = True
             elif THINK.startswith(start) and not last:
                 self._opening = text
                 return "", ""

@@ -1,11 +1,9 @@
 """What clients send to the file and batch routes."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, ValidationError, field_validator
+from pydantic import BaseModel, Field, field_validator
 
-from depthbatch.errors import RequestError
 from depthbatch.server.batches.reader import ENDPOINTS
 
 _HOUR, _DAY = 3600, 86400
@@ -64,19 +62,3 @@ class FileQuery(BaseModel):
     limit: int = Field(10_000, ge=1, le=10_000)
     order: Literal["asc", "desc"] = "desc"
     purpose: Id | None = None
-
-
-Fields = TypeVar("Fields", bound=BaseModel)
-
-
-def checked(kind: type[Fields], given: bytes | Mapping[str, Any]) -> Fields:
-    """From JSON, or from the fields of a form or a query."""
-    try:
-        if isinstance(given, bytes):
-            return kind.model_validate_json(given)
-        return kind.model_validate(given)
-    except ValidationError as error:
-        first = error.errors(include_input=False)[0]
-        param = ".".join(str(part)[:80] for part in first["loc"])
-        cause = first["msg"].removeprefix("Value error, ")
-        raise RequestError(f"{param or 'the body'}: {cause}", param or None) from None

@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import json
 import logging
 import sqlite3
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from depthbatch.config import Settings
 from depthbatch.errors import ConfigError
 from depthbatch.options import EngineOptions
 from depthbatch.server.batches.backlog import MAX_PROBLEMS, TABLES, Backlog, Order, Ticket
@@ -15,6 +17,7 @@ from depthbatch.server.batches.disk import Disk
 from depthbatch.server.batches.journal import Journal
 from depthbatch.server.batches.reader import Line, Problem, read_lines
 from depthbatch.server.batches.results import Answer
+from depthbatch.workloads import BACKGROUND
 
 logger = logging.getLogger("depthbatch")
 
@@ -59,7 +62,7 @@ class FileJob:
 
 @contextlib.contextmanager
 def open_job(
-    source: Path, target: Path, model: str | None, options: EngineOptions
+    source: Path, target: Path, model: str | None, settings: Settings
 ) -> Iterator[FileJob]:
     """Checks the whole input, and what an earlier run has left, before any model is loaded."""
     # With no name, SQLite makes a temporary file that goes when we do.
@@ -68,11 +71,11 @@ def open_job(
         backlog = Backlog(db, 0)
         named = _read_input(source, backlog)
         model = _choose_model(model, named)
-        total = backlog.count()
+        total, recipe = backlog.count(), _recipe(model, settings)
         try:
             if target.exists() and target.samefile(source):
                 raise ConfigError("the output file is the input file: choose another")
-            journal = Journal(target, db, backlog, _recipe(model, options))
+            journal = Journal(target, db, backlog, recipe)
         except OSError as error:
             raise ConfigError(f"cannot write {target}: {error.strerror}") from None
         with contextlib.closing(journal), Disk() as disk:
@@ -119,10 +122,17 @@ def _choose_model(given: str | None, named: dict[str, int]) -> str:
     return name
 
 
-def _recipe(model: str, options: EngineOptions) -> str:
+def _recipe(model: str, settings: Settings) -> str:
     # Defaults are left out, so that a release with more options still knows older results.
-    values = {name: getattr(options, name) for name in _ANSWER_OPTIONS}
-    chosen = {
-        name: value for name, value in values.items() if value != getattr(EngineOptions, name)
-    }
+    chosen = {}
+    for name in _ANSWER_OPTIONS:
+        value = getattr(settings.file.workloads[BACKGROUND], name, None)
+        value = getattr(settings.engine, name) if value is None else value
+        if value != getattr(EngineOptions, name):
+            chosen[name] = value
+    if template := settings.server.chat_template:
+        try:
+            chosen["chat_template"] = hashlib.sha256(template.read_bytes()).hexdigest()
+        except OSError as error:
+            raise ConfigError(f"cannot read {template}: {error.strerror}") from None
     return json.dumps([model, chosen])

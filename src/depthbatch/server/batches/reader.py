@@ -1,13 +1,14 @@
 """Reads a batch's input, a line at a time. What a line asks for is checked when it runs."""
 
-import codecs
 import io
 import json
 import reprlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from depthbatch.errors import RequestError
 from depthbatch.server.batches.order import count_sequences, prefix_key
+from depthbatch.text.bounded_json import JsonReader, NotJson
 
 ENDPOINTS = ("/v1/chat/completions", "/v1/completions")
 MAX_LINE_CHARACTERS = 16 << 20
@@ -15,12 +16,6 @@ MAX_ID_CHARACTERS = 1024
 MAX_BLANK_LINES = 1000  # in a row
 
 _BYTES_A_PLACE = 256 << 10  # so that long lines don't fill the memory
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16, whose mark begins it
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"PAR1", b"\x28\xb5\x2f\xfd")
 _ONE_A_LINE = "each line must hold one whole request, as a JSON object"
 
@@ -55,7 +50,7 @@ def read_lines(
     if start.startswith(_ARCHIVES):
         yield Problem("invalid_file_format", "the file is compressed or binary: send plain JSONL")
         return
-    text = io.TextIOWrapper(file, _encoding(start), errors="surrogateescape")
+    text = io.TextIOWrapper(file, json.detect_encoding(start), errors="surrogateescape")
     number = blanks = 0
     try:
         while line := text.readline(MAX_LINE_CHARACTERS + 1):
@@ -80,35 +75,23 @@ def read_lines(
             text.detach()  # the file is the caller's to close
 
 
-def _encoding(start: bytes) -> str:
-    for mark, name in _MARKS.items():
-        if start.startswith(mark):
-            return name
-    if start.count(0) == 2:
-        return "utf-16-le" if start[0] else "utf-16-be"
-    return "utf-8"
-
-
 def _parse(number: int, text: str, urls: Sequence[str], keep_model: bool) -> Line | Problem:
     try:
         text.encode()
-        fields = json.loads(text)
-        if problem := _check(fields, urls):
-            return problem
-        body = fields["body"]
-        model = body.get("model") if keep_model else body.pop("model", None)
-        data = json.dumps(body, separators=(",", ":")).encode()
-        key = prefix_key(body)
+        fields = JsonReader().read(text, "the line")
     except UnicodeError:
         return Problem("invalid_encoding", "the line is not UTF-8: save the file as UTF-8")
-    except json.JSONDecodeError as error:
-        message = f"not valid JSON ({error.msg}: column {error.colno}); {_ONE_A_LINE}"
-        return Problem("invalid_json_line", message)
-    except (ValueError, RecursionError):
-        return Problem("invalid_json_line", "the JSON is nested too deeply, or has a huge number")
+    except RequestError as error:
+        advice = f"; {_ONE_A_LINE}" if isinstance(error, NotJson) else ""
+        return Problem("invalid_json_line", f"{error}{advice}")
+    if problem := _check(fields, urls):
+        return problem
+    body = fields["body"]
+    model = body.get("model") if keep_model else body.pop("model", None)
+    data = json.dumps(body, separators=(",", ":")).encode()
     places = max(count_sequences(body), len(data) // _BYTES_A_PLACE)
     model = model if isinstance(model, str) and model else None
-    return Line(number, fields["custom_id"], fields["url"], data, model, key, places)
+    return Line(number, fields["custom_id"], fields["url"], data, model, prefix_key(body), places)
 
 
 def _check(fields: Any, urls: Sequence[str]) -> Problem | None:

@@ -8,12 +8,12 @@ from collections.abc import AsyncIterator
 from fastapi import APIRouter, Request, Response
 from starlette.responses import StreamingResponse
 
-from depthbatch.errors import RequestError
-from depthbatch.server.batches.bodies import BatchQuery, FileQuery, NewBatch, NewFile, checked
+from depthbatch.server.batches.bodies import BatchQuery, FileQuery, NewBatch, NewFile
 from depthbatch.server.batches.files import Json
 from depthbatch.server.batches.jobs import describe
 from depthbatch.server.batches.manager import Manager
 from depthbatch.server.batches.upload import Upload
+from depthbatch.server.bodies import checked, parse_object, read_body
 from depthbatch.server.wire import JsonResponse
 
 _MAX_BODY_BYTES = 256 << 10
@@ -64,7 +64,7 @@ def make_routes(manager: Manager, model_name: str) -> APIRouter:
 
     @routes.post("/batches")
     async def create_batch(request: Request) -> Response:
-        new = checked(NewBatch, await _read_body(request, _MAX_BODY_BYTES))
+        new = checked(NewBatch, parse_object(await read_body(request, _MAX_BODY_BYTES)))
         return JsonResponse(describe(await manager.create(_owner(request), model_name, new)))
 
     @routes.get("/batches")
@@ -82,14 +82,6 @@ def make_routes(manager: Manager, model_name: str) -> APIRouter:
         return JsonResponse(describe(await manager.cancel(_owner(request), id)))
 
     return routes
-
-
-async def _read_body(request: Request, limit: int) -> bytes:
-    data = b""
-    async for piece in request.stream():
-        if len(data := data + piece) > limit:
-            raise RequestError(f"the body is over the limit of {limit:,} bytes", status=413)
-    return data
 
 
 def _owner(request: Request) -> str:
