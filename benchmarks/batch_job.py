@@ -3,12 +3,10 @@
 python benchmarks/batch_job.py memory|chat [MODEL]
 """
 
-import contextlib
+import functools
 import json
 import random
-import re
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -16,29 +14,14 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import openai
-import psutil
+from serving import serving
 
 LINES, LINE_BYTES, PREFIXES = 50_000, 4000, 500
-ROUNDS, ROUND_SECONDS = 4, 6
+ROUNDS, ROUND_SECONDS = 3, 4
 ROUTE = "/v1/completions"
+# The cache holds a sixth of the prefixes, and is full early on.
+FLAGS = "--kv-cache-tokens", "8192"
 MINI = Path(__file__).parents[1] / "tests/data/ouro-mini"
-
-
-@contextlib.contextmanager
-def serving(model, folder):
-    log = folder / "log"
-    command = [sys.executable, "-m", "depthbatch", "serve", str(model), "--port", "0"]
-    # The cache holds a sixth of the prefixes, and is full early on.
-    command += ["--state-dir", str(folder), "--kv-cache-tokens", "8192"]
-    with log.open("w") as file, subprocess.Popen(command, stderr=file) as process:
-        try:
-            while not (ready := re.search(r"Ready at (\S+)", log.read_text())):
-                assert process.poll() is None, log.read_text()
-                time.sleep(0.1)
-            yield openai.OpenAI(base_url=ready[1], api_key="none"), psutil.Process(process.pid)
-        finally:
-            process.kill()
 
 
 def write_input(path, **fields):
@@ -67,36 +50,39 @@ def wait(client, job, status):
     return job
 
 
-def memory(client, front, path):
+def memory(start, path):
+    """Nine tenths of the way through, the server gets kill -9."""
     write_input(path, max_tokens=2, depth=1)
-    processes, peaks = [front, *front.children()], {}
+    peaks = {}
 
     def note(stage):
-        now = [process.memory_info().rss / 1e6 for process in processes]
+        now = [process.memory_info().rss / 1e6 for process in (front, *front.children())]
         peaks[stage] = list(map(max, now, peaks.get(stage, now)))
 
-    chat_once(client)
-    note("idle")
-    began = time.monotonic()
-    with ThreadPoolExecutor() as pool:
-        submitting = pool.submit(submit, client, path)
-        while not submitting.done():
-            note("uploading")
-            time.sleep(0.05)
-    job = submitting.result()
-    while job.status != "completed":
-        fifth = min(job.request_counts.completed * 5 // LINES, 4) + 1
-        note(f"fifth {fifth}" if job.status == "in_progress" else job.status)
-        time.sleep(0.2)
-        job = client.batches.retrieve(job.id)
-    seconds = time.monotonic() - began
-    lines = client.files.content(job.output_file_id).content.splitlines()
-    note("downloaded")
+    with start() as (client, front):
+        chat_once(client)
+        note("idle")
+        with ThreadPoolExecutor() as pool:
+            submitting = pool.submit(submit, client, path)
+            while not submitting.done():
+                note("uploading")
+                time.sleep(0.05)
+        job = submitting.result()
+        while (done := job.request_counts.completed) < 0.9 * LINES:
+            note(f"fifth {done * 5 // LINES + 1}" if job.status == "in_progress" else job.status)
+            time.sleep(0.2)
+            job = client.batches.retrieve(job.id)
+    with start() as (client, front):
+        while (job := client.batches.retrieve(job.id)).status != "completed":
+            note("restarted")
+            time.sleep(0.2)
+        lines = client.files.content(job.output_file_id).content.splitlines()
+        note("downloaded")
     assert [json.loads(line)["custom_id"] for line in lines] == list(map(str, range(LINES)))
     for stage, (server, engine) in peaks.items():
         print(f"{stage:12} front {server:4.0f} MB, engine {engine:4.0f} MB")
     cached = job.usage.input_tokens_details.cached_tokens / job.usage.input_tokens
-    print(f"{seconds:.0f} s, {job.usage.input_tokens:,} prompt tokens, {cached:.0%} cached")
+    print(f"Killed after {done:,} results; {job.request_counts}; {cached:.0%} of prompts cached")
 
 
 def chat_once(client):
@@ -111,7 +97,7 @@ def chat_once(client):
     return times[0], times[-1]
 
 
-def chat(client, _, path):
+def chat(start, path):
     write_input(path, max_tokens=32)
     samples = defaultdict(list)
 
@@ -132,9 +118,10 @@ def chat(client, _, path):
         client.files.delete(job.input_file_id)
         time.sleep(4)  # while its room is given back
 
-    chat_once(client)
-    for _ in range(ROUNDS):
-        one_round()
+    with start() as (client, _):
+        chat_once(client)
+        for _ in range(ROUNDS):
+            one_round()
     alone = [statistics.median(column) for column in zip(*samples["alone"], strict=True)]
     for stage, rows in samples.items():
         cells = [
@@ -150,5 +137,5 @@ def chat(client, _, path):
 if __name__ == "__main__":
     measure = {"memory": memory, "chat": chat}[sys.argv[1]]
     model = sys.argv[2] if sys.argv[2:] else MINI
-    with tempfile.TemporaryDirectory() as name, serving(model, Path(name)) as server:
-        measure(*server, Path(name) / "in.jsonl")
+    with tempfile.TemporaryDirectory() as name:
+        measure(functools.partial(serving, model, Path(name), *FLAGS), Path(name) / "in.jsonl")
