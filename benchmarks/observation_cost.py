@@ -1,15 +1,18 @@
-"""Throughput with and without timings, causes, the log, metrics and the page, by `bench`.
+"""Throughput and CPU time with and without timings, causes, the log, metrics and the page.
 
     python benchmarks/observation_cost.py MODEL [flags of bench]
 
 One server takes both kinds of round, since two copies of a model can differ by more than this
 costs. For requests of the workload "bare", both of its processes swap all of that for stubs.
 Meanwhile the page's data is fetched every second, and the metrics every five.
+
+CPU time is less noisy than throughput. The engine's is counted outside the model's kernels.
 """
 
 import itertools
 import json
 import math
+import os
 import re
 import runpy
 import statistics
@@ -20,17 +23,31 @@ import time
 import urllib.request
 from pathlib import Path
 
+KINDS = "bare", "watched"
+FOLDER = "OBSERVATION_COST_FOLDER"  # where each process leaves its CPU seconds, by kind
 
-def switch_on(owner, name, workload_of, stubs):
-    """Make each call of `owner.name` put in the real parts or the stubs, by its workload."""
-    real, submit = {place: getattr(*place) for place in stubs}, getattr(owner, name)
+
+def switch_on(owner, workload_of, stubs, role, cpu_clock):
+    """Make each call of `owner.submit` put in the real parts or the stubs, by its workload."""
+    real, submit = {place: getattr(*place) for place in stubs}, owner.submit
+    spent, kind, since = dict.fromkeys(KINDS, 0.0), None, 0.0
+
+    def count(next_kind):
+        nonlocal kind, since
+        now = cpu_clock()
+        if kind in spent:
+            spent[kind] += now - since
+        kind, since = next_kind, now
 
     def switching(self, request, *more, **keywords):
-        for place, part in (stubs if workload_of(request) == "bare" else real).items():
-            setattr(*place, part)
+        if workload_of(request) != kind:
+            count(workload_of(request))
+            for place, part in (stubs if kind == "bare" else real).items():
+                setattr(*place, part)
+            Path(os.environ[FOLDER], role).write_text(json.dumps(spent))
         return submit(self, request, *more, **keywords)
 
-    setattr(owner, name, switching)
+    owner.submit = switching
 
 
 def nothing(*_):
@@ -47,7 +64,7 @@ def front():
         (attach.Metrics, "text"): nothing,
         (attach, "board"): nothing,
     }
-    switch_on(Hub, "submit", lambda visit: visit.workload, stubs)
+    switch_on(Hub, lambda visit: visit.workload, stubs, "front", time.process_time)
     popen = subprocess.Popen
 
     def start_engine(command, **settings):
@@ -58,8 +75,22 @@ def front():
 
 
 def engine():
+    from depthbatch.runner.runner import HostRunner
     from depthbatch.scheduler import scheduler
 
+    run, in_runner = HostRunner.run, 0.0
+
+    def timed_run(self, plan):
+        nonlocal in_runner
+        in_runner -= time.thread_time()
+        report = run(self, plan)
+        in_runner += time.thread_time()
+        return report
+
+    def cpu_clock():
+        return time.thread_time() - in_runner
+
+    HostRunner.run = timed_run
     stubs = {
         (scheduler, "stream_shares"): nothing,
         (scheduler, "blame_span"): nothing,
@@ -67,18 +98,20 @@ def engine():
         (scheduler.Stopwatch, "count_step"): lambda self, _, now, *__: setattr(self, "now", now),
         (scheduler.Scheduler, "take_trace"): nothing,
     }
-    switch_on(scheduler.Scheduler, "submit", lambda request: request.workload, stubs)
+    switch_on(scheduler.Scheduler, lambda request: request.workload, stubs, "engine", cpu_clock)
     runpy.run_module("depthbatch.engine.worker", run_name="__main__")
 
 
 def measure(folder, model, *flags):
+    os.environ[FOLDER] = str(folder)
     config, report = folder / "config.toml", folder / "report.json"
     config.write_text('state_dir = "."\nspeculation = "off"\n[workloads.bare]\n[workloads.watched]')
     serve = [sys.executable, __file__, "front", "serve", model, "--port=0", f"--config={config}"]
     with subprocess.Popen(serve, stderr=subprocess.PIPE, text=True) as server:
         try:
             url = next(filter(None, (re.search(r"Ready at (.*)/v1", s) for s in server.stderr)))[1]
-            variants = [f"--variant=body.workload={name}" for name in ("bare", "watched")]
+            complete(url, max_tokens=16)  # of neither kind, so that neither pays for a cold start
+            variants = [f"--variant=body.workload={name}" for name in KINDS]
             bench = ["bench", f"--url={url}", f"--json={report}", *variants, *flags]
             with subprocess.Popen([sys.executable, "-m", "depthbatch", *bench]) as load:
                 paths = itertools.cycle([["dashboard/data", "metrics"], *[["dashboard/data"]] * 4])
@@ -86,18 +119,36 @@ def measure(folder, model, *flags):
                     for path in next(paths):
                         urllib.request.urlopen(f"{url}/{path}").read()
                     time.sleep(1)
+            complete(url, max_tokens=1)  # closes the last round's count
         finally:
             server.terminate()
+    summarize(folder, json.loads(report.read_text())["runs"])
+
+
+def complete(url, **fields):
+    body = json.dumps({"prompt": "def"} | fields).encode()
+    urllib.request.urlopen(f"{url}/v1/completions", body).read()
+
+
+def summarize(folder, runs):
     rounds = {}
-    for run in json.loads(report.read_text())["runs"]:
+    for run in runs:
         rate = run["all"]["output_tokens_per_s"]
         rounds.setdefault(run["round"], {})["watched" in run["target"]] = rate
-    logs = [math.log(rates[True] / rates[False]) for rates in rounds.values()]
+    logs = sorted(math.log(rates[True] / rates[False]) for rates in rounds.values())
     margin = 2 * statistics.stdev(logs) / math.sqrt(len(logs))
-    ratio = math.exp(statistics.fmean(logs))
     print(
-        f"\nwatched over bare, {len(logs)} rounds: {ratio:.3f} ± {margin:.3f} (2 standard errors)"
+        f"\nThroughput, watched over bare: {math.exp(statistics.fmean(logs)):.3f} ± {margin:.3f}"
+        f" (2 standard errors); {len(logs)} rounds, from {math.exp(logs[0]):.3f}"
+        f" to {math.exp(logs[-1]):.3f}"
     )
+    seconds = sum(run["all"]["duration_s"] for run in runs if "watched" in run["target"])
+    for role in ("engine", "front"):
+        bare, watched = json.loads((folder / role).read_text()).values()
+        print(
+            f"CPU of the {role}: {bare:.3f} s bare, {watched:.3f} s watched. The difference is"
+            f" {(watched - bare) / seconds:.2%} of one core over the {seconds:.1f} s watched."
+        )
 
 
 if __name__ == "__main__":

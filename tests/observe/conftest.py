@@ -6,6 +6,7 @@ from tests.support import OURO_MINI
 
 CONFIG = """
 threads = 1  # steadier on a busy machine
+speculation = "off"  # auto follows the machine's speed
 max_num_seqs = 64
 kv_cache_tokens = 4096
 chat_template = "slow.jinja"

@@ -9,6 +9,7 @@ from depthbatch.errors import RequestError
 from depthbatch.timeline.causes import CAUSES
 from depthbatch.timeline.explanations import explain_many, explain_one, explain_two
 from depthbatch.timeline.moments import parse_moment
+from depthbatch.timeline.timings import BatchSize, Drafts, Timings
 from depthbatch.timeline.waits import Cause
 from tests.observe.helpers import record
 
@@ -72,6 +73,34 @@ def test_a_longer_answer_among_the_same_neighbours_is_not_their_fault(stretch, b
     assert rows == {"neighbours": blamed, "own_reply": long.total_ms - 400 - blamed}
 
 
+def test_it_says_when_batching_slowed_both_alike():
+    short = record(causes={"own_reply": 100, "neighbours": 300})
+    long = record(causes={"own_reply": 200, "neighbours": 600}, completion_tokens=201)
+    assert explain_two(short, long)["verdict"]["sentence"].endswith(
+        "Batching is not the cause: it accounts for 0% of the difference, though for 75% of the"
+        " time."
+    )
+
+
+@pytest.mark.parametrize(
+    ("batch", "drafts", "cause", "batching"),
+    [
+        (8, Drafts(0, 0), "no_drafts", True),
+        (1, Drafts(0, 0), "wrong_drafts", False),
+        (8, Drafts(300, 5), "wrong_drafts", False),
+        (8, Drafts(120, 100), "machine", False),
+    ],
+)
+def test_a_request_that_gained_less_by_speculation(batch, drafts, cause, batching):
+    def speculating(ms, batch, drafts):
+        timings = Timings(mean_depth=4, batch_size=BatchSize(mean=batch), drafts=drafts)
+        return record(causes={"own_reply": ms}, timings=timings)
+
+    pair = speculating(100, 1, Drafts(120, 100)), speculating(250, batch, drafts)
+    verdict = explain_two(*pair)["verdict"]
+    assert (verdict["cause"], verdict["share"], verdict["batching"]) == (cause, 1, batching)
+
+
 def test_two_that_have_no_difference_to_explain():
     assert "about as long" in explain_two(record(), record())["verdict"]["sentence"]
     refused = record("b", status="refused", timings=None, error="full")
@@ -85,6 +114,16 @@ def test_the_tail_is_explained_by_what_it_has_over_the_rest():
     [summary] = explain_many([*usual, *slow, refused], 0, 0)["workloads"]
     shares = {row["cause"]: row["share"] for row in summary["tail"]}
     assert shares == {"window": 0.25, "prompts": 0.75, "own_reply": 0}
+    assert summary["groups"] == {
+        "outside": 0,
+        "window": 0.25,
+        "queue": 0,
+        "own length": 0,
+        "neighbours' prompts": 0.75,
+        "neighbours' replies": 0,
+        "preemption": 0,
+        "depth": 0,
+    }
     assert summary["statuses"] == {"ok": 20, "refused": 1}
     assert summary["total_ms"] == {"p50": 1000, "p90": 1000, "p99": 1400}
     assert summary["slowest"][:2] == ["x", "y"]

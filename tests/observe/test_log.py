@@ -1,13 +1,26 @@
 """The log's files, and the thread that writes them."""
 
+import asyncio
+import dataclasses
+import json
+import re
 import shutil
 import threading
+from pathlib import Path
 
 import pytest
 
+from depthbatch.bench.requestlog import read_log
+from depthbatch.errors import RequestError
+from depthbatch.server.observe import journal
 from depthbatch.server.observe.outlet import Outlet
+from depthbatch.timeline.causes import CAUSES
 from depthbatch.timeline.logfiles import LogReader, LogWriter
-from tests.observe.helpers import record
+from depthbatch.timeline.record import Record
+from tests.observe.helpers import explain, record
+
+ROOT = Path(__file__).parents[2]
+VERSION_1 = ROOT / "tests/data/requests-v1.jsonl"  # as a server wrote it; never edit it
 
 
 def write(folder, ids, limit=1 << 20):
@@ -30,6 +43,43 @@ def test_a_record_comes_back_as_it_was_written(tmp_path):
     LogWriter(tmp_path, 1 << 20).write(original.to_line())
     assert list(LogReader(tmp_path).with_id("a")) == [original]
     assert original.to_line().isascii()
+
+
+def test_a_stored_log_of_version_1_keeps_its_meaning(tmp_path):
+    (tmp_path / "requests").mkdir()
+    shutil.copy(VERSION_1, tmp_path / "requests/00000001.jsonl")
+    stored = map(json.loads, VERSION_1.read_text().splitlines())
+    for line, read in zip(stored, LogReader(tmp_path / "requests").between(), strict=True):
+        assert line.items() <= json.loads(read.to_line()).items()
+    replayed = read_log(tmp_path, notes=set())
+    assert len(replayed) == 15  # all but the invalid one
+    assert replayed[0][1:] == ("interactive", 26, 150, True)
+    manual = (ROOT / "docs/latency.md").read_text()
+    examples = re.findall(r"^\$ depthbatch explain (.*?)\n(.*?)^```", manual, re.M | re.S)
+    assert len(examples) == 3
+    for arguments, shown in examples:
+        printed = explain(*arguments.split(), "--state-dir", tmp_path).stdout
+        assert without_clock(shown) in without_clock(printed)
+
+
+def without_clock(text):
+    """Nor the width of the terminal."""
+    return " ".join(re.sub(r"\d{4}-\d\d-\d\d \S+ \S+|─+", "", text).split())
+
+
+def test_the_manual_names_every_field_and_cause():
+    named = set(re.findall(r"`(\w+)`", (ROOT / "docs/latency.md").read_text()))
+    assert {*CAUSES, *(field.name for field in dataclasses.fields(Record))} <= named
+
+
+def test_a_server_refuses_a_range_of_too_many_records(tmp_path, monkeypatch):
+    monkeypatch.setattr(journal, "MAX_RANGE", 2)
+    records = journal.Journal(tmp_path, limit_bytes=0, to_stdout=False)
+    for second in range(3):
+        records.add(record(time=second))
+    assert asyncio.run(records.explain_range(0, 1, ""))["workloads"][0]["statuses"] == {"ok": 2}
+    with pytest.raises(RequestError, match="over 2 requests: narrow it"):
+        asyncio.run(records.explain_range(0, 2, ""))
 
 
 def test_it_stays_within_its_bound_and_keeps_the_newest(tmp_path):

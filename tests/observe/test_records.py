@@ -147,3 +147,20 @@ def test_a_second_server_on_a_log_with_text_stdout_and_whole_batches(server, tmp
     lines = log_bytes(tmp_path).decode().splitlines()
     assert capfd.readouterr().out.splitlines() == lines[-3:]
     assert {json.loads(line)["version"] for line in lines} == {1}
+
+
+def test_a_third_server_that_speculates_and_loses_its_engine(tmp_path):
+    with serving(OURO_MINI, "--state-dir", tmp_path, "--speculation", "on") as third:
+        reply = third.post("completions", body(prompt="def f(x):", max_tokens=40, temperature=0))
+        drafts = reply.json()["timings"]["drafts"]
+        assert explanation(third, reply.json()["id"])["record"]["timings"]["drafts"] == drafts
+        counts = samples(third)
+        for name, count in drafts.items():
+            assert value(counts, f"depthbatch_drafts_{name}_total", workload="interactive") == count
+        assert drafts["made"] > drafts["kept"] > 0
+        with held(third, n=16, max_tokens=1000) as (id, _):
+            wait_for(lambda: third.load()["running"])
+            third.engine.kill()
+            [record] = logged(tmp_path, id)
+        assert (record.status, record.http_status) == ("failed", 503)
+        assert "It failed after" in explain(id, "--state-dir", tmp_path).stdout

@@ -18,7 +18,7 @@ CAUSES = {
     "server": Cause(
         "HTTP and text",
         "outside",
-        "work outside the engine: parsing, tokenizing and writing the reply",
+        "work outside the engine: parsing, tokenizing, schemas and writing the reply",
         "Send token ids or ask for fewer logprobs, or leave the HTTP process a core (--threads).",
         batching=False,
     ),
@@ -107,6 +107,19 @@ CAUSES = {
         "Lower depth or let tokens exit earlier (exit_threshold). Both change answers.",
         batching=False,
     ),
+    "no_drafts": Cause(
+        "No rows for drafts",
+        "neighbours' replies",
+        "speculating less, since a fuller batch left fewer rows for drafts",
+        "Lower --max-num-seqs. With --speculation off, both would be as slow.",
+    ),
+    "wrong_drafts": Cause(
+        "Fewer drafts kept",
+        "own length",
+        "tokens that speculation did not draft, or drafted wrong",
+        "With --speculation on it always drafts, but some text is harder to guess.",
+        batching=False,
+    ),
     "machine": Cause(
         "Slower steps",
         "outside",
@@ -122,7 +135,8 @@ CAUSES = {
         batching=False,
     ),
 }
-ONLY_IN_COMPARISONS = "prefix_cache", "depth", "machine"
+GROUPS = tuple(dict.fromkeys(each.group for each in CAUSES.values()))
+ONLY_IN_COMPARISONS = "prefix_cache", "depth", "no_drafts", "wrong_drafts", "machine"
 
 
 def cause(name: str) -> Cause:

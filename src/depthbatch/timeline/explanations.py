@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from depthbatch.timeline.causes import batching_ms, cause, duration, in_order, main_cause
+from depthbatch.timeline.causes import GROUPS, batching_ms, cause, duration, in_order, main_cause
 from depthbatch.timeline.profile import Amounts, Profile, difference
 from depthbatch.timeline.record import Record
 
@@ -110,7 +110,8 @@ def percentiles(values: Iterable[float]) -> dict[str, float] | None:
 
 def _explain_tail(workload: str, slowest_first: Sequence[Profile]) -> Json:
     if not (count := len(slowest_first)):
-        return {"tail_requests": 0, "verdict": _no_verdict("None of them ran."), "tail": []}
+        verdict = _no_verdict("None of them ran.")
+        return {"tail_requests": 0, "verdict": verdict, "tail": [], "groups": {}}
     in_tail = math.ceil(count * _TAIL)
     tail, usual = Profile.mean(slowest_first[:in_tail]), Profile.mean(slowest_first[count // 2 :])
     who = f"The slowest {in_tail:,} of {count:,} took {duration(tail.total_ms)}"
@@ -123,16 +124,22 @@ def _explain_tail(workload: str, slowest_first: Sequence[Profile]) -> Json:
         verdict = _verdict("{} more", shared, workload, tail, usual)
         opening = f"{who}, and the faster half {duration(usual.total_ms)}."
     verdict["sentence"] = f"{opening} {verdict['sentence']}"
+    total = sum(shared.values()) or 1
     rows = [
         _named(name)
         | {
             "usual_ms": round(usual.ms(name), 3),
             "tail_ms": round(tail.ms(name), 3),
-            "share": round(shared.get(name, 0) / (sum(shared.values()) or 1), 4),
+            "blamed_ms": round(shared.get(name, 0), 3),
+            "share": round(shared.get(name, 0) / total, 4),
         }
         for name in in_order(shared, tail.causes, usual.causes)
     ]
-    return {"tail_requests": in_tail, "verdict": verdict, "tail": rows}
+    groups = {
+        group: round(sum(row["share"] for row in rows if row["group"] == group), 4)
+        for group in GROUPS
+    }
+    return {"tail_requests": in_tail, "verdict": verdict, "tail": rows, "groups": groups}
 
 
 def _verdict(
@@ -144,6 +151,8 @@ def _verdict(
     main, batching = cause(name), batching_ms(causes) / total
     amount = amount.format(duration(causes[name]), duration(total))
     whole = "the difference" if other else "the time"
+    if other and not main.batching and 2 * batching_ms(profile.causes) > profile.total_ms:
+        whole += f", though for {batching_ms(profile.causes) / profile.total_ms:.0%} of the time"
     blame = "Batching is the cause" if main.batching else "Batching is not the cause"
     return {
         "cause": name,

@@ -8,6 +8,7 @@ from statistics import fmean
 
 from depthbatch.timeline.causes import counted
 from depthbatch.timeline.record import Record
+from depthbatch.timeline.timings import Timings
 
 Amounts = dict[str, float]
 
@@ -24,11 +25,14 @@ class Profile:
     reply_tokens: float  # of one choice, since choices run side by side
     prompt_depth: float
     reply_depth: float
+    batch_size: float
     preemptions: float
+    drafts_made: float
+    drafts_kept: float
 
     @classmethod
     def of(cls, record: Record) -> "Profile":
-        timings = record.timings
+        timings = record.timings or Timings()
         return cls(
             record.total_ms,
             record.causes,
@@ -37,8 +41,11 @@ class Profile:
             record.cached_tokens,
             record.completion_tokens / max(1, record.choices),
             record.depth,
-            timings.mean_depth if timings else 0,
-            timings.preemptions if timings else 0,
+            timings.mean_depth,
+            timings.batch_size.mean,
+            timings.preemptions,
+            timings.drafts.made,
+            timings.drafts.kept,
         )
 
     @classmethod
@@ -53,7 +60,10 @@ class Profile:
             fmean(tokens),
             fmean(each.prompt_depth for each in profiles),
             fmean([each.reply_depth for each in profiles], tokens) if any(tokens) else 0,
+            fmean(each.batch_size for each in profiles),
             fmean(each.preemptions for each in profiles),
+            fmean(each.drafts_made for each in profiles),
+            fmean(each.drafts_kept for each in profiles),
         )
 
     def ms(self, *causes: str) -> float:
@@ -77,6 +87,12 @@ class Profile:
             return f": {counted(self.reply_tokens, 'token')}{against('reply_tokens')}"
         if cause == "depth":
             return f": {self.reply_depth:.1f}{against('reply_depth', 1)}"
+        if cause == "no_drafts":
+            return f": {counted(self.drafts_made, 'draft')}{against('drafts_made')}"
+        if cause == "wrong_drafts":
+            return f": {counted(self.drafts_kept, 'draft')} kept{against('drafts_kept')}"
+        if cause in ("prompts", "neighbours"):
+            return f": batches of {self.batch_size:.1f}{against('batch_size', 1)}"
         if cause == "preemption" and round(self.preemptions):
             return f" ({counted(self.preemptions, 'time')})"
         return ""
@@ -98,7 +114,12 @@ def difference(slow: Profile, fast: Profile) -> Amounts:
     own: Counter[str] = Counter()
     for name, growths in _factors(slow, fast).items():
         if growth := _growth(slow.ms(name), fast.ms(name)):
-            growths["machine"] = max(0, growth - sum(growths.values()))
+            rest = max(0, growth - sum(growths.values()))
+            if name == "own_reply":
+                drafts, most = _speculation(slow, fast)
+                growths[drafts] = min(rest, most)
+                rest -= growths[drafts]
+            growths["machine"] = rest
             own.update(_shared(extra.pop(name), growths))
         elif extra.get(name, 0) > 0:  # the other had none of it
             own.update({name: extra.pop(name)})
@@ -128,6 +149,20 @@ def _factors(slow: Profile, fast: Profile) -> dict[str, Amounts]:
             "depth": _growth(slow.reply_depth, fast.reply_depth),
         },
     }
+
+
+def _speculation(slow: Profile, fast: Profile) -> tuple[str, float]:
+    """Why `slow` gained less by drafts, and the most growth that this can explain."""
+
+    def steps_left(profile: Profile) -> float:
+        # At best a kept draft saves all of a token's steps but one; with one loop, that one too.
+        saved = 1 - 1 / profile.reply_depth if profile.reply_depth > 1 else 1
+        return max(0.01, 1 - saved * profile.drafts_kept / max(1, profile.reply_tokens))
+
+    drafted_less = slow.drafts_made * fast.reply_tokens < fast.drafts_made * slow.reply_tokens
+    crowded_out = drafted_less and slow.batch_size >= fast.batch_size + 1
+    growth = _growth(steps_left(slow), steps_left(fast))
+    return "no_drafts" if crowded_out else "wrong_drafts", growth
 
 
 def _shared(ms: float, weights: Mapping[str, float]) -> Amounts:

@@ -13,6 +13,8 @@ from depthbatch.timeline.explanations import Json
 from depthbatch.timeline.moments import local
 
 _PARTS = "window", "queue", "prefill", "decode", "paused", "other"
+_LEAST_SHARE = 0.005  # a smaller row of a comparison is only in the JSON
+_OWN_DOING = "A longer or deeper reply meets its neighbours for longer, which counts as its own."
 
 
 def print_one(explanation: Json) -> None:
@@ -25,10 +27,9 @@ def print_one(explanation: Json) -> None:
             f" {record['completion_tokens']:,} out at depth {timings['mean_depth']:.1f},"
             f" in batches of {batch['mean']:.1f} (at most {batch['max']})"
         )
-        parts = [f"{part} {duration(timings[f'{part}_ms'])}" for part in _PARTS]
-        if record["completion_tokens"]:
-            parts.append(f"first token at {duration(timings['ttft_ms'])}")
-        _say(", ".join(parts))
+        parts = [f"{part} {duration(ms)}" for part in _PARTS if (ms := timings[f"{part}_ms"])]
+        first = f"; first token at {duration(timings['ttft_ms'])}"
+        _say(", ".join(parts) + first * (record["completion_tokens"] > 0))
         total = record["total_ms"] or 1
         table = _table(["", "Time", "Share", ""])
         for row in explanation["waterfall"]:
@@ -38,7 +39,8 @@ def print_one(explanation: Json) -> None:
         _show(table)
     _print_verdict(explanation["verdict"])
     if explanation["earlier"]:
-        _say("\nThis id was used before:")
+        _say("")
+        _say("This id was used before:")
     for use in explanation["earlier"]:
         _say(f"  {use['name']}  {local(use['time'])}  {use['status']}  {duration(use['total_ms'])}")
 
@@ -47,13 +49,16 @@ def print_two(explanation: Json) -> None:
     for letter, request in zip("AB", explanation["requests"], strict=True):
         _say(f"{letter}: {_heading(request['record'])}", "bold")
     table = _table(["", "A", "B", "Effect on B"])
+    total = max(request["record"]["total_ms"] for request in explanation["requests"])
     for row in explanation["causes"]:
+        if max(*row["ms"], abs(row["difference_ms"])) < _LEAST_SHARE * total:
+            continue
         change = "+" * (row["difference_ms"] > 0) + _time(row["difference_ms"])
         table.add_row(_label(row), *map(_time, row["ms"]), change)
     table.add_section()
     for name, values in explanation["differences"].items():
         table.add_row(*(_text("-" if each is None else str(each)) for each in (name, *values)))
-    _show(table)
+    _show(table, _OWN_DOING)
     _print_verdict(explanation["verdict"])
 
 
@@ -64,19 +69,28 @@ def print_many(explanation: Json) -> None:
         _say("No request arrived in this time.")
     for each in explanation["workloads"]:
         counts = ", ".join(f"{count:,} {status}" for status, count in each["statuses"].items())
-        _say(f"\n{each['workload'] or '(refused before it had a workload)'}: {counts}", "bold")
+        _say("")
+        _say(f"{each['workload'] or '(refused before it had a workload)'}: {counts}", "bold")
         for title, name in (("Total", "total_ms"), ("First token", "ttft_ms")):
             if each[name]:
                 _say(f"{title}: " + ", ".join(f"{p} {duration(v)}" for p, v in each[name].items()))
         if each["tail"]:
-            table = _table(["", "Faster half", "Tail", "Share", ""])
-            for row in each["tail"]:
-                times = _time(row["usual_ms"]), _time(row["tail_ms"])
-                bar = _bar(row, 0, row["share"], width=20)
-                table.add_row(_label(row), *times, f"{row['share']:.0%}", bar)
-            _show(table)
-            _print_verdict(each["verdict"])
-            _say(f"Slowest: {' '.join(each['slowest'])}")
+            _print_tail(each)
+
+
+def _print_tail(workload: Json) -> None:
+    table = _table(["", "Faster half", "Tail", "To blame", "Share", ""])
+    total = sum(row["tail_ms"] for row in workload["tail"])
+    for row in workload["tail"]:
+        times = row["usual_ms"], row["tail_ms"], row["blamed_ms"]
+        if max(times) >= _LEAST_SHARE * total:
+            bar = _bar(row, 0, row["share"], width=12)
+            table.add_row(_label(row), *map(_time, times), f"{row['share']:.0%}", bar)
+    _show(table, _OWN_DOING)
+    groups = (f"{name} {share:.0%}" for name, share in workload["groups"].items())
+    _say(f"In sum: {', '.join(groups)}")
+    _print_verdict(workload["verdict"])
+    _say(f"Slowest: {' '.join(workload['slowest'])}")
 
 
 def _heading(record: Json) -> str:
@@ -97,8 +111,10 @@ def _table(columns: Sequence[str]) -> Table:
     return table
 
 
-def _show(table: Table) -> None:
-    Console().print("", table, Text("* batching", "dim"), "", sep="\n")
+def _show(table: Table, note: str = "") -> None:
+    Console().print("", table, sep="\n")
+    _say(f"* Batching. {note}".rstrip(), "dim")
+    _say("")
 
 
 def _time(ms: float) -> str:
@@ -118,8 +134,8 @@ def _bar(row: Json, start: float, share: float, width: int = 32) -> Text:
 
 
 def _say(line: str, style: str = "") -> None:
-    gap, line = "\n" * line.startswith("\n"), line.removeprefix("\n")
-    Console().print(Text(gap) + _text(line), style=style, soft_wrap=True)
+    console = Console()
+    console.print(_text(line), style=style, soft_wrap=not console.is_terminal)
 
 
 def printable(text: str) -> str:

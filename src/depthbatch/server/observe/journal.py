@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from depthbatch.config import OPERATOR
+from depthbatch.errors import RequestError
 from depthbatch.server.observe.outlet import Outlet
 from depthbatch.timeline.explanations import Json, explain_many
 from depthbatch.timeline.logfiles import LogReader, LogWriter, write_whole
 from depthbatch.timeline.lookup import explain_named
 from depthbatch.timeline.record import Record
 
+MAX_RANGE = 100_000  # records, which bounds the memory and time that one question takes
 _RECENT = 1000
 _STDOUT = 1  # not sys.stdout, whose lock a blocked thread would hold at exit
 _SEE_ALL = "", OPERATOR  # on a server with no keys, every caller's name is empty
@@ -59,7 +61,8 @@ class Journal:
     async def explain_range(self, since: float, until: float, key: str) -> Json:
         recent = [record for record in self.recent(key) if since <= record.time <= until]
         logged = _visible(_politely(LogReader(self._folder).between(since, until)), key)
-        return await self._search(lambda: explain_many(_merged(recent, logged), since, until))
+        records = _not_too_many(_merged(recent, logged))
+        return await self._search(lambda: explain_many(records, since, until))
 
     async def _search(self, search: Callable[[], Json]) -> Json:
         async with self._searching:
@@ -74,6 +77,16 @@ def _merged(recent: list[Record], logged: Iterable[Record]) -> Iterator[Record]:
     """Most of the recent ones are in the log too."""
     known = {(record.id, record.time) for record in recent}
     return itertools.chain(recent, (r for r in logged if (r.id, r.time) not in known))
+
+
+def _not_too_many(records: Iterator[Record]) -> Iterator[Record]:
+    yield from itertools.islice(records, MAX_RANGE)
+    if next(records, None):
+        raise RequestError(
+            f"this range holds over {MAX_RANGE:,} requests: narrow it, or run depthbatch explain"
+            " on the server's state folder",
+            "since",
+        )
 
 
 def _politely(records: Iterable[Record]) -> Iterator[Record]:

@@ -15,7 +15,7 @@ from depthbatch.timeline.timings import milliseconds
 
 MAX_TEXT = 32_768  # characters of the request, and of its answers together
 _MAX_ERROR = 300
-_QUICK_CLIENT_MS = 5  # any exchange with a socket may take this long
+_QUICK_CLIENT_MS = 50  # on a busy machine, any exchange with a socket may take this long
 # An error may quote the request. An apostrophe opens no quotation.
 _QUOTATION = re.compile(r"""(?<!\w)(['"])((?:\\.|[^\\])*?)(\1(?!\w)|\\?$)""", re.DOTALL)
 
