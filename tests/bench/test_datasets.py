@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from depthbatch.bench.datasets import Sample, read_dataset
+from depthbatch.bench.datasets import read_dataset
+from depthbatch.bench.samples import Sample
 from depthbatch.bench.settings import BenchError
 
 AZURE = """TIMESTAMP,ContextTokens,GeneratedTokens

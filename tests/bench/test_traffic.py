@@ -136,3 +136,7 @@ def test_a_bad_scenario_is_refused_by_name(tmp_path, text, message):
     (path := tmp_path / "mix.toml").write_text(text)
     with pytest.raises(BenchError, match=re.escape(message)):
         [Traffic(stream, 0) for stream in make_streams(path, {})]
+
+
+def test_a_high_rate_is_written_without_an_exponent():
+    assert "Poisson, 1,230 a second" in Traffic(Stream(rate=1234), 0).describe()

@@ -10,6 +10,7 @@ from depthbatch.calibration.choice import choose
 from depthbatch.calibration.forcing import Scorer, Scores
 from depthbatch.calibration.intervals import figures, ratio_of_sums
 from depthbatch.calibration.passages import Passage, Reader
+from depthbatch.calibration.replies import with_replies
 from depthbatch.calibration.report import build_report, describe
 from depthbatch.calibration.sweep import Trial
 from depthbatch.checkpoint import Checkpoint
@@ -32,9 +33,13 @@ def run_calibrate(words, *arguments, model=OURO_MINI, exit_code=0):
     return result
 
 
-def scorer_of(model):
+def engine_of(model):
     options = EngineOptions(dtype="float32", prefix_caching=False, speculation="off")
-    return Scorer(build_engine(Checkpoint.open(model), options), concurrency=4)
+    return build_engine(Checkpoint.open(model), options)
+
+
+def scorer_of(model):
+    return Scorer(engine_of(model), concurrency=16)
 
 
 @pytest.mark.parametrize("family", ["ouro", "huginn"])
@@ -64,6 +69,18 @@ def test_tokens_that_the_model_would_not_choose_are_scored_all_the_same():
     losses = np.array([each.losses[1] for each in scores])
     assert np.exp(-losses).sum() == pytest.approx(1, abs=1e-4)
     assert {each.best_tokens[1] for each in scores} == {losses.argmin()}
+
+
+def test_replies_are_drawn_from_the_models_own_distribution():
+    loaded, answered = engine_of(GOLDEN / "ouro"), Passage((5, 6), (1, 2, 3))
+    every = [Passage((5, 6), (token,)) for token in range(320)]
+    losses = np.array([each.losses[0] for each in Scorer(loaded, 64).score(every, {})[0]])
+    kept, *replied = with_replies(loaded, [answered, *[Passage((5, 6), ())] * 1000], 1, [], seed=0)
+    assert kept == answered
+    entropy = np.exp(-losses) @ losses
+    assert losses[[each.scored for each in replied]].mean() == pytest.approx(entropy, rel=0.05)
+    [ended] = with_replies(loaded, [Passage((5, 6), ())], 50, list(range(100, 320)), seed=0)
+    assert max(ended.scored[:-1], default=0) < 100 <= ended.scored[-1]
 
 
 def test_intervals_cover_the_truth_as_often_as_they_claim():
@@ -114,13 +131,13 @@ def test_the_fastest_setting_within_the_limit_is_recommended(others, config, wor
     assert figures(others[0], trials[0])["speedup"].value == pytest.approx(4 / others[0].seconds[0])
 
 
-def test_answers_are_scored_and_a_text_without_one_scores_itself(tmp_path):
+def test_answers_are_scored_and_a_text_without_one_may_score_itself(tmp_path):
     checkpoint = Checkpoint.open(OURO_MINI)
     lines = [{"prompt": f"def f{n}():", "answer": " pass"} for n in range(8)]
     lines += [lines[0], {"prompt": list(range(10, 22))}, {"prompt": "x"}, {"prompt": [9999] * 4}]
     lines += [{"prompt": "x " * 2000, "answer": "y"}]
     (tmp_path / "text").write_text("\n".join(map(json.dumps, lines)))
-    reader = Reader(tmp_path / "text", checkpoint)
+    reader = Reader(tmp_path / "text", checkpoint, own_words=True)
     passages = reader.passages(100, max_tokens=5, context=1024, vocabulary=4096, seed=0)
     prompt, answer = (Tokenizer(checkpoint).encode(t, True, "") for t in ("def f0():", " pass"))
     assert len(passages) == 9

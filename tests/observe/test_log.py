@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from depthbatch.bench.requestlog import read_log
+from depthbatch.bench.datasets import read_dataset
 from depthbatch.errors import RequestError
 from depthbatch.server.observe import journal
 from depthbatch.server.observe.outlet import Outlet
@@ -51,9 +51,10 @@ def test_a_stored_log_of_version_1_keeps_its_meaning(tmp_path):
     stored = map(json.loads, VERSION_1.read_text().splitlines())
     for line, read in zip(stored, LogReader(tmp_path / "requests").between(), strict=True):
         assert line.items() <= json.loads(read.to_line()).items()
-    replayed = read_log(tmp_path, notes=set())
+    replayed = read_dataset(tmp_path, 100).samples
     assert len(replayed) == 15  # all but the invalid one
-    assert replayed[0][1:] == ("interactive", 26, 150, True)
+    first = replayed[0]
+    assert (first.workload, first.input_tokens, first.output_tokens) == ("interactive", 26, 150)
     manual = (ROOT / "docs/latency.md").read_text()
     examples = re.findall(r"^\$ depthbatch explain (.*?)\n(.*?)^```", manual, re.M | re.S)
     assert len(examples) == 3

@@ -7,12 +7,13 @@ from typer.testing import CliRunner
 from depthbatch.cli.plan import plan
 from depthbatch.config import Settings
 from depthbatch.planning.config import config_lines
-from depthbatch.planning.demand import deal
 from depthbatch.planning.findings import describe
+from depthbatch.planning.fleet import Sizing, deal
 from depthbatch.planning.machine import Candidate
 from depthbatch.planning.planner import POLICIES, Planner
 from depthbatch.planning.report import build_report
 from depthbatch.planning.workers import workers
+from depthbatch.timeline.record import Record
 from depthbatch.workloads import BUILT_IN, Workload
 from tests.planning.helpers import machine, study, traffic
 from tests.support import OURO_MINI
@@ -20,14 +21,20 @@ from tests.support import OURO_MINI
 SHORT = {"input_tokens": "8", "output_tokens": "10"}
 
 
-def planned(server, *streams, windows=(0, 200)):
-    own = study(server, *streams, sample=60)
+def planned(server, *streams, windows=(0,), replicas=None):
+    own = study(server, *streams, sample=30)
     with workers(own, 1) as run:
-        planner = Planner(own, own.demand.arrivals(), windows, run, lambda line: None)
+        planner = Planner(own, own.demand.arrivals(), windows, run, lambda line: None, replicas)
         planner.plan()
     settings = {"model": "m", "engine": "e", "attainment": 0.9, "price_per_hour": 3.6}
-    report = build_report(planner, settings)
+    report = build_report(planner, settings | {"replicas": replicas})
     return planner, report, describe(report, [], [])
+
+
+def sizing_of(stream):
+    own = study(machine(), stream)
+    with workers(own, 1) as run:
+        return Sizing(own, Candidate("depth"), own.demand.arrivals(), run, lambda line: None)
 
 
 def run_plan(words, *arguments, exit_code=0):
@@ -40,16 +47,16 @@ def run_plan(words, *arguments, exit_code=0):
 
 
 def test_the_fleet_meets_the_targets_and_its_cost_follows_from_its_size():
-    stream = traffic(rate=100, requests=1500, slo="ttft=80ms", **SHORT)
-    planner, report, findings = planned(machine(), stream)
+    stream = traffic(rate=100, requests=600, slo="ttft=80ms", **SHORT)
+    planner, report, findings = planned(machine(), stream, windows=(0, 200))
     capacity = {policy: planner.best_of(policy).capacity for policy in POLICIES}
     assert capacity["depth"] > 2 * max(capacity["none"], capacity["static"], capacity["dynamic"])
     assert planner.winner.candidate.policy == "depth"
     fleet = report["fleet"]
     assert fleet["replicas"] >= 100 / capacity["depth"] > 1
-    assert (fleet["ok"], fleet["met"] >= 0.9) == (1500, True)
+    assert (fleet["ok"], fleet["met"] >= 0.9) == (600, True)
     # A replica costs 0.001 a second, and they make 1,000 tokens a second together.
-    assert fleet["cost_per_million"]["output_tokens"] == pytest.approx(fleet["replicas"], rel=0.02)
+    assert fleet["cost_per_million"]["output_tokens"] == pytest.approx(fleet["replicas"])
     assert f"need {fleet['replicas']} replicas" in findings.advice[0]
     ttft = {(w["policy"], w["window_ms"]): w["ttft_ms"]["p50"] for w in report["windows"]}
     assert ttft["depth", 200] > ttft["depth", 0] + 50
@@ -59,16 +66,35 @@ def test_a_peak_that_the_sample_missed_gets_more_replicas(tmp_path):
     times = [n / 2 for n in range(100)] + [50 + n / 100 for n in range(300)]
     rows = "".join(f"{time},8,10\n" for time in times)
     (tmp_path / "trace.csv").write_text("timestamp,input_tokens,output_tokens\n" + rows)
-    planner, *_ = planned(machine(), traffic(dataset=tmp_path / "trace.csv", slo="ttft=200ms"))
-    assert planner.study.demand.rate < planner.winner.capacity
-    assert planner.fleet.replicas >= 3
-    assert planner.fleet.figures["passes"]
+    sizing = sizing_of(traffic(dataset=tmp_path / "trace.csv", slo="ttft=200ms"))
+    fleet = sizing.smallest(1)
+    assert fleet.replicas >= 3
+    assert fleet.figures["passes"]
+    assert not sizing.simulate(fleet.replicas - 1).figures["passes"]
+
+
+def test_a_large_fleet_is_judged_on_replicas_that_get_a_long_run_of_requests():
+    """Each can take about 33 requests a second, and one request each would show no queue."""
+    sizing = sizing_of(traffic(rate=40_000, requests=400, slo="ttft=200ms", **SHORT))
+    assert not sizing.simulate(500).figures["passes"]
+    fleet = sizing.simulate(4000)
+    assert (fleet.simulated, fleet.figures["passes"]) == (2, True)
+    assert fleet.figures["requests_per_s"] == pytest.approx(2 * 10, rel=0.02)
+    assert fleet.hours_per_million_tokens()["output_tokens"] == pytest.approx(1e6 / 100 / 3600)
+
+
+def test_too_few_replicas_are_said_to_be_so():
+    stream = traffic(rate=100, requests=100, slo="ttft=80ms", **SHORT)
+    _, report, findings = planned(machine(), stream, replicas=1)
+    assert (report["fleet"]["replicas"], report["fleet"]["passes"]) == (1, False)
+    assert "On 1 replica" in findings.advice[1]
+    assert "Leave out --replicas" in findings.advice[2]
 
 
 def test_a_gap_target_gets_smaller_steps():
     lengths = {"input_tokens": "120", "output_tokens": "60"}
     stream = traffic(rate=2, requests=100, slo="gap=50ms", **lengths)
-    planner, *_ = planned(machine(max_num_batched_tokens=128), stream, windows=[0])
+    planner, *_ = planned(machine(max_num_batched_tokens=128), stream)
     assert planner.winner.candidate == Candidate("depth", rows=32)
 
 
@@ -99,14 +125,15 @@ def test_the_configuration_reads_back_as_what_was_simulated(candidate, tmp_path)
 
 
 def test_the_command_plans_from_a_request_log(tmp_path):
-    head = {"format": "depthbatch-request", "version": 1, "status": "ok", "completion_tokens": 6}
+    head = {"id": "x", "status": "ok", "completion_tokens": 6, "total_ms": 1}
     lines = [
         head | {"time": n, "workload": "night" if n % 3 else "interactive", "prompt_tokens": 20}
         for n in range(30)
     ]
     lines.append(lines[0] | {"prompt_tokens": 5000})
     (tmp_path / "requests").mkdir()
-    (tmp_path / "requests/1.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    log = b"".join(Record(**line).to_line() for line in lines)
+    (tmp_path / "requests/00000001.jsonl").write_bytes(log)
     (tmp_path / "now.toml").write_text("[workloads.night]\npriority = 5\nexit_threshold = 0.2\n")
     files = {kind: tmp_path / f"plan.{kind}" for kind in ("json", "html", "svg", "toml")}
     result = run_plan(

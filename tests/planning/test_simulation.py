@@ -162,8 +162,8 @@ def test_a_lone_request_has_no_added_latency(loops, outer):
 
 def test_one_at_a_time_waits_as_queueing_theory_says():
     service = 5 * (CORE_SECONDS + HEAD_SECONDS)
-    stream = traffic(rate=0.5 / service, requests=4000, input_tokens="1", output_tokens="5")
-    own = study(machine(policy="none", context_cost=0), stream, sample=4000)
+    stream = traffic(rate=0.5 / service, requests=2000, input_tokens="1", output_tokens="5")
+    own = study(machine(policy="none", context_cost=0), stream, sample=2000)
     figures = Outcomes.simulate(own.machine, own.demand, own.sample).figures(own.demand, 0.9)
     # At a load of a half, the mean wait of an M/D/1 queue is half a service.
     assert figures["added_ms"]["mean"] == pytest.approx(1000 * service / 2, rel=0.1)

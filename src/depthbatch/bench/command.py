@@ -1,19 +1,14 @@
-"""From the parsed flags of `depthbatch bench` to its loads, its targets and its files."""
+"""From the parsed flags of `depthbatch bench` to its loads and its targets."""
 
 import itertools
-import json
-import os
 import re
-from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from depthbatch.bench.datasets import Dataset
 from depthbatch.bench.experiment import Load
 from depthbatch.bench.figures import distribution
-from depthbatch.bench.page import render_page
-from depthbatch.bench.report import Report
+from depthbatch.bench.samples import Dataset
 from depthbatch.bench.scenario import Stream, make_streams
 from depthbatch.bench.settings import BenchError
 from depthbatch.bench.targets import Target, TargetSpec
@@ -79,29 +74,3 @@ def preview(loads: list[Load]) -> list[str]:
                 lines.append(f"  {name}: {ranks}{first}")
             lines += [f"  {note}" for note in each.notes()]
     return lines
-
-
-def check_outputs(outputs: list[Path], inputs: list[Path]) -> None:
-    """Fail before the benchmark, not after it."""
-    taken = {path.resolve() for path in inputs}
-    for path in outputs:
-        if path.resolve() in taken:
-            raise BenchError(f"cannot write {path}: this command uses it for something else")
-        if path.is_dir() or not path.parent.is_dir():
-            raise BenchError(f"cannot write {path}: it is a folder, or its folder does not exist")
-        if not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise BenchError(f"cannot write {path}: permission denied")
-        taken.add(path.resolve())
-
-
-def write_outputs(report: Report, json_path: Path | None, html_path: Path | None) -> None:
-    write(json_path, lambda: json.dumps(report, default=str) + "\n")
-    write(html_path, lambda: render_page(report))
-
-
-def write(path: Path | None, content: Callable[[], str]) -> None:
-    try:
-        if path:
-            path.write_text(content(), encoding="utf-8")
-    except OSError as error:
-        raise BenchError(f"cannot write the report: {error}") from None

@@ -2,19 +2,19 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from depthbatch.bench import requestlog
 from depthbatch.bench.cells import offsets, whole_number
-from depthbatch.bench.files import LineError, plain_name, read_rows
+from depthbatch.bench.files import LineError, plain_name, read_rows, read_text
+from depthbatch.bench.samples import Dataset, Messages, Sample
 from depthbatch.bench.settings import BenchError
 
-Messages = list[dict[str, Any]]
-
 CHARACTERS_PER_TOKEN = 4
+# Anywhere in a file, as a server's saved output may begin with other lines.
+LOGGED = re.compile(r'"format": ?"depthbatch-request"')
 # What a column holds, and its names, best first.
 COLUMNS = {
     "time": "timestampms timestamp arrivaltime arrivedat time",
@@ -35,27 +35,6 @@ ROLES = {
     **dict.fromkeys(("gpt", "assistant", "chatgpt", "bing", "bard", "model"), "assistant"),
     **{role: role for role in ("system", "developer", "tool")},
 }
-
-
-@dataclass(slots=True)
-class Sample:
-    """One request of a file. Without a prompt, one of `input_tokens` is made up."""
-
-    prompt: str | Messages | list[int] | None = None
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    offset: float | None = None  # seconds into the trace
-    blocks: tuple[int, ...] = ()  # equal ids stand for equal blocks of the prompt
-    body: dict[str, Any] | None = None  # the other fields of a ready-made request
-    answer: str | None = None
-    workload: str | None = None
-
-
-@dataclass
-class Dataset:
-    kind: str
-    samples: list[Sample] = field(default_factory=list)
-    notes: set[str] = field(default_factory=set)
 
 
 class Row:
@@ -92,14 +71,16 @@ class Row:
 def read_dataset(path: Path, most: int) -> Dataset:
     """The first `most` requests of a file, in order of time where it has times."""
     try:
-        if path.is_dir():
-            return _request_log(path, most)
-        layout, records = read_rows(path, {name for names in NAMES.values() for name in names})
+        text = None if path.is_dir() else read_text(path)
+        if text is None or LOGGED.search(text):
+            from depthbatch.bench.requestlog import read_log  # no other format needs pydantic
+
+            return read_log(path, text, most)
+        columns = {name for names in NAMES.values() for name in names}
+        layout, records = read_rows(text, path.suffix.lower(), columns)
         rows = itertools.starmap(Row, records)
         if (first := next(rows, None)) is None:
             raise BenchError("holds no requests")
-        if requestlog.is_record(first.record):
-            return _request_log(path, most)
         dataset = Dataset(_kind(first, layout))
         found = (
             (row, sample)
@@ -120,16 +101,6 @@ def read_dataset(path: Path, most: int) -> Dataset:
             dataset.samples.sort(key=lambda sample: sample.offset or 0)
     except BenchError as error:
         raise BenchError(f"{path}{',' if isinstance(error, LineError) else ''} {error}") from None
-    return dataset
-
-
-def _request_log(path: Path, most: int) -> Dataset:
-    dataset = Dataset("request log")
-    if not (logged := requestlog.read_log(path, dataset.notes)[:most]):
-        raise BenchError("holds no requests to replay")
-    for time, workload, inputs, outputs, _ in logged:
-        offset = time - logged[0].time
-        dataset.samples.append(Sample(None, inputs, outputs, offset, workload=workload))
     return dataset
 
 

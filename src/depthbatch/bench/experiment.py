@@ -14,7 +14,7 @@ from depthbatch.bench.scenario import Stream
 from depthbatch.bench.schedule import Record, Schedule
 from depthbatch.bench.settings import BenchError
 from depthbatch.bench.targets import Target
-from depthbatch.bench.traffic import Traffic, total_width
+from depthbatch.bench.traffic import Traffic, rounded, total_width
 
 # Shows a run while it lasts: takes a title and the schedule, and gives a function to call often.
 Watch = Callable[[str, "Load", Schedule], AbstractContextManager[Callable[[], None]]]
@@ -35,7 +35,7 @@ class Load:
         return sum(each.rate or 0 for each in self.traffic)
 
     def faster(self, factor: float) -> "Load":
-        return Load(f"rate {self.rate * factor:.3g}", [t.faster(factor) for t in self.traffic])
+        return Load(f"rate {rounded(self.rate * factor)}", [t.faster(factor) for t in self.traffic])
 
 
 @dataclass

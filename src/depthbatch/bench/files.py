@@ -65,13 +65,11 @@ def _decode(data: bytes) -> str:
         raise LineError(line, "is neither UTF-8 nor UTF-16: save the file as UTF-8") from None
 
 
-def read_rows(path: Path, columns: Collection[str]) -> tuple[str, Rows]:
+def read_rows(text: str, suffix: str, columns: Collection[str]) -> tuple[str, Rows]:
     """The file's layout and its rows. A table's header is the line that names `columns`."""
-    text = read_text(path)
     if not text.strip():
         raise BenchError("is empty")
     top = text[:100_000].split("\n")[:HEADER_SEARCH_LINES]
-    suffix = path.suffix.lower()
     named_json, named_table = suffix in (".json", ".jsonl"), suffix in (".csv", ".tsv")
     start = JSON_START.search("\n".join(top))
     above = text[: start.start()].strip() if start else ""

@@ -1,13 +1,12 @@
 """What `plan` and `calibrate` found, for the terminal, a page, a picture and a configuration."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from depthbatch.bench import terminal
 from depthbatch.bench.charts import COLOURS, Axis
-from depthbatch.bench.command import write
+from depthbatch.bench.outputs import write, write_json
 from depthbatch.bench.page import render
 from depthbatch.bench.report import Report
 from depthbatch.bench.tables import Table
@@ -60,7 +59,7 @@ class Findings:
         }
         said = {"advice": self.advice, "config": "\n".join(self.config), "notes": self.notes}
         try:
-            write(files.json, lambda: json.dumps(report | said, default=str) + "\n")
+            write_json(files.json, report | said)
             write(files.html, lambda: render("findings.html", **shown))
             write(files.svg, lambda: render("plots.svg", **shown) + "\n")
             write(files.config, lambda: "\n".join([*self.config, ""]))

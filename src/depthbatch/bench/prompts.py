@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from depthbatch.bench.samples import Sample
+
 Tokens = NDArray[np.uint8]
 
 TRACE_BLOCK_TOKENS = 512
@@ -26,16 +28,16 @@ WORDS = np.array(
 )
 
 
-def made_up(
-    length: int, seed: Sequence[int], index: int, blocks: Sequence[int] = (), scale: float = 1
-) -> Tokens:
-    """Random token ids. With one seed, prompts that share block ids share those blocks' tokens."""
+def made_up(length: int, seed: Sequence[int], index: int, sample: Sample, scale: float) -> Tokens:
+    """Random token ids. With one seed, prompts share what their samples say that they do."""
     tokens = _draw(length, [*seed, 0, index])
     size = TRACE_BLOCK_TOKENS * scale
-    for place, block in enumerate(blocks):
+    for place, block in enumerate(sample.blocks):
         start, end = round(place * size), round((place + 1) * size)
         if start < length:
             tokens[start:end] = _draw(end - start, [*seed, 1, block])[: length - start]
+    if opening := min(round(sample.opening * scale), length):
+        tokens[:opening] = _draw(opening, [*seed, 2])
     return tokens
 
 

@@ -1,95 +1,91 @@
 """The server's request log, as the demand that it records."""
 
-import json
+import itertools
 import math
 import statistics
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from depthbatch.bench.cells import MAX_TOKENS, whole_number
-from depthbatch.bench.files import LineError, read_text
+from depthbatch.bench.cells import MAX_TOKENS
+from depthbatch.bench.prompts import TRACE_BLOCK_TOKENS
+from depthbatch.bench.samples import Dataset, Sample
 from depthbatch.bench.settings import BenchError
-from depthbatch.params import MAX_CHOICES
+from depthbatch.timeline.logfiles import LogReader, log_folder
+from depthbatch.timeline.record import Record
 
-FORMAT, VERSION = "depthbatch-request", 1
 _TOO_BUSY = (429, 503)
-_MOST_SEQUENCES = 1024 * MAX_CHOICES
 _USUAL_OUTPUT = 64
 
 
-class Logged(NamedTuple):
+class _Asked(NamedTuple):
+    """Lengths are those of one sequence."""
+
     time: float
     workload: str
-    input_tokens: int
-    output_tokens: int
-    answered: bool  # if not, `output_tokens` is at first only its limit
+    prompts: int
+    choices: int
+    inputs: int
+    cached: int
+    outputs: int  # 0 if it got no token
+    limit: int
 
 
-def is_record(value: Any) -> bool:
-    return isinstance(value, dict) and value.get("format") == FORMAT
-
-
-def read_log(path: Path, notes: set[str]) -> list[Logged]:
-    """Each sequence that was asked for, in order of arrival: from a file, or a state folder."""
-    files = [path]
-    if path.is_dir():
-        folder = path / "requests" if (path / "requests").is_dir() else path
-        if not (files := sorted(folder.glob("*.jsonl"))):
-            raise BenchError("is a folder with no request log: it has no requests/*.jsonl")
-    found: list[Logged] = []
-    skipped: Counter[str] = Counter()
-    for file in files:
-        try:
-            for line, text in enumerate(read_text(file).split("\n"), 1):
-                if text.strip():
-                    found += _sequences(line, text, skipped)
-        except BenchError as error:
-            if file == path:
-                raise
-            if file.exists():  # a running server drops its oldest files
-                raise BenchError(f"has a bad {file.name}: {error}") from None
-    notes.update(f"{count:,} {what} are left out" for what, count in skipped.items())
-
-    lengths = defaultdict(list)
-    for each in found:
-        if each.answered:
-            lengths[each.workload].append(each.output_tokens)
-    usual = {name: statistics.median_low(values) for name, values in lengths.items()}
-    if unanswered := sum(not each.answered for each in found):
-        notes.add(f"{unanswered:,} requests that got no token ask for their workload's median")
-    for place, each in enumerate(found):
-        if not each.answered:
-            length = usual.get(each.workload, _USUAL_OUTPUT)
-            found[place] = each._replace(output_tokens=min(each.output_tokens or length, length))
-    return sorted(found, key=lambda each: each.time)
-
-
-def _sequences(line: int, text: str, skipped: Counter[str]) -> Iterator[Logged]:
+def read_log(path: Path, text: str | None, most: int) -> Dataset:
+    """From a state folder, or from the `text` of a file of its lines."""
+    reader = LogReader(log_folder(path) if log_folder(path).is_dir() else path)
     try:
-        record = json.loads(text)
-    except (ValueError, RecursionError):
-        record = None
-    if not is_record(record):
-        skipped["lines that are torn, or no request records,"] += 1
-        return
-    if (version := record.get("version")) != VERSION:
-        raise LineError(line, f"is version {version!r:.20}; this release reads version {VERSION}")
-    time = record.get("time")
-    if type(time) not in (int, float) or not abs(time) < 1e12:
-        raise LineError(line, f"time is {time!r:.60}, not seconds since 1970")
+        records = reader.between() if text is None else reader.parse(text.encode().split(b"\n"))
+        found = [_asked(record) for record in records]
+    except OSError as error:
+        raise BenchError(f"cannot be read: {error.strerror}") from None
+    asked = sorted(filter(None, found), key=lambda each: each.time)
+    counts = {
+        "lines that are damaged, or no records of this version, are left out": reader.unreadable,
+        "requests that were invalid or had no prompt are left out": len(found) - len(asked),
+        "requests that got no token ask for their workload's median": sum(
+            not each.outputs for each in asked
+        ),
+    }
+    notes = {f"{count:,} {what}" for what, count in counts.items() if count}
+    if not asked:
+        causes = "; ".join(sorted(notes)) or "it has no request log"
+        raise BenchError(f"holds no requests to replay: {causes}")
+    return Dataset("request log", list(itertools.islice(_samples(asked), most)), notes)
 
-    def count(name: str, most: float = math.inf) -> int:
-        return whole_number(line, name, record.get(name) or 0, most)
 
-    prompts = max(1, count("prompts", _MOST_SEQUENCES))
-    choices = max(1, count("choices", _MOST_SEQUENCES))
-    invalid = record.get("status") == "refused" and record.get("http_status", 429) not in _TOO_BUSY
-    inputs = 0 if invalid else math.ceil(count("prompt_tokens", prompts * MAX_TOKENS) / prompts)
-    outputs = math.ceil(count("completion_tokens", choices * MAX_TOKENS) / choices)
-    if not inputs:
-        skipped["requests that were invalid or had no prompt"] += 1
-        return
-    workload, length = str(record.get("workload") or ""), outputs or count("max_tokens")
-    yield from [Logged(time, workload, inputs, length, outputs > 0)] * choices
+def _asked(record: Record) -> _Asked | None:
+    invalid = record.status == "refused" and record.http_status not in _TOO_BUSY
+    prompts = max(1, record.prompts)
+    choices = max(prompts, record.choices)
+    inputs = math.ceil(record.prompt_tokens / prompts)
+    outputs = math.ceil(record.completion_tokens / choices)
+    if invalid or not inputs or max(inputs, outputs) > MAX_TOKENS:
+        return None
+    lengths = inputs, record.cached_tokens // prompts, outputs, record.max_tokens
+    return _Asked(record.time, record.workload, prompts, choices, *lengths)
+
+
+def _samples(asked: list[_Asked]) -> Iterator[Sample]:
+    """One for each sequence. The choices of one prompt share its blocks."""
+    usual, next_block = _median_outputs(asked), 0
+    for each in asked:
+        guess = usual.get(each.workload, _USUAL_OUTPUT)
+        outputs = each.outputs or min(each.limit or guess, guess)
+        lengths, offset = (each.inputs, outputs), each.time - asked[0].time
+        repeats = each.choices // each.prompts
+        size = math.ceil(each.inputs / TRACE_BLOCK_TOKENS) if repeats > 1 else 0
+        for _ in range(each.prompts):
+            blocks = range(next_block, next_block + size)
+            next_block += size
+            sample = Sample(None, *lengths, offset, blocks, each.cached, workload=each.workload)
+            yield from itertools.repeat(sample, repeats)
+
+
+def _median_outputs(asked: Iterable[_Asked]) -> dict[str, int]:
+    lengths = defaultdict(list)
+    for each in asked:
+        if each.outputs:
+            lengths[each.workload].append(each.outputs)
+    return {name: statistics.median_low(values) for name, values in lengths.items()}

@@ -28,6 +28,13 @@ def check_key(key: str, known: Collection[str]) -> None:
         raise BenchError(f"unknown setting {key!r}: {hint}")
 
 
+def check_goals(attainment: float, price_per_hour: float | None) -> None:
+    if not 0 < attainment <= 1:
+        raise BenchError(f"--attainment is a share, above 0 and at most 1, not {attainment}")
+    if not 0 <= (price_per_hour or 0) < math.inf:
+        raise BenchError("--price-per-hour must be positive and finite")
+
+
 def typed_fields(owner: type, values: Mapping[str, Any]) -> dict[str, Any]:
     """`values`, each converted to the type of the field of `owner` that it names."""
     hints = typing.get_type_hints(owner)

@@ -1,6 +1,7 @@
 """A stream becomes requests: when each is due, its prompt and its length."""
 
 import copy
+import functools
 import itertools
 import math
 import zlib
@@ -11,8 +12,9 @@ from typing import Any, NamedTuple, TypeGuard, cast
 import numpy as np
 
 from depthbatch.bench.cells import MAX_TOKENS
-from depthbatch.bench.datasets import Dataset, Messages, Sample, read_dataset
+from depthbatch.bench.datasets import read_dataset
 from depthbatch.bench.prompts import Tokens, as_text, made_up
+from depthbatch.bench.samples import Dataset, Messages, Sample
 from depthbatch.bench.scenario import MAX_REQUESTS, Lengths, Stream
 from depthbatch.bench.settings import BenchError
 
@@ -73,6 +75,7 @@ class Traffic:
         self.inputs = Lengths.parse("input_tokens", stream.input_tokens or DEFAULT_INPUT)
         self.outputs = Lengths.parse("output_tokens", stream.output_tokens or DEFAULT_OUTPUT)
         self.has_text = any(sample.prompt is not None for sample in self.samples)
+        self.shares_prefixes = self.has_text or any(s.blocks or s.opening for s in self.samples)
         timed = self.samples[0].offset is not None
         self.replays = timed and not (stream.concurrency or stream.burst)
         self.replays &= stream.arrival in (None, "trace")
@@ -167,7 +170,7 @@ class Traffic:
             if sample.prompt is None:
                 inputs = inputs if stream.input_tokens else sample.input_tokens or inputs
                 seed = [*self.seed, salt, lap]
-                prompt = made_up(_scaled(inputs, scale), seed, place, sample.blocks, scale)
+                prompt = made_up(_scaled(inputs, scale), seed, place, sample, scale)
             else:
                 prompt = _resized(sample.prompt, scale)
             limit = sample.output_tokens
@@ -178,8 +181,11 @@ class Traffic:
 
     def bodies(self, target_body: dict[str, Any]) -> list[dict[str, Any]]:
         """The different sets of fields that its requests have."""
-        kinds = {(sample.workload, repr(sample.body)): sample for sample in self.samples}
-        return [self._body(sample, target_body) for sample in kinds.values()]
+        return [self._body(sample, target_body) for sample in self._kinds]
+
+    @functools.cached_property
+    def _kinds(self) -> list[Sample]:
+        return [*{(sample.workload, repr(sample.body)): sample for sample in self.samples}.values()]
 
     def _body(self, sample: Sample, target_body: dict[str, Any]) -> dict[str, Any]:
         # A ready-made request keeps its own sampling, and ends when the model ends it.
@@ -201,8 +207,8 @@ class Traffic:
             shape = stream.arrival if stream.arrival and ":" in stream.arrival else "Poisson"
             shape = f"bursts of {stream.burst}" if stream.burst else shape
             if self.replays and self.recorded_rate:
-                shape = f"the trace's times at {self.rate / self.recorded_rate:.3g}× speed"
-            pace = f"{shape}, {self.rate:.3g} a second"
+                shape = f"the trace's times at {rounded(self.rate / self.recorded_rate)}× speed"
+            pace = f"{shape}, {rounded(self.rate)} a second"
         amount = f"for {stream.duration:g} s" if stream.duration else "until the others end"
         source = (
             f"{stream.input_tokens or DEFAULT_INPUT} tokens in, "
@@ -219,6 +225,11 @@ class Traffic:
         if self.dataset and (self.count or 0) > len(self.samples):
             notes.append(f"the file's {len(self.samples):,} requests are used more than once")
         return [f"Stream {self.stream.name}: {note}." for note in notes]
+
+
+def rounded(rate: float) -> str:
+    """To three significant digits, with no exponent for thousands."""
+    return f"{float(f'{rate:.3g}'):,.9g}"
 
 
 def total_width(traffic: list[Traffic]) -> int | None:

@@ -29,6 +29,7 @@ class Calibration:
     prompts: Path
     passages: int
     max_tokens: int
+    own_words: bool
     seed: int
     depths: Sequence[int] | None
     thresholds: Sequence[float] | None
@@ -48,11 +49,12 @@ class Calibration:
         given.setdefault("max_num_seqs", self.concurrency)
         options = EngineOptions(**given | _OWN)
         checkpoint = Checkpoint.open(self.model, options.revision)
-        reader = Reader(self.prompts, checkpoint)
+        reader = Reader(self.prompts, checkpoint, self.own_words)
 
         # These import torch, and bad input should not wait for that.
         from depthbatch.calibration.choice import choose
         from depthbatch.calibration.forcing import Scorer
+        from depthbatch.calibration.replies import with_replies
         from depthbatch.calibration.report import build_report, describe
         from depthbatch.calibration.sweep import make_trials, run_trials
         from depthbatch.engine.build import build_engine
@@ -66,6 +68,12 @@ class Calibration:
             self.passages, self.max_tokens, info.context, info.vocabulary, self.seed
         )
         scorer = Scorer(loaded, self.concurrency)
+        for trial in trials:
+            scorer.check(trial.fields)
+        if not all(passage.scored for passage in passages):
+            say("Replying at full depth")
+            ends = reader.turn_ends(info)
+            passages = with_replies(loaded, passages, self.max_tokens, ends, self.seed)
         run_trials(scorer, trials, passages, self.concurrency, self.rounds, say)
         choice = choose(trials, self.max_loss)
         settings = vars(self) | {"prompts": self.prompts.name, "engine": loaded.summary}

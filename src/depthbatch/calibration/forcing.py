@@ -60,7 +60,11 @@ class Scorer:
         self._concurrency = concurrency
         self._ids = itertools.count()
 
-    def request(self, passage: Passage, fields: dict[str, Any]) -> Request:
+    def check(self, fields: dict[str, Any]) -> None:
+        """Raises `RequestError` for a setting that the model cannot follow."""
+        self._request(Passage((0,), (0,)), fields)
+
+    def _request(self, passage: Passage, fields: dict[str, Any]) -> Request:
         params = SamplingParams(
             **fields,
             max_tokens=len(passage.scored),
@@ -74,7 +78,7 @@ class Scorer:
 
     def score(self, passages: list[Passage], fields: dict[str, Any]) -> tuple[list[Scores], float]:
         """Each passage's scores under a request's `fields`, and the seconds that they all took."""
-        requests = [self.request(passage, fields) for passage in passages]
+        requests = [self._request(passage, fields) for passage in passages]
         self._stages.texts = {
             request.id: passage.prompt + passage.scored
             for request, passage in zip(requests, passages, strict=True)

@@ -6,18 +6,20 @@ from pathlib import Path
 
 import numpy as np
 
-from depthbatch.bench.datasets import Sample, read_dataset
+from depthbatch.bench.datasets import read_dataset
+from depthbatch.bench.samples import Sample
 from depthbatch.bench.settings import BenchError
 from depthbatch.bench.traffic import is_chat
 from depthbatch.checkpoint import Checkpoint
 from depthbatch.errors import RequestError
+from depthbatch.protocol import ModelInfo
 from depthbatch.text.messages import plain_messages
 from depthbatch.text.template import ChatTemplate
 from depthbatch.text.tokenizer import Tokenizer
 
 FEWEST_PASSAGES = 8
 _MOST_READ = 100_000
-_PROMPT_SHARE = 4  # a text with no answer gives a quarter of itself as the prompt
+_PROMPT_SHARE = 4  # a text that is scored on its own words gives a quarter of them as the prompt
 _LONGEST_CUT_PROMPT = 256
 _CHARACTERS_PER_TOKEN = 64  # more than any token has, so a cut text still fills the context
 
@@ -25,14 +27,14 @@ _CHARACTERS_PER_TOKEN = 64  # more than any token has, so a cut text still fills
 @dataclass(frozen=True)
 class Passage:
     prompt: tuple[int, ...]
-    scored: tuple[int, ...]
+    scored: tuple[int, ...]  # empty until the model replies, if the file has no answer
 
 
 class Reader:
     """It needs no weights, so a bad file is refused before the wait for them."""
 
-    def __init__(self, path: Path, checkpoint: Checkpoint) -> None:
-        self._path = path
+    def __init__(self, path: Path, checkpoint: Checkpoint, own_words: bool = False) -> None:
+        self._path, self._own_words = path, own_words
         dataset = read_dataset(path, _MOST_READ)
         self._samples = dataset.samples
         if any(sample.prompt is None for sample in self._samples):
@@ -40,11 +42,15 @@ class Reader:
         self._tokenizer, self._template = Tokenizer(checkpoint), ChatTemplate(checkpoint)
         self.notes: list[str] = []
 
+    def turn_ends(self, info: ModelInfo) -> list[int]:
+        names = [*info.turn_ends, self._template.special_tokens.get("eos_token", "")]
+        return [token for token in map(self._tokenizer.token_id, names) if token is not None]
+
     def passages(
         self, most: int, max_tokens: int, context: int, vocabulary: int, seed: int
     ) -> list[Passage]:
         """Up to `most` different ones, in random order."""
-        found: dict[Passage, bool] = {}
+        found: dict[Passage, None] = {}
         left_out: Counter[str] = Counter()
         for index in np.random.default_rng(seed).permutation(len(self._samples)):
             sample = self._samples[index]
@@ -57,12 +63,11 @@ class Reader:
             except RequestError as error:
                 left_out[str(error)] += 1
                 continue
-            found[passage] = sample.answer is None
+            found[passage] = None
             if len(found) == most:
-                self.notes += [
-                    f"A random {most:,} of the file's {len(self._samples):,} texts are used."
-                ] * (most < len(self._samples))
                 break
+        if len(found) + left_out.total() < (count := len(self._samples)):
+            self.notes.append(f"A random {most:,} of the file's {count:,} texts are used.")
         causes = [f"{count:,} left out: {cause}." for cause, count in left_out.most_common(5)]
         if len(found) < FEWEST_PASSAGES:
             raise BenchError(
@@ -70,10 +75,10 @@ class Reader:
                 f" {FEWEST_PASSAGES} or more. {' '.join(causes)}".strip()
             )
         self.notes += causes
-        if unanswered := sum(found.values()):
+        if unanswered := sum(not passage.scored for passage in found):
             self.notes.append(
-                f"{unanswered:,} texts have no answer, so each is scored on its own words after"
-                " its opening. Add answers to score text that is like your replies."
+                f"{unanswered:,} prompts have no answer, so the model's replies are scored: those"
+                " of full depth, at temperature 1."
             )
         return list(found)
 
@@ -87,13 +92,14 @@ class Reader:
             tokens = self._tokenizer.encode(prompt[:longest], True, "prompt")
         else:
             tokens = [token for token in prompt if isinstance(token, int)]
-        if sample.answer is None:
+        scored = []
+        if sample.answer:
+            scored = self._tokenizer.encode(sample.answer[:longest], False, "answer")
+        elif self._own_words:
             cut = max(1, min(min(len(tokens), context) // _PROMPT_SHARE, _LONGEST_CUT_PROMPT))
             tokens, scored = tokens[:cut], tokens[cut:]
-        else:
-            scored = self._tokenizer.encode(sample.answer[:longest], False, "answer")
         if len(tokens) >= context:
             raise RequestError(f"the prompt fills the context of {context:,} tokens")
-        if not (tokens and scored):
+        if not tokens or (self._own_words and not scored):
             raise RequestError("it is too short to score")
         return Passage(tuple(tokens), tuple(scored[: min(max_tokens, context - len(tokens))]))

@@ -66,12 +66,14 @@ def describe(report: Report, trials: list[Trial], choice: Choice, notes: list[st
     if choice.recommended.exits and settings["depth"]:
         config.insert(0, f"depth = {settings['depth']}")
     plots = _plots(report, trials)
+    if sum(map(len, plots[0].lines.values())) < len(trials):
+        notes = [*notes, "The plots leave out settings with a loss far over the limit."]
     return Findings("depthbatch calibrate", heading, [table], plots, advice, config, notes)
 
 
 def _spelled(interval: Interval, form: str) -> str:
     value, low, high = (format(each, "z" + form) for each in interval)
-    return value if low == high else f"{value} ({low} to {high})"
+    return value if low == high else f"{value} ({low}, {high})"
 
 
 def _advice(trials: list[Trial], choice: Choice, max_loss: float) -> Iterator[str]:

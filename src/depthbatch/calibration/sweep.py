@@ -1,5 +1,6 @@
 """Runs every setting on every passage, interleaved so that the machine's drift cancels."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -75,13 +76,13 @@ def run_trials(
     say: Callable[[str], None],
 ) -> None:
     """A round gives all settings the same few passages. They come again if rounds are left."""
-    for trial in trials:
-        scorer.request(passages[0], trial.fields)
     parts = np.array_split(range(len(passages)), max(1, len(passages) // (_WAVES * concurrency)))
     rounds = max(least_rounds, len(parts))
-    scorer.score(passages[:concurrency], trials[0].fields)  # to warm up
+    _, warm_up = scorer.score(passages[:concurrency], trials[0].fields)
+    round_seconds = warm_up * len(trials) * len(parts[0]) / concurrency
     for round_ in range(rounds):
-        say(f"Running round {round_ + 1} of {rounds}")
+        minutes = math.ceil((rounds - round_) * round_seconds / 60)
+        say(f"Running round {round_ + 1} of {rounds}; about {minutes:,} min left")
         part = [passages[index] for index in parts[round_ % len(parts)]]
         for trial in trials[:: -1 if round_ % 2 else 1]:
             scores, seconds = scorer.score(part, trial.fields)
@@ -89,3 +90,4 @@ def run_trials(
             trial.tokens += sum(len(passage.scored) for passage in part)
             if round_ < len(parts):
                 trial.scores += scores
+        round_seconds = sum(trial.seconds[-1] for trial in trials)

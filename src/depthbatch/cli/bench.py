@@ -74,23 +74,23 @@ def bench(
 ) -> None:
     """Measure throughput and latency under realistic traffic, over HTTP or in-process."""
     typed = dict(locals())
-    from depthbatch.bench import command, terminal
+    from depthbatch.bench import command, outputs, terminal
     from depthbatch.bench.experiment import Experiment
+    from depthbatch.bench.page import render_page
     from depthbatch.bench.report import build_report
-    from depthbatch.bench.settings import BenchError
+    from depthbatch.bench.settings import BenchError, check_goals
     from depthbatch.bench.targets import parse_setting, parse_targets
 
     with flags.reporting_errors():
-        if not 0 < attainment <= 1:
-            raise BenchError(f"--attainment is a share, above 0 and at most 1, not {attainment}")
-        if not (0 < timeout < math.inf and 0 <= (price_per_hour or 0) < math.inf):
-            raise BenchError("--timeout and --price-per-hour must be positive and finite")
+        check_goals(attainment, price_per_hour)
+        if not 0 < timeout < math.inf:
+            raise BenchError("--timeout must be positive and finite")
         loads = command.make_loads(scenario, typed, seed)
         if dry_run:
             terminal.print_lines(command.preview(loads))
             return
         inputs = [scenario, *(each.stream.dataset for each in loads[0].traffic)]
-        command.check_outputs([*filter(None, (json_file, html_file))], [*filter(None, inputs)])
+        outputs.check_outputs([json_file, html_file], inputs)
         shared = {"model": model, "api_key": url and api_key}
         given = {key: value for key, value in shared.items() if isinstance(value, str)}
         given |= map(parse_setting, settings or [])
@@ -108,7 +108,8 @@ def bench(
         experiment.run()
         report = build_report(experiment)
         try:
-            command.write_outputs(report, json_file, html_file)
+            outputs.write_json(json_file, report)
+            outputs.write(html_file, lambda: render_page(report))
         finally:
             terminal.print_report(report)
     answering = {row["target"] for row in report["summary"] if row["all"]["requests"]["ok"]}

@@ -29,6 +29,9 @@ def plan(
     seed: flags.Seed = 0,
     slo: flags.Slo = None,
     attainment: Annotated[float, method("SHARE", "The share that must meet them.")] = 0.9,
+    replicas: Annotated[
+        int | None, method("N", "Simulate this many. Default: as few as will do.", min=1, max=10**9)
+    ] = None,
     price_per_hour: flags.Price = None,
     config: Annotated[File, method("FILE", "The configuration to start from.")] = None,
     settings: flags.EngineSettings = None,
@@ -36,7 +39,7 @@ def plan(
     sample: Annotated[
         int, method("N", "Requests on which configurations are compared.", min=10)
     ] = 400,
-    measure_seconds: Annotated[float, method("SECONDS", "For timing the model.")] = 10,
+    measure_seconds: Annotated[float, method("SECONDS", "For timing the model and a server.")] = 15,
     json_file: flags.Json = None,
     html_file: flags.Html = None,
     svg_file: flags.Svg = None,
@@ -44,8 +47,9 @@ def plan(
 ) -> None:
     """Simulate your traffic, to choose a configuration and count the replicas that it needs."""
     typed = dict(locals())
-    from depthbatch.bench.command import check_outputs, make_loads
+    from depthbatch.bench.command import make_loads
     from depthbatch.bench.findings import Files
+    from depthbatch.bench.outputs import check_outputs
     from depthbatch.bench.settings import BenchError, listed
     from depthbatch.bench.targets import parse_setting
     from depthbatch.planning.command import Planning
@@ -58,12 +62,13 @@ def plan(
             raise BenchError("a plan is for one load: it tries other rates by itself")
         files = Files(json_file, html_file, svg_file, toml_file)
         inputs = [scenario, config, *(each.stream.dataset for each in load.traffic)]
-        check_outputs([*filter(None, files)], [*filter(None, inputs)])
+        check_outputs(files, inputs)
         given = {"config": str(config)} if config else {}
         report, findings = Planning(
             model=model,
             windows_ms=listed("--windows", windows, float) or (),
             attainment=attainment,
+            replicas=replicas,
             sample=sample,
             measure_seconds=measure_seconds,
             price_per_hour=price_per_hour,

@@ -1,6 +1,6 @@
 """From the flags of `depthbatch plan` to its findings."""
 
-import math
+import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -8,7 +8,7 @@ from depthbatch import host
 from depthbatch.bench.findings import Findings
 from depthbatch.bench.notes import SIMULATED
 from depthbatch.bench.report import Report
-from depthbatch.bench.settings import BenchError, engine_fields, engine_settings
+from depthbatch.bench.settings import BenchError, check_goals, engine_fields, engine_settings
 from depthbatch.bench.terminal import say
 from depthbatch.bench.traffic import Traffic
 from depthbatch.checkpoint import Checkpoint
@@ -16,7 +16,10 @@ from depthbatch.config import Settings
 from depthbatch.planning.config import config_lines
 from depthbatch.planning.demand import Demand
 from depthbatch.planning.findings import describe
+from depthbatch.planning.fleet import LEAST_SHARE
+from depthbatch.planning.machine import Machine
 from depthbatch.planning.planner import Planner
+from depthbatch.planning.rehearsal import plain, rehearse, serving
 from depthbatch.planning.report import build_report
 from depthbatch.planning.requests import RequestMaker
 from depthbatch.planning.search import Study
@@ -24,7 +27,6 @@ from depthbatch.planning.workers import workers
 
 _MOST_WINDOWS, _LONGEST_WINDOW_MS = 16, 600_000
 _MOST_WORKERS = 16
-_FEW_REQUESTS = 100  # for each replica
 
 
 @dataclass(kw_only=True)
@@ -32,6 +34,7 @@ class Planning:
     model: str
     windows_ms: Sequence[float]
     attainment: float
+    replicas: int | None
     sample: int
     measure_seconds: float
     price_per_hour: float | None
@@ -39,30 +42,33 @@ class Planning:
     def run(self, traffic: list[Traffic], given: dict[str, str]) -> tuple[Report, Findings]:
         self._check()
         demand, settings = Demand(traffic), engine_settings(engine_fields(given))
-        checkpoint = Checkpoint.open(self.model, settings.engine.revision)
-
-        from depthbatch.bench.inprocess import load_engine  # with torch, so not before it is due
-        from depthbatch.planning.measure import Gauge
-
-        loaded = load_engine(checkpoint, replace(settings.engine, speculation="off"), settings.file)
-        demand.find_groups(RequestMaker(checkpoint, loaded.info), loaded.info)
-        say("Measuring step costs")
-        machine = Gauge(checkpoint, loaded, traffic).measure(self.measure_seconds)
-        machine = replace(machine, options=settings.engine)
+        machine = self._measure(settings, traffic)
+        demand.find_groups(RequestMaker(machine.checkpoint, machine.info), machine.info)
         arrivals = demand.arrivals()
         study = Study(machine, demand, arrivals[: self.sample], self.attainment)
         with workers(study, min(host.usable_cores(), _MOST_WORKERS)) as run:
-            planner = Planner(study, arrivals, sorted(set(self.windows_ms)), run, say)
+            windows = sorted(set(self.windows_ms))
+            planner = Planner(study, arrivals, windows, run, say, self.replicas)
             planner.plan()
-        report = build_report(planner, vars(self) | {"engine": loaded.summary})
+        report = build_report(planner, vars(self) | {"engine": machine.summary})
         config = config_lines(study.configured(planner.winner.candidate), demand.tuned)
         return report, describe(report, config, list(_notes(planner, settings)))
 
+    def _measure(self, settings: Settings, traffic: list[Traffic]) -> Machine:
+        checkpoint = Checkpoint.open(self.model, settings.engine.revision)
+        # With torch, so not before it is due.
+        from depthbatch.planning.measure import measure_model
+
+        say("Timing the model's stages")
+        machine = measure_model(checkpoint, settings, traffic, self.measure_seconds / 3)
+        gc.collect()  # the server needs the memory of these weights
+        say("Timing a server")
+        with serving(self.model, plain(machine)) as server:
+            costs = rehearse(plain(machine), server, self.measure_seconds * 2 / 3)
+        return replace(machine, costs=costs)
+
     def _check(self) -> None:
-        if not 0 < self.attainment <= 1:
-            raise BenchError(f"--attainment is above 0 and at most 1, not {self.attainment}")
-        if not 0 <= (self.price_per_hour or 0) < math.inf:
-            raise BenchError("--price-per-hour must be positive and finite")
+        check_goals(self.attainment, self.price_per_hour)
         if not 0 <= self.measure_seconds <= 3600:
             raise BenchError(f"--measure-seconds is from 0 to 3600, not {self.measure_seconds}")
         in_range = all(0 <= window <= _LONGEST_WINDOW_MS for window in self.windows_ms)
@@ -94,11 +100,18 @@ def _notes(planner: Planner, settings: Settings) -> Iterator[str]:
         )
     if machine.exits and not any(each.has_text for each in demand.traffic):
         yield "Those followed made-up prompts. For your text's depths, use --set replay_depths."
+    if machine.layout.loops == 1:
+        yield "This model does not loop, so the policies continuous and depth are the same."
     if machine.options.speculation != "off":
         yield "Speculation is not simulated, so a lightly loaded server may be faster."
     if settings.file.keys or settings.file.flags.keys() - vars(machine.options).keys():
         yield "Your file's API keys and HTTP settings are not copied into the configuration."
     for error, count in fleet.invalid.most_common(5) if fleet else ():
         yield f"{count:,} requests are left out, as no replica could serve them: {error}"
-    if fleet and len(planner.arrivals) < _FEW_REQUESTS * fleet.replicas:
-        yield "Each replica got few requests, so queues had little time to grow: add --requests."
+    if fleet and fleet.simulated < fleet.replicas:
+        yield (
+            f"{fleet.simulated:,} of the {fleet.replicas:,} replicas were simulated, each at its"
+            " own share of the rate, so that each had requests enough for a queue to grow."
+        )
+    if len(planner.arrivals) < LEAST_SHARE:
+        yield "With so few requests, queues had little time to grow: add --requests."

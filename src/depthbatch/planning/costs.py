@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from depthbatch.arrays import Floats
 
 STAGES = ("prelude", "core", "coda", "head")
@@ -16,6 +18,13 @@ class Costs(NamedTuple):
     stream_context: Floats  # [stage]: for each token of context of a generated token
     prompt_context: Floats  # likewise for a prompt's rows, which share their reads
     host: float  # scheduling and bookkeeping, once a step
+
+    def served(self, slowdown: float, step_seconds: float, token_seconds: float) -> "Costs":
+        """The bare stages' costs, with what a server adds."""
+        by_rows = slowdown * self.by_rows
+        by_rows[HEAD] += token_seconds * np.arange(by_rows.shape[1])
+        slopes = slowdown * self.stream_context, slowdown * self.prompt_context
+        return Costs(by_rows, *slopes, step_seconds)
 
     def alone(self, start: int, prompt: int, output: int, depth: int, mean_depth: float) -> float:
         """A request's time on an idle engine, if the cache holds its prompt up to `start`."""

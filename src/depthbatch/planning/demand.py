@@ -1,12 +1,9 @@
-"""The traffic to plan for: a sample of it at any rate, and all of it dealt out to replicas."""
+"""The traffic to plan for: its arrivals at any rate, and the groups that are judged."""
 
 import heapq
 import itertools
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
-
-import numpy as np
 
 from depthbatch.bench.scenario import MAX_REQUESTS
 from depthbatch.bench.settings import BenchError
@@ -82,24 +79,15 @@ class Demand:
 
 
 def at_rate(sample: list[Arrival], rate: float) -> list[Arrival]:
-    """The same requests, closer together or further apart."""
-    first, last = sample[0][0], sample[-1][0]
-    stretch = (len(sample) - 1) / (last - first) / rate if last > first else 0
-    times = (first + (time - first) * stretch for time, _, _ in sample)
+    seconds = sample[-1][0] - sample[0][0]
+    return stretched(sample, (len(sample) - 1) / seconds / rate if seconds else 0)
+
+
+def stretched(arrivals: list[Arrival], factor: float) -> list[Arrival]:
+    """The same requests, `factor` times as far apart."""
+    first = arrivals[0][0]
+    times = (first + (time - first) * factor for time, _, _ in arrivals)
     return [
         (time, index, draw._replace(due=time))
-        for time, (_, index, draw) in zip(times, sample, strict=True)
+        for time, (_, index, draw) in zip(times, arrivals, strict=True)
     ]
-
-
-def deal(arrivals: list[Arrival], replicas: int, longest: int) -> list[list[Arrival]]:
-    """Each request goes to a replica at random. A share over `longest` is cut into stretches."""
-    shares: dict[int, list[Arrival]] = {}
-    chosen = np.random.default_rng(0).integers(replicas, size=len(arrivals)).tolist()
-    for replica, arrival in zip(chosen, arrivals, strict=True):
-        shares.setdefault(replica, []).append(arrival)
-    parts = []
-    for share in shares.values():
-        size = math.ceil(len(share) / math.ceil(len(share) / longest))
-        parts += [share[start : start + size] for start in range(0, len(share), size)]
-    return parts

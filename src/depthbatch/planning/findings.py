@@ -34,7 +34,7 @@ def describe(report: Report, config: list[str], notes: list[str]) -> Findings:
     tables = [
         Table("Measured cost of a stage, in ms", ["Stage"], list(_costs(report))),
         Table(
-            "Simulated: one replica, at the highest rate that meets the targets",
+            "Simulated on the sample: one replica, at the highest rate that meets the targets",
             ["Policy", "Window", "Step rows"],
             list(_capacities(report)),
         ),
@@ -86,7 +86,7 @@ def _capacities(report: Report) -> Iterator[dict[str, str]]:
             "Requests/s": number(capacity) if capacity else "none",
             "Tokens out/s": number(point.get("output_tokens_per_s")),
             "Added ms": number(look_up(point, ("added_ms", "mean"))),
-            "Replicas": f"{math.ceil(report['rate'] / capacity):,}" if capacity else "",
+            "Replicas at that": f"{math.ceil(report['rate'] / capacity):,}" if capacity else "",
             "Peak req/s": number(curve["peak"]["requests_per_s"]),
             "Peak tokens out/s": number(curve["peak"]["output_tokens_per_s"]),
         }
@@ -120,27 +120,24 @@ def _fleet(fleet: Report) -> Iterator[dict[str, str]]:
 
 def _advice(report: Report) -> Iterator[str]:
     [curve] = [curve for curve in report["curves"] if curve["recommended"]]
-    fleet, share = report["fleet"], f"{report['settings']['attainment']:.0%}"
+    fleet, rate = report["fleet"], f"{number(report['rate'])} requests a second"
     if not (fleet and fleet["passes"]):
-        point = fleet or curve["points"][0]
-        load = (
-            f"on {_replicas(fleet)}" if fleet else f"at {number(point['rate'])} requests a second"
-        )
-        tails = [
-            f"{_LATENCIES[name].lower()} {number(point[name]['p90'])} ms"
-            for name in ("ttft_ms", "tpot_ms", "gap_ms", "e2e_ms")
-            if point[name]
-        ]
-        yield f"In simulation, nothing that was tried meets the targets for {share} of requests."
-        yield f"Even {load}, {percent(point['met'])} meet them, and p90 is: {', '.join(tails)}."
-        yield "Loosen the targets, or use a faster machine or a smaller model."
+        yield from _shortfall(report, curve)
         return
-    busy = fleet["busy_s"] / fleet["duration_s"] / fleet["replicas"]
+    busy = fleet["busy_s"] / fleet["duration_s"] / fleet["simulated_replicas"]
+    verb = "are served in time by" if report["settings"]["replicas"] else "need"
+    share = report["rate"] / fleet["replicas"]
     yield (
-        f"In simulation, {number(report['rate'])} requests a second need {_replicas(fleet)} like"
-        f" this machine, with the configuration below. Each takes up to {number(curve['capacity'])}"
-        f" a second, and is busy {busy:.0%} of the time."
+        f"In simulation, {rate} {verb} {_replicas(fleet)} like this machine, with the"
+        f" configuration below. Each gets {number(share)} a second, and is busy {busy:.0%}"
+        " of the time."
     )
+    enough = math.ceil(report["rate"] / curve["capacity"]) if curve["capacity"] else math.inf
+    if enough < fleet["replicas"] and not report["settings"]["replicas"]:
+        yield (
+            f"The sample alone suggests {enough:,}, but the traffic as a whole misses the targets"
+            " on so few."
+        )
     hours, cost = fleet["replica_hours_per_million"], fleet["cost_per_million"]
     unit = "" if cost else " replica-hours"
     amounts = cost or hours
@@ -150,6 +147,23 @@ def _advice(report: Report) -> Iterator[str]:
         f" input and output together {number(amounts['all_tokens'])}{unit}"
         + (f", at {price:g} a replica-hour." if cost else ". --price-per-hour gives it in money.")
     )
+
+
+def _shortfall(report: Report, curve: Report) -> Iterator[str]:
+    fleet, share = report["fleet"], f"{report['settings']['attainment']:.0%}"
+    point = fleet or curve["points"][0]
+    load = f"On {_replicas(fleet)}" if fleet else f"At {number(point['rate'])} requests a second"
+    tails = [
+        f"{_LATENCIES[name].lower()} {number(point[name]['p90'])} ms"
+        for name in ("ttft_ms", "tpot_ms", "gap_ms", "e2e_ms")
+        if point[name]
+    ]
+    yield f"In simulation, nothing that was tried meets the targets for {share} of requests."
+    yield f"{load}, {percent(point['met'])} meet them, and p90 is: {', '.join(tails)}."
+    if report["settings"]["replicas"] and curve["capacity"]:
+        yield "Leave out --replicas to find how many are needed."
+    else:
+        yield "Loosen the targets, or use a faster machine or a smaller model."
 
 
 def _plots(report: Report) -> list[Plot]:

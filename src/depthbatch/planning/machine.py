@@ -27,6 +27,7 @@ class Machine:
     layout: Layout
     costs: Costs
     exits: dict[tuple[int, ExitRule], Ints] = field(default_factory=dict)  # depths that were seen
+    summary: str = ""
 
     def configured(self, candidate: Candidate, tuned: list[str]) -> "Machine":
         """The window is that of the `tuned` workloads."""

@@ -1,4 +1,4 @@
-"""Describes a loaded engine to the simulation: its costs, and where its tokens exit."""
+"""Loads the model, and describes it to the simulation: its stages' costs, and its exits."""
 
 import itertools
 from dataclasses import replace
@@ -6,8 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from depthbatch.arrays import Ints
+from depthbatch.bench.inprocess import load_engine
 from depthbatch.bench.traffic import Traffic
 from depthbatch.checkpoint import Checkpoint
+from depthbatch.config import Settings
 from depthbatch.engine.build import LoadedEngine
 from depthbatch.params import SamplingParams
 from depthbatch.planning.machine import Machine
@@ -20,49 +22,46 @@ _LOOKED_AT = 200  # requests of each stream
 _EXIT_REQUESTS, _EXIT_PROMPT, _EXIT_TOKENS = 8, 48, 32
 
 
-class Gauge:
-    def __init__(
-        self, checkpoint: Checkpoint, loaded: LoadedEngine, traffic: list[Traffic]
-    ) -> None:
-        self._checkpoint, self._loaded = checkpoint, loaded
-        maker = RequestMaker(checkpoint, loaded.info)
-        made = (
-            maker(request)
-            for each in traffic
-            for request in itertools.islice(each.requests(0, {}), _LOOKED_AT)
-        )
-        requests = [request for request in made if isinstance(request, Request)]
-        self._exits: dict[tuple[int, ExitRule], Ints] = {}
-        if requests and not loaded.options.replay_depths:
-            for pattern in (maker.pattern(body) for each in traffic for body in each.bodies({})):
-                for rule in _rules(pattern):
-                    if (pattern.depth, rule) not in self._exits:
-                        self._exits[pattern.depth, rule] = self._depths(requests, pattern, rule)
-        contexts = [len(request.prompt) + request.max_tokens // 2 for request in requests]
-        self._probe = Probe(loaded, round(np.mean(contexts or [0])))
+def measure_model(
+    checkpoint: Checkpoint, settings: Settings, traffic: list[Traffic], seconds: float
+) -> Machine:
+    loaded = load_engine(checkpoint, replace(settings.engine, speculation="off"), settings.file)
+    maker = RequestMaker(checkpoint, loaded.info)
+    patterns = [maker.pattern(body) for each in traffic for body in each.bodies({})]
+    made = (
+        maker(request)
+        for each in traffic
+        for request in itertools.islice(each.requests(0, {}), _LOOKED_AT)
+    )
+    requests = [request for request in made if isinstance(request, Request)]
+    exits: dict[tuple[int, ExitRule], Ints] = {}
+    for pattern in () if loaded.options.replay_depths else patterns:
+        for rule in _rules(pattern):
+            if (pattern.depth, rule) not in exits:
+                exits[pattern.depth, rule] = _depths(loaded, requests, pattern, rule)
+    contexts = [len(request.prompt) + request.max_tokens // 2 for request in requests]
+    costs = Probe(loaded, round(np.mean(contexts or [0]))).measure(seconds)
+    info, layout = loaded.info, loaded.layout
+    return Machine(checkpoint, settings.engine, info, layout, costs, exits, loaded.summary)
 
-    def measure(self, seconds: float) -> Machine:
-        """A later call adds to what the earlier ones measured."""
-        loaded, costs = self._loaded, self._probe.measure(seconds)
-        return Machine(
-            self._checkpoint, loaded.options, loaded.info, loaded.layout, costs, self._exits
-        )
 
-    def _depths(self, requests: list[Request], pattern: Request, rule: ExitRule) -> Ints:
-        """Of tokens that the real model makes from the ends of some prompts."""
-        engine, context = self._loaded.engine, self._loaded.info.context
-        for index, request in enumerate(requests[:_EXIT_REQUESTS]):
-            prompt = request.prompt[-min(_EXIT_PROMPT, context // 2) :]
-            tokens = min(_EXIT_TOKENS, context - len(prompt))
-            plain = Request(index, prompt, tokens, pattern.depth, seed=index, exit_rule=rule)
-            engine.submit(replace(plain, random_state=pattern.random_state, sampling=_GREEDY))
-        depths, started = [], set()
-        while engine.busy:
-            output = engine.step()
-            for request_id, depth in zip(output.request_ids, output.depths, strict=True):
-                depths += [depth] * (request_id in started)  # the first is the prompt's
-                started.add(request_id)
-        return np.array(depths or [pattern.depth], np.int64)
+def _depths(
+    loaded: LoadedEngine, requests: list[Request], pattern: Request, rule: ExitRule
+) -> Ints:
+    """Of tokens that the real model makes from the ends of some prompts."""
+    engine, context = loaded.engine, loaded.info.context
+    for index, request in enumerate(requests[:_EXIT_REQUESTS]):
+        prompt = request.prompt[-min(_EXIT_PROMPT, context // 2) :]
+        tokens = min(_EXIT_TOKENS, context - len(prompt))
+        plain = Request(index, prompt, tokens, pattern.depth, seed=index, exit_rule=rule)
+        engine.submit(replace(plain, random_state=pattern.random_state, sampling=_GREEDY))
+    depths, started = [], set()
+    while engine.busy:
+        output = engine.step()
+        for request_id, depth in zip(output.request_ids, output.depths, strict=True):
+            depths += [depth] * (request_id in started)  # the first is the prompt's
+            started.add(request_id)
+    return np.array(depths or [pattern.depth], np.int64)
 
 
 def _rules(request: Request) -> list[ExitRule]:

@@ -73,6 +73,8 @@ class Outcomes:
             "passes": passes,
             "duration_s": seconds,
             "busy_s": self.busy_seconds,
+            "input_tokens": inputs,
+            "output_tokens": outputs,
             "requests_per_s": _per(int((rows["ok"] & rows["paced"]).sum()), seconds),
             "input_tokens_per_s": _per(inputs, seconds),
             "output_tokens_per_s": _per(outputs, seconds),

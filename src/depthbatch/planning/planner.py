@@ -1,34 +1,22 @@
 """Which configurations are simulated, in what order, and which one wins."""
 
 import math
-import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import get_args
 
 from depthbatch.bench.figures import Figures, look_up
+from depthbatch.bench.traffic import rounded
 from depthbatch.options import Policy
-from depthbatch.planning.demand import Arrival, deal
+from depthbatch.planning.demand import Arrival
+from depthbatch.planning.fleet import Fleet, Sizing
 from depthbatch.planning.machine import Candidate
-from depthbatch.planning.outcomes import Outcomes
 from depthbatch.planning.search import Curve, Study
 from depthbatch.planning.workers import Run
 
 POLICIES: tuple[Policy, ...] = get_args(Policy)
 _CLEARLY_BETTER = 1.08  # more than a step of the search, or the noise of a sample
 _FEWEST_ROWS = 16
-_LONGEST_STRETCH = 25_000  # requests that one process takes in one go
-_TRIAL_REQUESTS = 3000  # a fleet's size is tried on these before it gets all the traffic
-_GROWTH, _MOST_GROWTHS = 1.15, 12
-
-
-@dataclass
-class Fleet:
-    replicas: int
-    figures: Figures
-    invalid: Counter[str]
-    seconds: float  # that this simulation took
 
 
 @dataclass
@@ -38,6 +26,7 @@ class Planner:
     windows_ms: Sequence[float]
     run: Run
     say: Callable[[str], None]
+    replicas: int | None = None  # if their number is given, and not to be found
     curves: list[Curve] = field(default_factory=list, init=False)
     windows: list[tuple[Candidate, Figures]] = field(default_factory=list, init=False)
     fleet: Fleet | None = field(default=None, init=False)
@@ -47,8 +36,11 @@ class Planner:
         self._add_curves([Candidate(policy) for policy in reversed(POLICIES)])
         self._try_smaller_steps()
         self._try_windows()
-        if self.winner.capacity:
-            self.fleet = self._size_fleet()
+        sizing = Sizing(self.study, self.winner.candidate, self.arrivals, self.run, self.say)
+        if self.replicas:
+            self.fleet = sizing.simulate(self.replicas)
+        elif self.winner.capacity:
+            self.fleet = sizing.smallest(math.ceil(self.study.demand.rate / self.winner.capacity))
 
     @property
     def winner(self) -> Curve:
@@ -83,8 +75,8 @@ class Planner:
         """At the load that a replica will have. A window that helps there gets its own curve."""
         winner, offered = self.winner, self.study.demand.rate
         capacity = winner.capacity or winner.peak["requests_per_s"] / 2
-        rate = offered / math.ceil(offered / capacity)
-        self.say(f"Simulating windows at {rate:.3g} requests a second")
+        rate = offered / (self.replicas or math.ceil(offered / capacity))
+        self.say(f"Simulating windows at {rounded(rate)} requests a second")
         bases = [self.best_of(policy).candidate for policy in POLICIES if policy != "none"]
         windows = [None, *self.windows_ms]
         candidates = [base._replace(window_ms=window) for base in bases for window in windows]
@@ -98,28 +90,6 @@ class Planner:
             if more_met or _added(own[best]) * _CLEARLY_BETTER < _added(own[base]):
                 promising.append(best)
         self._add_curves(promising)
-
-    def _size_fleet(self) -> Fleet:
-        """A sample can miss the busiest hour, so replicas are added until all traffic passes."""
-        replicas = math.ceil(self.study.demand.rate / self.winner.capacity)
-        for last_try in [False] * _MOST_GROWTHS + [True]:
-            parts = deal(self.arrivals, replicas, _LONGEST_STRETCH)
-            count = math.ceil(_TRIAL_REQUESTS * len(parts) / len(self.arrivals))
-            trial = [part[:_TRIAL_REQUESTS] for part in parts[: max(2, count)]]
-            is_long = len(self.arrivals) > 4 * _TRIAL_REQUESTS
-            if last_try or not is_long or self._fleet(replicas, trial).figures["passes"]:
-                self.say(f"Simulating {len(self.arrivals):,} requests on {replicas:,} replicas")
-                fleet = self._fleet(replicas, parts)
-                if fleet.figures["passes"]:
-                    break
-            replicas = math.ceil(replicas * _GROWTH)
-        return fleet
-
-    def _fleet(self, replicas: int, parts: list[list[Arrival]]) -> Fleet:
-        began, candidate = time.perf_counter(), self.winner.candidate
-        outcomes = Outcomes.join(self.run(Study.outcomes, [(candidate, part) for part in parts]))
-        figures = outcomes.figures(self.study.demand, self.study.attainment)
-        return Fleet(replicas, figures, outcomes.invalid, time.perf_counter() - began)
 
 
 def _added(figures: Figures) -> float:

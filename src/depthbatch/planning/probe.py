@@ -1,9 +1,8 @@
 """Times the real model's stages, on batches made up for the purpose."""
 
-import dataclasses
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,7 +31,7 @@ class _Batch(NamedTuple):
 
 
 class Probe:
-    """It overwrites the engine's cache, and resets the engine."""
+    """It overwrites the engine's cache, so the engine is of no use afterwards."""
 
     def __init__(self, loaded: LoadedEngine, usual_context: int) -> None:
         self._loaded, layout = loaded, loaded.layout
@@ -48,31 +47,26 @@ class Probe:
         self._streams = _Batch(min(_CONTEXT_STREAMS, self._seats), 1, start)
         self._prompt = _Batch(1, rows, min(start, layout.max_length - rows))
         self._seconds: dict[_Batch, list[Floats]] = {}
-        self._host: list[float] = []
         self._cycle = min(layout.slots, self._streams.seats * (start + 1))
         self._touch_cache()
-        self.rounds = 0
 
     def measure(self, seconds: float) -> Costs:
-        """Every round times each batch, so that drift moves them all alike. Rounds accumulate."""
-        end = time.perf_counter() + seconds
-        while self.rounds < 2 or time.perf_counter() < end:
-            self._round()
-        self._loaded.reset()
+        """Every round times each batch, so that drift moves them all alike."""
+        end, rounds = time.perf_counter() + seconds, 0
+        while rounds < 2 or time.perf_counter() < end:
+            self._round(backwards=rounds % 2 == 1)
+            rounds += 1
         return self._costs()
 
-    def _round(self) -> None:
-        self._host.append(_host_seconds(self._loaded))
-        self._seat()
+    def _round(self, backwards: bool) -> None:
         twins = [
             batch
             for far in (self._streams, self._prompt)
             for batch in (far, far._replace(start=0), far)
         ]
-        for batch in [*self._plain, *twins][:: -1 if self.rounds % 2 else 1]:
+        for batch in [*self._plain, *twins][:: -1 if backwards else 1]:
             for _ in range(max(1, min(4, _LEAST_ROWS // (batch.seats * batch.rows)))):
                 self._seconds.setdefault(batch, []).append(self._time(batch))
-        self.rounds += 1
 
     def _seat(self) -> None:
         stages, info = self._loaded.stages, self._loaded.info
@@ -136,40 +130,4 @@ class Probe:
             times = [mean[b][stage] - b.context * prompt_context[stage] for b in batches]
             beyond = np.maximum(counts / sizes[-1], 1)
             by_rows[stage] = np.interp(counts, [0, *sizes], [0, *times]).clip(0) * beyond
-        return Costs(by_rows, stream_context, prompt_context, float(np.median(self._host)))
-
-
-class _TimedStages:
-    def __init__(self, stages: Any) -> None:
-        self.seconds = 0.0
-        self._stages = stages
-        for name in ("prelude", "core", "coda", "sample"):
-            setattr(self, name, self._timed(getattr(stages, name)))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stages, name)
-
-    def _timed(self, stage: Callable[..., Any]) -> Callable[..., Any]:
-        def timed(*arguments: Any) -> Any:
-            began = time.perf_counter()
-            result = stage(*arguments)
-            self.seconds += time.perf_counter() - began
-            return result
-
-        return timed
-
-
-def _host_seconds(loaded: LoadedEngine) -> float:
-    """What a real step spends outside the stages."""
-    stages = _TimedStages(loaded.stages)
-    engine = dataclasses.replace(loaded, stages=cast(Any, stages)).engine
-    tokens = min(-(-6 // loaded.info.max_depth) + 1, loaded.info.context - 1)
-    params = SamplingParams(max_tokens=tokens, ignore_eos=True, temperature=0)
-    engine.submit(make_request(0, [0], params, loaded.info))
-    spent = []
-    while engine.busy:
-        began, stages.seconds = time.perf_counter(), 0
-        engine.step()
-        if stages.seconds:
-            spent.append(time.perf_counter() - began - stages.seconds)
-    return float(np.median(spent))
+        return Costs(by_rows, stream_context, prompt_context, host=0.0)

@@ -16,6 +16,7 @@ _RATIONED_STEPS = 8
 class RepeatingScheduler(Scheduler):
     """Every decision is the scheduler's own. This only spares it from making one again."""
 
+    learns_costs = True
     _codas = 0
     _rationed = False
 
@@ -91,7 +92,8 @@ class RepeatingScheduler(Scheduler):
 
     def _learn(self, batch: Batch, report: Report) -> None:
         core, outer = report.core_seconds, report.outer_seconds
-        self.costs.observe(batch.work, (core + outer) / report.steps)
+        if self.learns_costs:
+            self.costs.observe(batch.work, (core + outer) / report.steps)
         if not batch.spans and self._layout.loops > 1:
             core, outer = core / report.steps, outer / max(1, self._codas)
             self._coda.observe(dataclasses.replace(report, core_seconds=core, outer_seconds=outer))

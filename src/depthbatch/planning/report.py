@@ -2,6 +2,7 @@
 
 from depthbatch.bench.report import Report, stamp
 from depthbatch.planning.costs import STAGES, Costs
+from depthbatch.planning.fleet import Fleet
 from depthbatch.planning.machine import Candidate
 from depthbatch.planning.planner import POLICIES, Planner
 
@@ -10,7 +11,6 @@ VERSION = 1
 
 def build_report(planner: Planner, settings: Report) -> Report:
     study, winner = planner.study, planner.winner
-    price = settings["price_per_hour"]
     best = [planner.best_of(policy) for policy in POLICIES]
     return {
         **stamp("depthbatch-plan", VERSION),
@@ -33,7 +33,7 @@ def build_report(planner: Planner, settings: Report) -> Report:
             for curve in sorted(planner.curves, key=lambda c: POLICIES.index(c.candidate.policy))
         ],
         "windows": [_candidate(planner, each) | figures for each, figures in planner.windows],
-        "fleet": _fleet(planner, price),
+        "fleet": planner.fleet and _fleet(planner.fleet, settings["price_per_hour"]),
     }
 
 
@@ -65,18 +65,14 @@ def _costs(costs: Costs) -> Report:
     return {"host_ms": 1000 * costs.host, "stages": stages}
 
 
-def _fleet(planner: Planner, price: float | None) -> Report | None:
-    if (fleet := planner.fleet) is None:
-        return None
-    outputs, inputs = (fleet.figures[f"{kind}_tokens_per_s"] for kind in ("output", "input"))
-    hours = {
-        name: fleet.replicas * 1e6 / 3600 / rate
-        for name, rate in {"output_tokens": outputs, "all_tokens": inputs + outputs}.items()
-    }
+def _fleet(fleet: Fleet, price: float | None) -> Report:
+    hours = fleet.hours_per_million_tokens()
+    priced = None if price is None else {kind: price * each for kind, each in hours.items()}
     return fleet.figures | {
         "replicas": fleet.replicas,
+        "simulated_replicas": fleet.simulated,
         "invalid": dict(fleet.invalid),
         "simulated_in_s": fleet.seconds,
         "replica_hours_per_million": hours,
-        "cost_per_million": None if price is None else {k: h * price for k, h in hours.items()},
+        "cost_per_million": priced,
     }

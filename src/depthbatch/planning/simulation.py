@@ -25,11 +25,11 @@ class Served:
 class Simulation:
     def __init__(self, machine: Machine, traffic: list[Traffic], repeats: bool = True) -> None:
         """Without `repeats`, the scheduler plans every step."""
-        self.busy_seconds = 0.0
+        self.busy_seconds, self.steps = 0.0, 0
         self.served: dict[Record, Served] = {}  # all but the invalid
         self._machine, self._repeats = machine, repeats
         # Keeping prefixes is most of the host's work for a prompt, and is no use if none recur.
-        recur = any(each.has_text or each.samples[0].blocks for each in traffic)
+        recur = any(each.shares_prefixes for each in traffic)
         options = replace(
             machine.options,
             speculation="off",
@@ -40,6 +40,13 @@ class Simulation:
             machine.layout, options, lambda: self._runner.now, machine.info.workloads
         )
         prepare = RequestMaker(machine.checkpoint, machine.info)
+        # Learning is a fifth of the scheduler's work, and only steps rationed by time need it.
+        workloads = machine.info.workloads
+        highest = min(workload.priority for workload in workloads.values())
+        used = (prepare.pattern(body).workload for each in traffic for body in each.bodies({}))
+        self._scheduler.learns_costs = any(
+            workloads[name].priority > highest or workloads[name].max_step_ms for name in used
+        )
         self._schedule = Schedule(traffic, 0, {}, prepare, prepare_ahead=False)
         self._open: dict[int, Record] = {}
 
@@ -55,6 +62,7 @@ class Simulation:
                 report = runner.run(plan, steps, scheduler.ledger.available, until)
                 scheduler.reconcile_steps(report, runner.codas)
                 self.busy_seconds += runner.now - began
+                self.steps += report.steps
             ended = scheduler.take_output().finished
             for finished in ended:
                 self._finish(finished)

@@ -1,5 +1,6 @@
 """Runs a study's simulations on all cores."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -33,6 +34,7 @@ def workers(study: Study, count: int) -> Iterator[Run]:
 def _start(study: Study) -> None:
     global _study
     _study = study
+    gc.freeze()  # or every full collection walks Numba and the whole trace
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()
 

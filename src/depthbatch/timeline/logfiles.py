@@ -101,7 +101,7 @@ class LogReader:
     def between(self, since: float = 0, until: float = math.inf) -> Iterator[Record]:
         """The requests that arrived in this time."""
         for path in _files(self._folder):
-            for record in self._parse(_read(path, since).split(b"\n")[:-1]):
+            for record in self.parse(_read(path, since).split(b"\n")[:-1]):
                 if since <= record.time <= until:
                     yield record
 
@@ -111,9 +111,9 @@ class LogReader:
         for path in reversed(_files(self._folder)):
             if quoted in (data := _read(path)):
                 lines = [line for line in reversed(data.split(b"\n")[:-1]) if quoted in line]
-                yield from (record for record in self._parse(lines) if record.id == request_id)
+                yield from (record for record in self.parse(lines) if record.id == request_id)
 
-    def _parse(self, lines: Sequence[bytes]) -> Iterator[Record]:
+    def parse(self, lines: Sequence[bytes]) -> Iterator[Record]:
         for line in filter(bytes.strip, lines):
             try:
                 yield parse_record(line)
