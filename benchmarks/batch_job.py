@@ -1,6 +1,6 @@
 """A batch job at both limits, 50,000 lines and 200 MB: the server's memory, and chat beside it.
 
-python benchmarks/batch_job.py memory|chat [MODEL]
+python benchmarks/batch_job.py memory|chat MODEL [FLAGS OF SERVE]
 """
 
 import functools
@@ -19,9 +19,8 @@ from serving import serving
 LINES, LINE_BYTES, PREFIXES = 50_000, 4000, 500
 ROUNDS, ROUND_SECONDS = 3, 4
 ROUTE = "/v1/completions"
-# The cache holds a sixth of the prefixes, and is full early on.
+# The cache holds few of the prefixes, and is full early on.
 FLAGS = "--kv-cache-tokens", "8192"
-MINI = Path(__file__).parents[1] / "tests/data/ouro-mini"
 
 
 def write_input(path, **fields):
@@ -60,7 +59,7 @@ def memory(start, path):
         peaks[stage] = list(map(max, now, peaks.get(stage, now)))
 
     with start() as (client, front):
-        chat_once(client)
+        client.post("/completions", body={"prompt": "Hi"}, cast_to=object)
         note("idle")
         with ThreadPoolExecutor() as pool:
             submitting = pool.submit(submit, client, path)
@@ -135,7 +134,7 @@ def chat(start, path):
 
 
 if __name__ == "__main__":
-    measure = {"memory": memory, "chat": chat}[sys.argv[1]]
-    model = sys.argv[2] if sys.argv[2:] else MINI
+    mode, model, *flags = sys.argv[1:]
     with tempfile.TemporaryDirectory() as name:
-        measure(functools.partial(serving, model, Path(name), *FLAGS), Path(name) / "in.jsonl")
+        start = functools.partial(serving, model, Path(name), *FLAGS, *flags)
+        {"memory": memory, "chat": chat}[mode](start, Path(name) / "in.jsonl")
