@@ -34,6 +34,12 @@ def test_every_service_tier_is_served(mini, tier):
     assert create(model="mini", messages=HI, max_tokens=1, service_tier=tier).choices
 
 
+def test_whole_numbers_may_be_written_as_data_frames_write_them(mini):
+    body = {"messages": HI, "max_completion_tokens": 3.0, "n": 2.0, "ignore_eos": True}
+    assert mini.post("chat/completions", body).json()["usage"]["completion_tokens"] == 6
+    assert mini.post("chat/completions", body | {"n": 2.5}).json()["error"]["param"] == "n"
+
+
 def test_completions_take_max_completion_tokens_too(mini):
     body = {"prompt": "a", "max_completion_tokens": 20, "ignore_eos": True}
     assert mini.post("completions", body).json()["usage"]["completion_tokens"] == 20

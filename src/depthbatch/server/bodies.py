@@ -146,7 +146,7 @@ def parse_body(data: bytes, kind: type[AnyBody]) -> AnyBody:
     fields = parse_object(data)
     refuse_unsupported(fields, kind.model_fields)
     known = fields.keys() & {*kind.model_fields, *_SAMPLING_FIELDS}
-    return checked(kind, {name: fields[name] for name in known})
+    return checked(kind, {name: _whole_if_it_is(fields[name]) for name in known})
 
 
 def parse_object(data: bytes) -> dict[str, Any]:
@@ -165,6 +165,12 @@ def checked(kind: type[AnyBody], fields: Mapping[str, Any]) -> AnyBody:
         param = ".".join(str(part)[:80] for part in first["loc"])
         cause = first["msg"].removeprefix("Value error, ")
         raise RequestError(f"{param or 'the body'}: {cause}", param or None) from None
+
+
+def _whole_if_it_is(value: Any) -> Any:
+    """Data frames write 3 as 3.0."""
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
+    return int(value) if is_whole else value
 
 
 def _token(key: str) -> int:

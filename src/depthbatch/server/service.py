@@ -62,13 +62,11 @@ class Service:
 
         body, params = await _do(parse, len(visit.body))
         visit.streamed = bool(body.stream)
-        alias, tier = (
-            self.model_alias(body.model),
-            BACKGROUND if body.service_tier == "flex" else None,
-        )
+        alias = self.model_alias(body.model)
         if forced and requested_workload:
             visit.workload = requested_workload
         else:
+            tier = BACKGROUND if body.service_tier == "flex" else None
             named = (params.workload, requested_workload, tier, alias)
             first = next((name for name in named if name is not None), None)
             visit.workload = self.access.choose_workload(visit.caller, first)
