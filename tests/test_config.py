@@ -54,6 +54,8 @@ def test_it_is_read_as_editors_save_it(tmp_path, encoding, line_end):
         ("policy = 'fast'", "'fast' is not implemented"),
         ("threads = true", "threads must be an integer"),
         ("version = 2", "this release reads 1"),
+        ("version = '1'", "version must be an integer"),
+        ("state_dir = ''", "state_dir is empty"),
         ("port = ", "line 1|end of document"),
     ],
 )

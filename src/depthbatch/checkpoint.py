@@ -1,6 +1,8 @@
 """A model's files, in a folder or on the Hugging Face Hub. Only data is read, never code."""
 
 import json
+import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 from depthbatch.errors import ConfigError
 
 WEIGHTS, WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
+_WEIGHT_FILE = re.compile(r"(\w[\w.+-]*/)*\w[\w.+ -]*")  # in the folder, and no pattern
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -24,22 +27,21 @@ class Checkpoint:
     folder: Path
     config_name: str = "config.json"
     hub_name: str | None = None
-    revision: str | None = None
 
     @classmethod
     def open(cls, model: str | Path, revision: str | None = None) -> "Checkpoint":
         """Find a folder, a lone config file or a hub name. Weights are fetched only when used."""
-        path = Path(model).expanduser()
-        if path.is_file():
+        path = Path(os.path.expanduser(model))
+        if os.path.isfile(path):
             checkpoint = cls(path.parent, path.name)
-        elif path.is_dir():
+        elif os.path.isdir(path):
             checkpoint = cls(path)
         elif str(model).startswith(("/", ".", "~")) or str(model).count("/") > 1:
-            raise ConfigError(f"{model} does not exist")
+            raise ConfigError(f"{model} does not exist, or cannot be read")
         else:
             folder = _download(str(model), revision, _SMALL_FILES)
-            checkpoint = cls(folder, hub_name=str(model), revision=revision)
-        if not (checkpoint.folder / checkpoint.config_name).is_file():
+            checkpoint = cls(folder, hub_name=str(model))
+        if not os.path.isfile(checkpoint.folder / checkpoint.config_name):
             raise ConfigError(f"{model} has no config.json, so it is no Hugging Face checkpoint")
         return checkpoint
 
@@ -50,20 +52,24 @@ class Checkpoint:
             return {}
         try:
             content = json.loads(path.read_bytes())  # bytes, so that BOMs and UTF-16 are detected
-        except (ValueError, OSError) as error:
+        except (ValueError, OSError, RecursionError) as error:
             raise ConfigError(f"{path} cannot be read as JSON: {error}") from None
         if not isinstance(content, dict):
             raise ConfigError(f"{path} must hold a JSON object")
         return content
 
     def weight_files(self) -> list[Path]:
-        names = sorted(set(self.read_json(WEIGHT_INDEX).get("weight_map", {}).values()))
-        names = names or [WEIGHTS]
-        folder = self.folder
-        if self.hub_name and not all((folder / name).is_file() for name in names):
-            folder = _download(self.hub_name, self.revision, names)
+        places = self.read_json(WEIGHT_INDEX).get("weight_map", {})
+        if not isinstance(places, dict) or not all(
+            isinstance(name, str) and _WEIGHT_FILE.fullmatch(name) for name in places.values()
+        ):
+            raise ConfigError(f"weight_map in {WEIGHT_INDEX} must name files in the model's folder")
+        names, folder = sorted(set(places.values())) or [WEIGHTS], self.folder
+        if self.hub_name and not all(os.path.isfile(folder / name) for name in names):
+            # A snapshot is named for its commit. The branch may have moved on since.
+            folder = _download(self.hub_name, folder.name, names)
         for name in names:
-            if not (folder / name).is_file():
+            if not os.path.isfile(folder / name):
                 raise ConfigError(
                     f"{self.hub_name or folder} has no {name}. Only safetensors weights are read;"
                     " --random-weights needs none"
@@ -72,11 +78,37 @@ class Checkpoint:
 
 
 def _download(name: str, revision: str | None, files: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import errors, snapshot_download
+
+    silence = _why_unreachable(name, revision)
+    try:
+        options: dict[str, Any] = {"revision": revision, "local_files_only": bool(silence)}
+        return Path(snapshot_download(name, allow_patterns=files, **options))
+    except errors.GatedRepoError:
+        cause = "it is gated. Accept its terms there, and set HF_TOKEN"
+    except errors.RepositoryNotFoundError:
+        cause = "there is no such model, or it is private and HF_TOKEN does not open it"
+    except errors.RevisionNotFoundError:
+        cause = f"it has no revision {revision!r}"
+    except Exception as error:  # its HTTP client's errors, and Xet's, pass through as they are
+        cause = silence or _one_line(error)
+    raise ConfigError(
+        f"{name} is not a folder, and could not be fetched from the Hugging Face Hub: {cause}"
+    )
+
+
+def _why_unreachable(name: str, revision: str | None) -> str | None:
+    """`snapshot_download` waits for ever for a silent hub, even with the model in its cache."""
+    from huggingface_hub import HfApi, constants, errors
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=files))
-    except (OSError, ValueError) as error:
-        raise ConfigError(
-            f"{name} is not a folder, and could not be fetched from the Hugging Face Hub: {error}"
-        ) from None
+        HfApi().model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except errors.HfHubHTTPError:
+        return None
+    except Exception as error:
+        return _one_line(error)
+    return None
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split()) or type(error).__name__

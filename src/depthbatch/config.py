@@ -75,7 +75,7 @@ def read_config(path: Path | None) -> ConfigFile:
         return ConfigFile()
     try:
         return _parse(tomllib.loads(_read_text(path)), path.parent)
-    except (ConfigError, tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:  # ours, TOML's, or an integer too long to read
         raise ConfigError(f"{path}: {error}") from None
 
 
@@ -92,7 +92,7 @@ def _read_text(path: Path) -> str:
 
 
 def _parse(document: dict[str, Any], folder: Path) -> ConfigFile:
-    if document.get("version", VERSION) != VERSION:
+    if _typed(document.get("version", VERSION), int, "version", folder) != VERSION:
         raise ConfigError(f"it has version {document['version']!r}; this release reads {VERSION}")
     top = _checked(document, _TOP, "", folder)
     if "no_prefix_caching" in top:
@@ -179,7 +179,16 @@ def _typed(value: Any, kind: Any, name: str, folder: Path) -> Any:
     plain = str if kind is Path or typing.get_origin(kind) is Literal else kind
     if type(value) is not plain and (plain, type(value)) != (float, int):
         raise ConfigError(f"{name} must be {_NOUNS.get(plain, 'a string')}")
-    return folder / Path(value).expanduser() if kind is Path else value
+    if (plain is str and "\0" in value) or (type(value) is int and value.bit_length() > 64):
+        raise ConfigError(
+            f"{name} holds {'a NUL character' if plain is str else 'too many digits'}"
+        )
+    if value == "":
+        raise ConfigError(f"{name} is empty; fill it in or leave it out")
+    try:
+        return folder / Path(value).expanduser() if kind is Path else value
+    except RuntimeError:
+        raise ConfigError(f"{name} begins with ~, and that home folder is unknown") from None
 
 
 def _check_known(name: str, known: Collection[str], problem: str, shown: str = "") -> None:

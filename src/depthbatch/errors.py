@@ -23,3 +23,5 @@ class RequestError(ValueError):
 
 class EngineError(RuntimeError):
     """A request that was accepted, and that the engine could not finish."""
+
+    retry_after = 5  # seconds. A client's own pauses are over before an engine is back.

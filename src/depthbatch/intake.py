@@ -94,8 +94,9 @@ class Intake:
 
     def _encode(self, text: str, is_chat: bool) -> list[int]:
         param = "messages" if is_chat else "prompt"
-        if 0 < self.tokenizer.longest_token * self.info.context < len(text):
-            problem = f"The prompt has {len(text)} characters, more than that many tokens can hold."
+        too_long = 0 < self.tokenizer.longest_token * self.info.context < len(text)
+        if too_long or self.tokenizer.surely_exceeds(text, self.info.context):
+            problem = f"The prompt has {len(text)} characters, which make more tokens than that."
             raise context_error(self.info, problem, param)
         # A template writes its own opening token.
         return self.tokenizer.encode(text, not is_chat, param)

@@ -86,12 +86,14 @@ class ServerOptions:
     log_stdout: bool = False
     log_text: bool = False
     cors_origins: Sequence[str] = ()
+    drain_seconds: float = 25  # Kubernetes kills after 30
 
     def __post_init__(self) -> None:
-        if self.api_key == "":
+        if self.api_key is not None and not self.api_key.strip():
             raise ConfigError("the API key is empty; leave it out to serve without one")
         try:
             check_number("port", self.port, 0, 65535, whole=True)
+            check_number("drain_seconds", self.drain_seconds, 0, 86_400)
             check_number("request_log_mb", self.request_log_mb, 0, math.inf, whole=True)
         except RequestError as error:
             raise ConfigError(str(error)) from None

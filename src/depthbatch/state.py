@@ -29,4 +29,7 @@ def holding(folder: Path) -> Iterator[None]:
         except BlockingIOError:
             message = f"another server is using the state folder {folder}; set --state-dir"
             raise ConfigError(message) from None
+        except OSError as error:  # some network file systems have no locks
+            message = f"cannot lock the state folder {folder}: {error.strerror}; set --state-dir"
+            raise ConfigError(message) from None
         yield

@@ -66,13 +66,14 @@ def test_endless_headers(mini):
 
 
 def test_connections_over_the_limit_are_told_to_retry(mini):
-    def health():
-        return httpx.get(f"http://127.0.0.1:{mini.port}/health", trust_env=False)
+    def health(kind=""):
+        return httpx.get(f"http://127.0.0.1:{mini.port}/health{kind}", trust_env=False)
 
     with contextlib.ExitStack() as held:
         for _ in range(50):
             held.enter_context(connect(mini, HEAD + b"Content-Length: 999999\r\n\r\n"))
         refused = health()
+        assert health("/live").status_code == 200
     assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
     assert "50 connections" in refused.json()["error"]["message"]
     wait_for(lambda: health().status_code == 200, seconds=20)

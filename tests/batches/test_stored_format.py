@@ -77,3 +77,9 @@ def test_files_outlive_a_ruined_database(tmp_path, content, cause):
     with pytest.raises(ConfigError, match=cause):
         open_database(tmp_path)
     assert len(list((tmp_path / "files").iterdir())) == 4
+
+
+def test_an_old_sqlite_is_asked_for_no_strict_tables(tmp_path, monkeypatch):
+    assert "STRICT" in str(schema(open_database(tmp_path / "new")))
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 34, 1))
+    assert "STRICT" not in str(schema(open_database(tmp_path / "old")))

@@ -5,11 +5,12 @@ token at a time with no table at all.
 """
 
 import itertools
+from collections import defaultdict
 
 import numpy as np
 
 from depthbatch.engine.engine import Engine
-from depthbatch.kernels.sampling import Samples, SamplingTable
+from depthbatch.kernels.sampling import FAILED, Samples, SamplingTable
 from depthbatch.options import EngineOptions
 from depthbatch.protocol import Request
 from depthbatch.runner.runner import HostRunner
@@ -18,6 +19,7 @@ from depthbatch.steps import Layout
 from depthbatch.workloads import Workload
 
 VOCABULARY = 12
+FRAGILE = 1 << 40  # sampling fails now and then for seeds from here up
 
 
 def exits(request, state, loop):
@@ -28,11 +30,13 @@ def exits(request, state, loop):
 def token_for(request, state):
     """Odd seeds say the same thing most of the time, so that their drafts often hold."""
     draw = hash((state, request.seed))
+    if request.seed >= FRAGILE and draw % 13 == 0:
+        return FAILED
     return 1 if request.seed % 2 and draw % 97 < 75 else draw % VOCABULARY
 
 
-def oracle(request, outer_planes):
-    """The tokens and depths that a request must get."""
+def oracle(request, outer_planes, scores=None):
+    """The tokens and depths that a request must get. Its prompt's scores are added to `scores`."""
     tokens, depths, planes = request.prompt.tolist(), [], [[] for _ in range(request.depth + 1)]
     for position in itertools.count():
         state = hash((tokens[position], position, request.random_state))
@@ -46,7 +50,11 @@ def oracle(request, outer_planes):
         if outer_planes:
             planes[0].append(state)
             state = hash(tuple(planes[0]))
+        if position < len(tokens) - 1 and request.scores_prompt and scores is not None:
+            scores.append(token_for(request, state))
         if position == len(tokens) - 1:
+            if token_for(request, state) == FAILED:
+                break
             tokens.append(token_for(request, state))
             depths.append(loop)
             if tokens[-1] in request.stop_tokens or len(depths) == request.max_tokens:
@@ -128,6 +136,7 @@ class Rig:
         runner = HostRunner(layout, self.stages, self.clock)
         self.engine = Engine(self.scheduler, LateRunner(runner) if late else runner)
         self.tokens, self.depths, self.times, self.finished = {}, {}, {}, {}
+        self.scores = defaultdict(list)
 
     def clock(self):
         stages = self.stages
@@ -146,6 +155,9 @@ class Rig:
             if (wake_at := self.scheduler.wake_at) is not None:
                 self.slept += max(0, wake_at - self.clock()) + 1e-9
             output = self.engine.step()
+            for request_id, first_position, samples in output.prompt_scores:
+                assert first_position == 1 + len(self.scores[request_id])
+                self.scores[request_id] += samples.tokens.tolist()
             rows = zip(output.request_ids, output.samples.tokens, output.depths, strict=True)
             for request_id, token, depth in rows:
                 assert request_id not in self.finished

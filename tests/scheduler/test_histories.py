@@ -1,5 +1,6 @@
-"""Seeded random histories of arrivals, exits, aborts and pressure, checked against the oracle."""
+"""Seeded random histories of arrivals, exits, aborts, faults and pressure, against the oracle."""
 
+import dataclasses
 import random
 from collections import Counter
 
@@ -8,7 +9,7 @@ import pytest
 
 from depthbatch.protocol import ExitRule
 from depthbatch.workloads import Workload
-from tests.scheduler.fakes import VOCABULARY, Rig, layout, oracle
+from tests.scheduler.fakes import FRAGILE, VOCABULARY, Rig, layout, oracle
 
 
 def random_workloads(rng):
@@ -22,6 +23,8 @@ def random_workloads(rng):
             min_share=rng.choice([0, 0.1, 0.3]),
             max_slowdown=rng.choice([1, 1.5, 4]),
             max_step_ms=rng.choice([None, None, 500, 3000]),
+            overload_queue_ms=rng.choice([2000, 50_000]),
+            overload_exit_threshold=0.9,
         )
         for name in "abc"
     }
@@ -57,16 +60,38 @@ def submit_random(rig, rng, texts):
         prompt,
         min(rng.choice([1, 5, 30, 80]), limit - len(prompt)),
         depth=rng.choice([rig.layout.loops, rng.randint(1, rig.layout.loops)]),
-        seed=rng.randrange(2),
+        seed=rng.randrange(2) + rng.choice([0] * 9 + [FRAGILE]),
         stop_tokens=rng.choice([(), (), (0,)]),
         exit_rule=rng.choice([None, ExitRule("", rng.choice([0.05, 0.5]), rng.randint(1, 2))]),
         random_state=rng.random() < 0.1,
         workload=rng.choice("aabc"),
         owner=rng.choice("xxxy"),
+        scores_prompt=rng.random() < 0.1,
+        overload=rng.choice([None] * 4 + [(ExitRule("", 0, 1), 0.9)]),
     )
-    expected = oracle(request, rig.layout.outer_planes)
-    texts.append(prompt + expected[0])
-    return expected
+    texts.append(prompt + oracle(request, rig.layout.outer_planes)[0])
+    return request
+
+
+def assert_it_got_its_due(rig, request, was_aborted):
+    """Says whether overload moved its exit threshold."""
+    finished, count = rig.finished[request.id], len(rig.tokens[request.id])
+    moved = finished.exit_threshold != (request.exit_rule and request.exit_rule.threshold)
+    if moved:
+        assert request.overload and 0 < finished.exit_threshold <= 0.9
+        request = dataclasses.replace(request, exit_rule=ExitRule("", finished.exit_threshold, 1))
+    tokens, depths = oracle(request, rig.layout.outer_planes, scores := [])
+    assert (rig.tokens[request.id], rig.depths[request.id]) == (tokens[:count], depths[:count])
+    if finished.reason == "abort":
+        assert was_aborted
+    elif finished.reason == "timeout":
+        assert count == 0
+    else:
+        due = "length" if len(tokens) == request.max_tokens else "error"
+        due = "stop" if set(tokens[-1:]) & set(request.stop_tokens) else due
+        assert (finished.reason, count, rig.scores[request.id]) == (due, len(tokens), scores)
+    assert sum(finished.causes.values()) == pytest.approx(finished.timings.total_ms, abs=0.02)
+    return moved
 
 
 def assert_each_slot_is_in_one_place(rig):
@@ -83,13 +108,13 @@ def assert_each_slot_is_in_one_place(rig):
 
 def play(seed):
     rng = random.Random(seed)
-    rig, expected, aborted = random_rig(rng), [], set()
+    rig, requests, aborted = random_rig(rng), [], set()
     texts = [rng.choices(range(VOCABULARY), k=70)]
     for _ in range(rng.randint(2, 12)):
-        expected.append(submit_random(rig, rng, texts))
+        requests.append(submit_random(rig, rng, texts))
         rig.step(rng.choice([0, 0, 1, 4, 25]))
         if rng.random() < 0.2:
-            aborted.add(victim := rng.randrange(len(expected)))
+            aborted.add(victim := rng.randrange(len(requests)))
             rig.engine.abort(victim)
         if rng.random() < 0.1:
             rig.scheduler.set_workloads(random_workloads(rng))
@@ -102,16 +127,12 @@ def play(seed):
     for call in rig.stages.core_calls:
         assert len(call) <= rig.layout.rows
         assert len({request_id for request_id, _, _ in call}) <= rig.layout.seats
-    for request_id, (tokens, depths) in enumerate(expected):
-        finished, count = rig.finished[request_id], len(rig.tokens[request_id])
-        assert (rig.tokens[request_id], rig.depths[request_id]) == (tokens[:count], depths[:count])
-        if finished.reason == "abort":
-            assert request_id in aborted
-        else:
-            assert count == (0 if finished.reason == "timeout" else len(tokens))
-        assert sum(finished.causes.values()) == pytest.approx(finished.timings.total_ms, abs=0.02)
+    moved = [assert_it_got_its_due(rig, request, request.id in aborted) for request in requests]
     ends = rig.finished.values()
     return Counter(
+        moved=sum(moved),
+        failures=sum(end.reason == "error" for end in ends),
+        scored=sum(map(bool, rig.scores.values())),
         preemptions=sum(end.timings.preemptions for end in ends),
         hits=sum(end.cached_tokens > 0 for end in ends),
         aborts=sum(end.reason == "abort" for end in ends),
@@ -130,4 +151,4 @@ def test_random_histories(first):
         except Exception as error:
             error.add_note(f"in play({seed})")
             raise
-    assert len(seen) == 6 and min(seen.values()) > 15, seen
+    assert len(seen) == 9 and min(seen.values()) > 15, seen

@@ -1,6 +1,7 @@
 """Clients that leave, prompts that are long, and processes that end."""
 
 import json
+import resource
 import socket
 import subprocess
 
@@ -8,8 +9,10 @@ import openai
 import psutil
 import pytest
 
+from depthbatch.server.batches.database import open_database
+from depthbatch.state import holding
 from tests.server.running import command, serving, wait_for
-from tests.support import HI, HI_REPLY, OURO_MINI
+from tests.support import GOLDEN, HI, HI_REPLY, OURO_MINI, edited_copy
 
 ENDLESS = {"prompt": [5], "max_tokens": 8000, "ignore_eos": True}
 LONG_PROMPT = {"prompt": list(range(100, 8100)), "max_tokens": 100}
@@ -21,6 +24,11 @@ def has_ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def is_refused(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) != 0
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -64,7 +72,8 @@ def test_an_engine_that_dies_or_hangs_fails_its_streams_and_is_replaced(fault, c
                 assert chunk.choices[0].finish_reason is None
         assert server.http.get("/health").status_code == 503
         assert server.http.get("/health/live").status_code == 200
-        assert server.post("completions", MINI_STREAM).status_code == 503
+        refused = server.post("completions", MINI_STREAM)
+        assert (refused.status_code, refused.headers["retry-after"]) == (503, "5")
         wait_for(lambda: server.http.get("/health").status_code == 200)
         assert server.post("completions", {"prompt": "def"}).status_code == 200
         assert has_ended(server.engine)
@@ -72,25 +81,31 @@ def test_an_engine_that_dies_or_hangs_fails_its_streams_and_is_replaced(fault, c
 
 def test_sigterm_lets_a_stream_finish():
     with serving(OURO_MINI) as server:
-        stream = server.openai.completions.create(**MINI_STREAM, extra_body={"ignore_eos": True})
-        next(stream)
+        server.engine.suspend()
+        short = MINI_STREAM | {"max_tokens": 20}
+        stream = server.openai.completions.create(**short, extra_body={"ignore_eos": True})
         server.process.terminate()
         server.engine.terminate()
+        wait_for(lambda: is_refused(server.port), seconds=20)
+        server.engine.resume()
         assert list(stream)[-1].choices[0].finish_reason == "length"
         assert server.process.wait(60) == 0
         assert has_ended(server.engine)
 
 
 def test_a_stream_that_outlasts_the_drain_gets_an_error():
-    patch = "from depthbatch.server import run; run._DRAIN_SECONDS = 0"
-    with serving(OURO_MINI, patch=patch) as server:
+    with serving(OURO_MINI, "--drain-seconds", "0") as server:
         stream = server.openai.completions.create(**MINI_STREAM, extra_body={"ignore_eos": True})
         next(stream)
         server.engine.suspend()
-        server.process.terminate()
-        with pytest.raises(openai.APIError, match="shut down"):
-            list(stream)
-        assert server.process.wait(60) == 0
+        with socket.create_connection(("127.0.0.1", server.port)) as half_sent:
+            head = b"POST /v1/batches HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: 9\r\n\r\n"
+            half_sent.sendall(head)
+            assert half_sent.recv(12) == b"HTTP/1.1 100"
+            server.process.terminate()
+            with pytest.raises(openai.APIError, match="shut down"):
+                list(stream)
+            assert server.process.wait(60) == 0
 
 
 def test_a_port_that_is_taken_while_the_model_loads():
@@ -103,7 +118,7 @@ def test_a_port_that_is_taken_while_the_model_loads():
                 process.stderr.readline()
                 rival.listen()
                 assert process.wait(120) == 1
-                assert process.stderr.read().startswith("error: cannot listen")
+                assert process.stderr.readlines()[-1].startswith("error: cannot listen")
             finally:
                 process.kill()
 
@@ -124,12 +139,34 @@ def test_flags_and_no_engine_outlives_its_front():
         wait_for(lambda: has_ended(server.engine), seconds=20)
 
 
+def test_a_state_folder_with_no_room_is_named_and_works_once_it_has_some(tmp_path):
+    def leave_no_room():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+
+    arguments = command(GOLDEN / "ouro", "--port", "0", "--state-dir", tmp_path)
+    arguments += "--kernels", "reference"  # which writes no compiled code
+    result = subprocess.run(
+        arguments, capture_output=True, text=True, timeout=120, preexec_fn=leave_no_room
+    )
+    assert (result.returncode, "Traceback" in result.stderr) == (1, False), result.stderr
+    assert f"cannot open the batch jobs in {tmp_path}" in result.stderr.splitlines()[-1]
+    open_database(tmp_path / "batches").close()
+
+
 def test_start_up_errors_are_one_clear_line(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "mamba"}))
-    with socket.create_server(("127.0.0.1", 0)) as taken:
+    weights = edited_copy(GOLDEN / "ouro", tmp_path / "cut") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-1])
+    held, unwritable = tmp_path / "held", tmp_path / "config.json/state"
+    with socket.create_server(("127.0.0.1", 0)) as taken, holding(held):
         cases = {
             "already in use": command(OURO_MINI, "--port", str(taken.getsockname()[1])),
             "'mamba' is not implemented": command(tmp_path, "--port", "0"),
+            "safetensors is damaged or incomplete": command(weights.parent, "--port", "0"),
+            "another server is using": command(OURO_MINI, "--port", "0", "--state-dir", held),
+            "cannot write to the state": command(
+                OURO_MINI, "--port", "0", "--state-dir", unwritable
+            ),
             "'tpu' is not implemented": command(OURO_MINI, "--device", "tpu"),
         }
         for cause, arguments in cases.items():

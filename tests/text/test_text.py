@@ -138,6 +138,7 @@ def test_template_helpers_and_named_templates(tmp_path):
     [
         ("{{ raise_exception('system goes first') }}", "system goes first"),
         ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ lipsum.__globals__.os.getcwd() }}", "unsafe"),
         (None, "no chat template"),
     ],
 )

@@ -36,6 +36,9 @@ def serve(
     cors_origins: Annotated[
         list[str] | None, _in("Server", "A site whose pages may call it, or *.", "--cors-origin")
     ] = None,
+    drain_seconds: Annotated[
+        float, _in("Server", "How long open requests get after SIGTERM.")
+    ] = ServerOptions.drain_seconds,
     state_dir: Annotated[
         Path | None, _in("State", "Default: ~/.local/state/depthbatch/PORT.")
     ] = None,

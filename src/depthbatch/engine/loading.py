@@ -9,6 +9,7 @@ import torch
 
 from depthbatch import host
 from depthbatch.checkpoint import Checkpoint
+from depthbatch.errors import ConfigError
 from depthbatch.kernels.interface import Backend
 from depthbatch.models.base import Model
 from depthbatch.models.config import Config
@@ -32,12 +33,24 @@ def load_model(
     declared = config.get("dtype", config.get("torch_dtype"))
     dtype = _choose_dtype(options, model, stored.dtype if stored else declared)
     threads = options.threads or host.usable_cores()
+    if stored:
+        _check_room(stored.count, dtype)
     backend = _backend(options, getattr(torch, dtype), threads)
     with _torch_threads(threads):
         model.load(stored or RandomWeights(), backend)
     if stored:
         stored.check_all_used()
     return LoadedModel(model, backend, f"{model.architecture} in {dtype} on {threads} CPU threads")
+
+
+def _check_room(parameters: int, dtype: str) -> None:
+    """Or the kernel would end some process to make room, and perhaps not ours."""
+    needed, free = parameters * getattr(torch, dtype).itemsize, host.free_memory()
+    if needed > free:
+        raise ConfigError(
+            f"the model is too large: its weights take {needed / 2**20:,.0f} MiB in {dtype},"
+            f" and {free / 2**20:,.0f} MiB of memory is free"
+        )
 
 
 def _choose_dtype(options: EngineOptions, model: Model, stored: str | None) -> str:

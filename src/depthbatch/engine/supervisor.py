@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from depthbatch.engine.client import EngineProcess
 from depthbatch.engine.messages import Load, Orders, Ready, Start, Step
 from depthbatch.errors import ConfigError, EngineError
-from depthbatch.protocol import Request
+from depthbatch.protocol import ModelInfo, Request
 from depthbatch.workloads import Workloads
 
 logger = logging.getLogger("depthbatch")
@@ -18,6 +18,7 @@ _PAUSES_SECONDS = 1, 2, 4, 8, 16, 30  # before each new start; the last one repe
 _STEADY_SECONDS = 60  # an engine that lived this long starts the pauses over
 _STUCK_SECONDS = 10  # with work to do, no word and no use of the processor
 _SILENT_SECONDS = 300  # with work to do and no word, however busy it looks
+_STUCK_LOADING_SECONDS = 120  # in a restart, with no use of the processor
 
 
 class Supervisor:
@@ -28,6 +29,7 @@ class Supervisor:
         self.failure: str | None = "the engine is loading"
         self.failed_starts = 0  # in a row
         self._start, self._process = start, EngineProcess(start)
+        self._info: ModelInfo | None = None
         self._open = 0
         self._heard = time.monotonic()
 
@@ -39,7 +41,11 @@ class Supervisor:
 
     async def ready(self) -> Ready:
         ready = await self._process.ready()
-        # Requests are checked against this context, so a later engine must have the same.
+        # Requests are checked against the first engine, so a later one must be the same.
+        info = dataclasses.replace(ready.info, workloads={})
+        self._info = self._info or info
+        if info != self._info:
+            raise ConfigError("the checkpoint has changed since the server started")
         options = dataclasses.replace(self._start.options, kv_cache_tokens=ready.load.cache_tokens)
         self._start = dataclasses.replace(self._start, options=options)
         self.load, self.failure, self._open = ready.load, None, 0
@@ -75,16 +81,30 @@ class Supervisor:
                 await self._start_again()
 
     async def _start_again(self) -> None:
+        watchdog = asyncio.create_task(self._watch_loading())
         try:
             self._process = EngineProcess(self._start)
             await self.ready()
-        except (ConfigError, EngineError, OSError) as error:
+        except Exception as error:  # whatever it was, there must be a next try
             self.failed_starts += 1
-            self.failure = f"the engine could not be restarted: {error}"
-            logger.error("%s", self.failure)
+            # Anyone may read `failure`, and the cause may name files.
+            self.failure = "the engine could not be restarted; the server's log has the cause"
+            cause = watchdog.result() if watchdog.done() else error
+            logger.error("The engine could not be restarted: %s", cause)
         else:
             self.failed_starts = 0
             logger.info("The engine is ready again.")
+        finally:
+            watchdog.cancel()
+
+    async def _watch_loading(self) -> str:
+        stuck, used = 0, 0.0
+        while stuck < _STUCK_LOADING_SECONDS:
+            await asyncio.sleep(1)
+            before, used = used, self._process.processor_seconds()
+            stuck = stuck + 1 if used == before else 0
+        self._process.kill()
+        return f"it did nothing for {stuck} seconds while it loaded, and was ended"
 
     async def _follow(self, on_step: Callable[[Step], None]) -> str:
         """Pass steps on for as long as the engine lasts, and say how it ended."""

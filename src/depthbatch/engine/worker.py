@@ -1,6 +1,7 @@
 """The engine's process. It ends when the front closes its socket, however the front ended."""
 
 import contextlib
+import errno
 import gc
 import pickle
 import selectors
@@ -24,6 +25,12 @@ def _serve(front: socket.socket) -> None:
         loaded = build_engine(start.checkpoint, start.options, workloads=start.workloads)
     except ConfigError as error:
         front.sendall(frame(error))
+        return
+    except (MemoryError, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+            raise
+        advice = "lower --max-num-seqs, --max-model-len or --max-num-batched-tokens"
+        front.sendall(frame(ConfigError(f"there is not enough memory for the engine: {advice}")))
         return
     gc.collect()
     gc.freeze()  # or a full collection would walk all of torch and Numba in the middle of a step

@@ -39,6 +39,7 @@ class StoredWeights:
                         )
                     sizes[kind] = sizes.get(kind, 0) + math.prod(stored.get_shape())
         self.dtype = _FLOAT_TYPES[max(sizes, key=sizes.__getitem__, default="BF16")]
+        self.count = sum(sizes.values())
         self._unused = {name for name in self._files if not name.endswith(_DERIVED)}
 
     def __contains__(self, name: str) -> bool:

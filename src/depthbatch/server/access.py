@@ -29,7 +29,7 @@ class Access:
         keys = {**config.keys, **({OPERATOR: Key(api_key)} if api_key else {})}
         callers: dict[bytes, Caller] = {}
         for name, key in keys.items():
-            digest = _digest(key.secret.encode(errors="surrogateescape"))
+            digest = _digest(key.secret.strip().encode(errors="surrogateescape"))
             if digest in callers:
                 raise ConfigError(
                     f"the keys {callers[digest].name} and {name} have the same secret"

@@ -6,9 +6,11 @@ import functools
 import resource
 from http import HTTPStatus
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
 from depthbatch.errors import EngineError, RequestError
+from depthbatch.server.upgrades import DecliningUpgrades
 from depthbatch.server.wire import error_response
 
 MAX_CONNECTIONS = 10_000
@@ -31,21 +33,32 @@ def connection_limit() -> int:
     return min(MAX_CONNECTIONS, max(soft - _OTHER_FILES, soft // 2))
 
 
-class Connection(HttpToolsProtocol):
+async def _turn_away(app: ASGIApp, limit: int, scope: Scope, receive: Receive, send: Send) -> None:
+    if scope["path"] != "/health/live":  # or a crowd would get the server restarted
+        app = error_response(EngineError(f"the server has its {limit:,} connections open"))
+        app.headers.update({"connection": "close", "retry-after": "1"})
+    await app(scope, receive, send)
+
+
+class Connection(DecliningUpgrades):
     _receiving: asyncio.TimerHandle | None = None
     _stalled: asyncio.TimerHandle | None = None
     _received = 0  # of this request, after the read in which it began
     _in_head = False
+    _running: RequestResponseCycle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         if len(self.connections) > (limit := connection_limit()):
-            self.app = error_response(EngineError(f"the server has its {limit:,} connections open"))
-            self.app.headers.update({"connection": "close", "retry-after": "1"})
+            self.app = functools.partial(_turn_away, self.app, limit)
         self._await_request()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        # Uvicorn tells only the last request, which may be waiting behind the one that runs.
+        if self._running and not self._running.response_complete:
+            self._running.disconnected = True
+            self._running.message_event.set()
         for timer in filter(None, (self._receiving, self._stalled)):
             timer.cancel()
 
@@ -65,12 +78,19 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         super().on_headers_complete()
         self._in_head = False
+        if self.cycle and not self.pipeline:
+            self._running = self.cycle
 
     def on_message_complete(self) -> None:
         super().on_message_complete()
         if self._receiving:
             self._receiving.cancel()
         self._receiving = None
+
+    def on_response_complete(self) -> None:
+        if self.pipeline:
+            self._running = self.pipeline[-1][0]
+        super().on_response_complete()
 
     def pause_writing(self) -> None:
         super().pause_writing()

@@ -8,12 +8,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from depthbatch.errors import RequestError
 from depthbatch.server.access import Access, Caller
+from depthbatch.server.allowance import Allowance
 from depthbatch.server.hub import Hub
 from depthbatch.server.visit import CHAT_ROUTE, COMPLETION_ROUTE, Visit
 from depthbatch.server.wire import error_response
 
 _CALLERS_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 _OPEN_PATHS = "/health", "/health/live", "/dashboard"  # the page holds no data, and asks for a key
+_UPLOAD_PATH = "/v1/files"  # its bodies go to the disk
 
 
 class Gate:
@@ -21,6 +23,7 @@ class Gate:
 
     def __init__(self, app: ASGIApp, access: Access, hub: Hub) -> None:
         self._app, self._access, self._hub = app, access, hub
+        self._allowance = Allowance()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, path = Headers(scope=scope), scope["path"]
@@ -42,7 +45,9 @@ class Gate:
             visit.error = RequestError(message, None, "invalid_api_key", 401)
             app = error_response(visit.error)
         try:
-            await app(scope, receive, send_with_id)
+            with self._allowance.metering(visit.caller.name, receive) as metered:
+                await app(scope, receive if path == _UPLOAD_PATH else metered, send_with_id)
         finally:
             if path in (CHAT_ROUTE, COMPLETION_ROUTE):
                 self._hub.end(visit)
+            scope["state"].clear()  # an idle connection keeps its last scope

@@ -87,7 +87,7 @@ class Hub:
 
     def _deliver(self, step: Step) -> None:
         stopped = []
-        for choice in deliver(step.output, self._choices):
+        for choice in deliver(step.output, self._choices, self._fail_alone):
             self._open[choice.request.id].waker.set()
             if choice.stopped and not choice.finished:
                 stopped.append(choice.request.id)
@@ -106,6 +106,11 @@ class Hub:
                     message += " (queue_timeout_ms)"
                     entry.error = self._queues.refusal(name, message, "queue_timeout")
                 self._release(finished.id)
+
+    def _fail_alone(self, choice: Choice, error: Exception) -> None:
+        entry = self._open[choice.request.id]
+        entry.error = entry.error or error
+        entry.waker.set()
 
     def _fail(self, reason: str) -> None:
         for request_id, entry in list(self._open.items()):

@@ -82,8 +82,8 @@ class Reply(Response):
                 news = [choice.read() for choice in format.choices if choice.has_news]
                 chunks += map(format.chunk, news)
                 logprobs = sum(len(output.logprobs or ()) for output in news)
-                if options.continuous_usage_stats:
-                    usage = format.usage()
+                if options.continuous_usage_stats or options.include_usage:
+                    usage = format.usage() if options.continuous_usage_stats else {"usage": None}
                     chunks = [chunk | usage for chunk in chunks]
                 if all(choice.finished for choice in format.choices):
                     break

@@ -15,6 +15,7 @@ from depthbatch.server.visit import CHAT_ROUTE, COMPLETION_ROUTE, Visit
 from depthbatch.server.wire import JsonResponse, error_response
 
 _HEALTH_KEYS = "running", "waiting", "cache_used_bytes", "cache_resident_bytes"
+_HOPELESS_STARTS = 5  # in a row; then a new container may do better
 
 
 def make_app(service: Service) -> FastAPI:
@@ -34,14 +35,16 @@ def make_app(service: Service) -> FastAPI:
     for kind in (RequestError, EngineError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         hub.check()
         load = {key: getattr(hub.engine.load, key) for key in _HEALTH_KEYS}
         return JsonResponse({"status": "ok", **load})
 
-    @app.get("/health/live")
+    @app.api_route("/health/live", methods=["GET", "HEAD"])
     async def live() -> Response:
+        if hub.engine.failed_starts >= _HOPELESS_STARTS:
+            hub.check()
         return JsonResponse({"status": "ok"})
 
     @app.get("/v1/models")

@@ -41,19 +41,26 @@ from depthbatch.text.tokenizer import Tokenizer
 logger = logging.getLogger("depthbatch")
 
 _KEEP_ALIVE_SECONDS = 120  # longer than proxies keep an idle connection
-_DRAIN_SECONDS = 30
+_LAST_WORDS_SECONDS = 1  # after the drain, for clients to read their errors
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, hub: Hub) -> None:
+    def __init__(self, config: uvicorn.Config, hub: Hub, drain_seconds: float) -> None:
         super().__init__(config)
-        self._hub = hub
+        self._hub, self._drain_seconds = hub, drain_seconds
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # Ahead of uvicorn's own deadline, which cuts requests off with no error to read.
         reason = "the server shut down before this request was finished"
-        asyncio.get_running_loop().call_later(_DRAIN_SECONDS, self._hub.close, reason)
+        loop = asyncio.get_running_loop()
+        loop.call_later(self._drain_seconds, self._hub.close, reason)
+        loop.call_later(self._drain_seconds + _LAST_WORDS_SECONDS, self._drop_connections)
+        logger.info("Shutting down. Open requests have %g seconds.", self._drain_seconds)
         await super().shutdown(sockets)
+
+    def _drop_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 def serve(model: str, settings: Settings) -> None:
@@ -61,7 +68,9 @@ def serve(model: str, settings: Settings) -> None:
     # Leave by an exception, so that the engine is ended. Uvicorn passes this on after draining.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
-    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
+    with _claiming(host, port):
+        listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    with listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         with _claiming(host, port):  # now, not after the wait for the model
             listener.bind((host, port))
@@ -104,22 +113,21 @@ async def _run(model: str, settings: Settings, listener: socket.socket, state_di
                 http=Connection,
                 lifespan="off",
                 ws="none",
-                log_level="warning",
+                log_level="error",  # it warns of each malformed request, which a client can repeat
                 access_log=False,
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-                timeout_graceful_shutdown=_DRAIN_SECONDS + 2,
+                timeout_graceful_shutdown=int(options.drain_seconds) + _LAST_WORDS_SECONDS + 2,
             )
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _reload, service, settings)
             gc.freeze()
             host, port = listener.getsockname()[:2]
-            with _claiming(
-                host, port
-            ):  # another server may have bound it too, and been ready first
+            # Another server may have bound it too, and been ready first.
+            with _claiming(host, port):
                 listener.listen(config.backlog)
             if not access.has_keys and not ipaddress.ip_address(host).is_loopback:
                 logger.warning("Anyone who can reach %s can use this server: set --api-key.", host)
             logger.info("Ready at http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
-            await _Server(config, hub).serve([listener])
+            await _Server(config, hub, options.drain_seconds).serve([listener])
 
 
 def _outer_app(site: Site) -> ASGIApp:
@@ -158,5 +166,6 @@ def _reload(service: Service, settings: Settings) -> None:
 def _claiming(host: str, port: int) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
-        raise ConfigError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+    except (OSError, TypeError) as error:  # TypeError: it is no host name
+        cause = getattr(error, "strerror", error)
+        raise ConfigError(f"cannot listen on {host} port {port}: {cause}") from None

@@ -1,6 +1,7 @@
 """The tokenizer's routes, under the names that vLLM gave them."""
 
 import asyncio
+import contextlib
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -13,10 +14,12 @@ from depthbatch.server.wire import JsonResponse
 from depthbatch.text.tools import read_tools
 
 MAX_LENGTH = 1_000_000  # characters to tokenize, or tokens to detokenize
+_LARGE_BYTES = 64 << 10
 
 
 def add_token_routes(app: FastAPI, service: Service) -> None:
     intake, tokenizer = service.intake, service.intake.tokenizer
+    large = asyncio.Semaphore(2)  # each may take over 200 MiB, and a thread that prompts need
 
     def tokenize(data: bytes) -> Response:
         body = parse_body(data, TokenizeBody)
@@ -45,7 +48,9 @@ def add_token_routes(app: FastAPI, service: Service) -> None:
     @app.post("/detokenize")
     async def convert(request: Request) -> Response:
         work = tokenize if request.scope["path"] == "/tokenize" else detokenize
-        return await asyncio.to_thread(work, await read_body(request))
+        data = await read_body(request)
+        async with large if len(data) > _LARGE_BYTES else contextlib.nullcontext():
+            return await asyncio.to_thread(work, data)
 
     @app.get("/tokenizer_info")
     async def info() -> Response:

@@ -3,7 +3,7 @@
 import codecs
 import dataclasses
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from depthbatch.errors import RequestError
 from depthbatch.kernels.sampling import Samples
@@ -147,18 +147,35 @@ class Choice:
         return CompletionOutput(self.index, logprobs=[] if wanted else None)
 
 
-def deliver(output: Output, choices: Mapping[int, Choice]) -> Iterator[Choice]:
+def _raise(choice: Choice, error: Exception) -> None:
+    raise error
+
+
+def deliver(
+    output: Output,
+    choices: Mapping[int, Choice],
+    on_error: Callable[[Choice, Exception], None] = _raise,
+) -> Iterator[Choice]:
     """Hand a step's output to the choices that are still wanted, and yield each that changed."""
     for scores in output.prompt_scores:
         if choice := choices.get(scores.id):
-            choice.add_scores(scores)
+            try:
+                choice.add_scores(scores)
+            except Exception as error:
+                on_error(choice, error)
     for row, request_id in enumerate(output.request_ids.tolist()):
         if choice := choices.get(request_id):
-            choice.add(output, row)
+            try:
+                choice.add(output, row)
+            except Exception as error:
+                on_error(choice, error)
             yield choice
     for finished in output.finished:
         if choice := choices.get(finished.id):
-            choice.finish(finished)
+            try:
+                choice.finish(finished)
+            except Exception as error:
+                on_error(choice, error)
             yield choice
 
 

@@ -62,6 +62,8 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             message = f"line {error.lineno} of the chat template is not valid: {error.message}"
             raise ConfigError(message) from None
+        except (SyntaxError, RecursionError, ValueError) as error:  # Python's, of Jinja's output
+            raise ConfigError(f"the chat template cannot be compiled: {error}") from None
 
     def render(
         self,
@@ -101,7 +103,14 @@ def _sources(
         except (OSError, UnicodeDecodeError) as error:
             raise ConfigError(f"the chat template {path} cannot be read: {error}") from None
     else:
-        source = settings.get("chat_template", "")
+        source = settings.get("chat_template") or ""
     named = source if isinstance(source, list) else [{"name": "default", "template": source}]
-    found = {entry.get("name"): entry.get("template", "") for entry in named}
+    found = {}
+    for entry in named:
+        match entry:
+            case {"name": str(name), "template": str(template)}:
+                found[name] = template
+            case _:
+                problem = "must be a string, or a list of objects with a name and a template"
+                raise ConfigError(f"chat_template in tokenizer_config.json {problem}")
     return {name: found[name] for name in ("default", "tool_use") if found.get(name)}

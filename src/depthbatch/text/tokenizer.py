@@ -11,6 +11,7 @@ from depthbatch.errors import ConfigError, RequestError
 from depthbatch.params import check_text
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_SLICE = 64 << 10  # characters
 
 
 def _byte_alphabet() -> dict[str, int]:
@@ -42,10 +43,16 @@ class Tokenizer:
             raise ConfigError(f"{path} cannot be read: {error}") from None
         inner.no_truncation()
         inner.no_padding()
-        _add_declared_tokens(inner, checkpoint)
+        try:
+            _add_declared_tokens(inner, checkpoint)
+        except ConfigError:
+            raise
+        except (LookupError, TypeError, ValueError):
+            problem = "must map token ids to objects with a content"
+            raise ConfigError(f"added_tokens_decoder in tokenizer_config.json {problem}") from None
         self._added = inner.get_added_tokens_decoder()
         self.special = frozenset(id for id, token in self._added.items() if token.special)
-        self.longest_token = max(map(len, inner.get_vocab()))
+        self.longest_token = max(map(len, inner.get_vocab()), default=0)
         decoder = json.loads(inner.decoder.__getstate__()) if inner.decoder else {}
         kinds = {part.get("type") for part in decoder.get("decoders", [decoder])}
         self._byte_level, self._byte_fallback = "ByteLevel" in kinds, "ByteFallback" in kinds
@@ -61,6 +68,18 @@ class Tokenizer:
         # The batch form is the one that lets other threads run.
         [encoding] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
+
+    def surely_exceeds(self, text: str, limit: int) -> bool:
+        """Counts by slices and stops early, since `encode` takes hundreds of bytes a character."""
+        if self._inner is None or len(text) <= max(_SLICE, 4 * limit):
+            return False
+        count, added_by_a_cut = 0, 8 * self.longest_token
+        for start in range(0, len(text), _SLICE):
+            piece = text[start : start + _SLICE].encode(errors="ignore").decode()
+            count += len(self.encode(piece, False, "")) - added_by_a_cut
+            if count > limit:
+                return True
+        return False
 
     def token_id(self, token: str) -> int | None:
         return self._inner.token_to_id(token) if self._inner else None

@@ -31,6 +31,11 @@ CREATE INDEX lines_by_prefix ON lines (job, sort_key, number, places);
 """
 
 
+def for_this_sqlite(script: str) -> str:
+    """Python uses the system's SQLite, and one before 3.37, as in RHEL 9, has no strict tables."""
+    return script if sqlite3.sqlite_version_info >= (3, 37) else script.replace(") STRICT;", ");")
+
+
 class Ticket(NamedTuple):
     """A line's place in the order of running."""
 

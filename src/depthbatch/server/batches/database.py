@@ -99,6 +99,7 @@ def open_database(folder: Path) -> sqlite3.Connection:
             db.execute("PRAGMA journal_size_limit = 8000000")
             db.execute("PRAGMA synchronous = NORMAL")
             for reached, script in enumerate(_UPGRADES[version:], version + 1):
+                script = backlog.for_this_sqlite(script)
                 db.executescript(f"BEGIN; {script} PRAGMA user_version = {reached}; COMMIT;")
         except (OSError, sqlite3.Error) as error:
             raise ConfigError(f"cannot open the batch jobs in {path}: {error}") from None

@@ -57,10 +57,11 @@ class Files:
     def store(self, draft: Draft, owner: str, name: str, purpose: str, seconds: int | None) -> str:
         """Give a synced draft an id, for `seconds` or for good. The caller commits."""
         id, now = new_id("file-"), int(time.time())
-        [number] = self._db.execute(
-            "INSERT INTO files VALUES (NULL, ?, ?, ?, ?, ?, ?, ?) RETURNING number",
+        number = self._db.execute(
+            "INSERT INTO files VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)",
             [id, owner, json.dumps(name), purpose, draft.size, now, seconds and now + seconds],
-        ).fetchone()
+        ).lastrowid
+        assert number
         draft.path.replace(self._path(number))
         sync_folder(self._folder)
         return id

@@ -12,7 +12,14 @@ from pathlib import Path
 from depthbatch.config import Settings
 from depthbatch.errors import ConfigError
 from depthbatch.options import EngineOptions
-from depthbatch.server.batches.backlog import MAX_PROBLEMS, TABLES, Backlog, Order, Ticket
+from depthbatch.server.batches.backlog import (
+    MAX_PROBLEMS,
+    TABLES,
+    Backlog,
+    Order,
+    Ticket,
+    for_this_sqlite,
+)
 from depthbatch.server.batches.disk import Disk
 from depthbatch.server.batches.journal import Journal
 from depthbatch.server.batches.reader import Line, Problem, read_lines
@@ -67,7 +74,7 @@ def open_job(
     """Checks the whole input, and what an earlier run has left, before any model is loaded."""
     # With no name, SQLite makes a temporary file that goes when we do.
     with contextlib.closing(sqlite3.connect("", check_same_thread=False)) as db:
-        db.executescript(TABLES)
+        db.executescript(for_this_sqlite(TABLES))
         backlog = Backlog(db, 0)
         named = _read_input(source, backlog)
         model = _choose_model(model, named)
