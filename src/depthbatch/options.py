@@ -39,6 +39,7 @@ class EngineOptions:
     revision: str | None = None
     device: Device = "auto"
     dtype: DType = "auto"
+    quantization: Literal["int8"] | None = None
     kernels: Kernels = "native"
     threads: int | None = None
     policy: Policy = "depth"
@@ -62,6 +63,10 @@ class EngineOptions:
             if (value := getattr(self, name)) not in get_args(literal):
                 known = ", ".join(get_args(literal))
                 raise ConfigError(f"{name} {value!r} is not implemented; choose from {known}")
+        if self.quantization not in (None, "int8"):
+            raise ConfigError(f"quantization {self.quantization!r} is not implemented; int8 is")
+        if self.quantization and (self.kernels != "native" or self.device not in ("auto", "cpu")):
+            raise ConfigError("quantization is implemented only in the CPU's native kernels")
         try:
             for name, limit in _COUNTS.items():
                 if (value := getattr(self, name)) is not None:

@@ -14,7 +14,7 @@ HERE = Path(__file__).parent
 
 @pytest.mark.parametrize("lanes", sorted({4, 8, 16} - {LANES}))
 def test_other_vector_widths(lanes):
-    files = [HERE / "test_ops.py", HERE / "test_sampler.py"]
+    files = [HERE / "test_ops.py", HERE / "test_int8.py", HERE / "test_sampler.py"]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *files],
         env=os.environ | {"DEPTHBATCH_VECTOR_LANES": str(lanes)},

@@ -54,6 +54,9 @@ def serve(
     dtype: Annotated[
         str, _in("Model", "Of weights and cache: auto, float32 or bfloat16.")
     ] = EngineOptions.dtype,
+    quantization: Annotated[
+        str | None, _in("Model", "int8: half the memory and faster, with slightly other answers.")
+    ] = None,
     threads: Annotated[int | None, _in("Model", "Default: the cores that we may use.")] = None,
     policy: Annotated[
         str, _in("Batching", "none, static, dynamic, continuous or depth.")

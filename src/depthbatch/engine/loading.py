@@ -16,7 +16,7 @@ from depthbatch.models.config import Config
 from depthbatch.models.weights import RandomWeights, StoredWeights
 from depthbatch.options import EngineOptions
 
-LOAD_OPTIONS = ("revision", "device", "dtype", "kernels", "threads", "random_weights")
+LOAD_OPTIONS = ("revision", "device", "dtype", "quantization", "kernels", "threads", "random_weights")
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,8 @@ def load_model(
         model.load(stored or RandomWeights(), backend)
     if stored:
         stored.check_all_used()
-    return LoadedModel(model, backend, f"{model.architecture} in {dtype} on {threads} CPU threads")
+    kind = options.quantization or dtype
+    return LoadedModel(model, backend, f"{model.architecture} in {kind} on {threads} CPU threads")
 
 
 def _check_room(parameters: int, dtype: str) -> None:
@@ -82,4 +83,4 @@ def _backend(options: EngineOptions, dtype: torch.dtype, threads: int) -> Backen
         return ReferenceBackend(dtype)
     from depthbatch.kernels.cpu.backend import CpuBackend
 
-    return CpuBackend(dtype, threads)
+    return CpuBackend(dtype, threads, int8=options.quantization == "int8")

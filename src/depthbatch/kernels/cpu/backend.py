@@ -1,4 +1,7 @@
-"""The CPU back end. Weights and cache have the chosen type; all arithmetic is float32."""
+"""The CPU back end. Weights and cache have the chosen type; arithmetic is float32.
+
+With `int8`, the products with weights are made in integers instead.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -18,9 +21,9 @@ from depthbatch.kernels.sampling import Samples, SamplingTable
 
 
 class CpuBackend:
-    def __init__(self, dtype: torch.dtype, threads: int) -> None:
+    def __init__(self, dtype: torch.dtype, threads: int, int8: bool = False) -> None:
         self._item_size = dtype.itemsize
-        self._packer = Packer(dtype)
+        self._packer = Packer(torch.int8 if int8 else dtype)
         self._pool = ThreadPool(threads)
         self._sampler: _Sampler | None = None
 

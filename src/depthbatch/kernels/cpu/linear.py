@@ -1,5 +1,6 @@
 """Matrix products, with bias, residual and gated activation fused in."""
 
+from depthbatch.kernels.cpu.integers import SUM_PAIRS
 from depthbatch.kernels.cpu.jit import (
     Record,
     arguments,
@@ -14,7 +15,7 @@ from depthbatch.kernels.cpu.tiles import multiply_packed, strips_at_once, tile_h
 from depthbatch.kernels.cpu.vectors import ONE, ZERO, exp, load, splat, store
 
 LINEAR = arguments(
-    "x x_stride inputs weights item_size panels gated bias add out out_stride",
+    "x x_stride inputs weights item_size panels gated scales bias add out out_stride",
 )
 linear_at = record_at(LINEAR)
 
@@ -45,8 +46,12 @@ def run_linear(op: Record, task: int, scratch: int) -> None:
     # Sums are float32 in registers and in memory alike, so cutting the inputs changes no bit.
     parts = 1 if rows <= TILE_ROWS else ceil_div(op.inputs, _PART_INPUTS)
     length = ceil_div(op.inputs, parts)
+    if op.scales:  # integer sums become floats at fixed places
+        length = ceil_div(length, SUM_PAIRS) * SUM_PAIRS
     for start in range(0, op.inputs, length):
         _multiply(op, panel, first, rows, start, min(length, op.inputs - start), scratch)
+    if op.scales:
+        _scale(op, panel, first, rows, scratch)
     _finish(op, panel, first, rows, scratch)
 
 
@@ -55,7 +60,7 @@ def _multiply(
     op: Record, panel: int, first: int, rows: int, start: int, length: int, scratch: int
 ) -> None:
     """Add the products of `length` inputs to the sums in `scratch`."""
-    input_bytes = STRIP * op.item_size
+    input_bytes = STRIP * max(2, op.item_size)  # for int8, an input is a pair
     strip_bytes = op.inputs * input_bytes
     strips, passes = strips_at_once(rows), ceil_div(rows, TILE_ROWS)
     # Fetch the next part evenly over this one's passes, so that memory and arithmetic overlap.
@@ -84,6 +89,16 @@ def _multiply(
             )
             ahead += ahead_step * length
             row += height
+
+
+@kernel
+def _scale(op: Record, panel: int, first: int, rows: int, scratch: int) -> None:
+    columns = floats(op.scales, panel * PANEL)
+    for row in range(rows):
+        sums = floats(scratch, row * PANEL)
+        factor = splat(floats(op.x, (first + row + 1) * op.x_stride - 1)[0])
+        for column in range(0, PANEL, LANES):
+            store(sums, column, load(sums, column) * (load(columns, column) * factor))
 
 
 @kernel

@@ -8,9 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from depthbatch.host import lazy_zeros
+from depthbatch.kernels.cpu.integers import LARGEST_WEIGHT
 from depthbatch.kernels.cpu.target import LANES, PANEL, STRIP
 
 _ARENA_BYTES = 256 << 20
+_PIECE_WEIGHTS = 1 << 20  # quantized at once, so that their floats stay in cache
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class PackedMatrix:
     outputs: int
     gated: bool  # each strip holds a vector of gates, then the vector that they gate
     bias: Tensor | None
+    scales: Tensor | None  # for int8, of each column; its data is [strip][pair][STRIP][2]
 
     @property
     def nbytes(self) -> int:
@@ -42,14 +45,18 @@ class Packer:
         strips = _padded(weight, PANEL).view(-1, 2, LANES, inputs)
         if bias is not None:
             bias = _padded(bias.to(torch.float32, copy=True)[:, None], PANEL)
-        return PackedMatrix(self._pack(strips[:, 0], strips[:, 1]), inputs, outputs, False, bias)
+        data, scales = self._pack(strips[:, 0], strips[:, 1])
+        return PackedMatrix(data, inputs, outputs, False, bias, scales)
 
     def gated(self, gate: Tensor, up: Tensor) -> PackedMatrix:
         outputs, inputs = gate.shape
         low, high = (_padded(half, STRIP).view(-1, LANES, inputs) for half in (gate, up))
-        return PackedMatrix(self._pack(low, high), inputs, outputs, True, None)
+        data, scales = self._pack(low, high)
+        return PackedMatrix(data, inputs, outputs, True, None, scales)
 
-    def _pack(self, low: Tensor, high: Tensor) -> Tensor:
+    def _pack(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
+        if self.dtype == torch.int8:
+            return self._pack_integers(low, high)
         strips, _, inputs = low.shape
         data = self._allocate(strips * inputs * STRIP).view(strips, inputs, STRIP)
         for index, half in enumerate((low, high)):
@@ -58,7 +65,23 @@ class Packer:
             else:
                 place = data[:, :, index * LANES : (index + 1) * LANES]
             place.copy_(half.transpose(1, 2))
-        return data
+        return data, None
+
+    def _pack_integers(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        strips, _, inputs = low.shape
+        pairs = round_up(inputs, 2) // 2
+        data = self._allocate(strips * pairs * STRIP * 2).view(strips, pairs, STRIP, 2)
+        scales = torch.empty(strips, STRIP)
+        step = max(1, _PIECE_WEIGHTS // (inputs * STRIP))
+        for piece in (slice(first, first + step) for first in range(0, strips, step)):
+            columns = functional.pad(torch.cat([low[piece], high[piece]], 1), (0, inputs % 2))
+            columns = columns.float()
+            scales[piece] = columns.abs().amax(2) / LARGEST_WEIGHT
+            columns.div_(scales[piece, :, None].clamp(min=1e-30)).round_()
+            # Seen as 16-bit words, pairs turn several times faster.
+            words = columns.to(torch.int8).view(torch.int16).transpose(1, 2)
+            data[piece].view(torch.int16)[..., 0] = words
+        return data, scales
 
     def _allocate(self, count: int) -> Tensor:
         size = count * self.dtype.itemsize

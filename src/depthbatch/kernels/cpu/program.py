@@ -6,20 +6,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from depthbatch.kernels.cpu import attention, linear, rowwise, sampler, slots
+from depthbatch.kernels.cpu import attention, integers, linear, rowwise, sampler, slots
 from depthbatch.kernels.cpu.jit import batch_at, kernel, longs
 from depthbatch.kernels.cpu.linear import linear_at
 from depthbatch.kernels.cpu.rowwise import rowwise_at
 from depthbatch.kernels.cpu.sampler import sample_at
 from depthbatch.kernels.cpu.slots import attention_at
 
-END, LINEAR, EMBED, ROTATION, NORM, GROUPING, CACHE_WRITE, ATTENTION, SAMPLE = range(9)
+END, LINEAR, EMBED, ROTATION, NORM, QUANTIZE, GROUPING, CACHE_WRITE, ATTENTION, SAMPLE = range(10)
 CELL_BYTES = 256
 
 _RECORDS = {
     LINEAR: linear.LINEAR,
     SAMPLE: sampler.SAMPLE,
-    **dict.fromkeys((EMBED, ROTATION, NORM), rowwise.ROWWISE),
+    **dict.fromkeys((EMBED, ROTATION, NORM, QUANTIZE), rowwise.ROWWISE),
     **dict.fromkeys((GROUPING, CACHE_WRITE, ATTENTION), slots.ATTENTION),
 }
 
@@ -58,6 +58,8 @@ def run_task(op: int, task: int, scratch: int) -> None:
         attention.run_attention(attention_at(op), task, scratch)
     elif kind == NORM:
         rowwise.run_norm(rowwise_at(op), task)
+    elif kind == QUANTIZE:
+        integers.run_quantize(rowwise_at(op), task)
     elif kind == CACHE_WRITE:
         slots.run_cache_write(attention_at(op), task, scratch)
     elif kind == GROUPING:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from depthbatch.arrays import Floats, Ints
 from depthbatch.host import lazy_zeros
-from depthbatch.kernels.cpu import attention, linear, program
+from depthbatch.kernels.cpu import attention, integers, linear, program
 from depthbatch.kernels.cpu.jit import BATCH
 from depthbatch.kernels.cpu.packing import PackedMatrix, round_up
 from depthbatch.kernels.cpu.target import PANEL
@@ -69,7 +69,7 @@ class Recorder:
     def embed(self, table: PackedMatrix, scale: float = 1.0) -> Buffer:
         item_size = table.data.element_size()
         return self._rowwise(
-            program.EMBED, table.inputs, weights=table.data, item_size=item_size, scale=scale
+            program.EMBED, table.inputs, weights=table.data, item_size=item_size, scales=table.scales, scale=scale
         )
 
     def rotation(self, frequencies: Tensor) -> Buffer:
@@ -79,16 +79,19 @@ class Recorder:
         return self._rowwise(program.NORM, x.width, x=x, weights=weight, epsilon=epsilon, add=add)
 
     def linear(self, x: Buffer, matrix: PackedMatrix, add: Buffer | None = None) -> Buffer:
+        if matrix.scales is not None:
+            x = self._quantize(x)
         out = Buffer(matrix.outputs)
         self._record(
             program.LINEAR,
             x=x,
             x_stride=x.stride,
-            inputs=matrix.inputs,
+            inputs=matrix.data.shape[1],
             weights=matrix.data,
             item_size=matrix.data.element_size(),
             panels=len(matrix.data) // 2,
             gated=matrix.gated,
+            scales=matrix.scales,
             bias=matrix.bias,
             add=add,
             out=out,
@@ -127,6 +130,13 @@ class Recorder:
         self._grouped = True
         needed = attention.scratch_floats(padded_size, layer.query_heads // shape.heads)
         self.scratch_floats = max(self.scratch_floats, needed)
+        return out
+
+    def _quantize(self, x: Buffer) -> Buffer:
+        out = Buffer(integers.quantized_width(x.width))
+        self._record(
+            program.QUANTIZE, x=x, x_stride=x.stride, width=x.width, out=out, stride=out.stride
+        )
         return out
 
     def _rowwise(self, kind: int, width: int, **arguments: Any) -> Buffer:

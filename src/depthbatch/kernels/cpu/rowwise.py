@@ -14,12 +14,13 @@ from depthbatch.kernels.cpu.jit import (
     ints,
     kernel,
     longs,
+    octets,
     record_at,
 )
 from depthbatch.kernels.cpu.target import LANES, STRIP
 from depthbatch.kernels.cpu.vectors import ONE, ZERO, fma, lane_sum, load, splat
 
-ROWWISE = arguments("x weights item_size width add out stride", "scale epsilon")
+ROWWISE = arguments("x x_stride weights item_size scales width add out stride", "scale epsilon")
 rowwise_at = record_at(ROWWISE)
 
 # Under this many rows, handing work to another thread costs more than doing it.
@@ -46,6 +47,11 @@ def run_embed(op: Record, task: int) -> None:
             table = floats(op.weights, strip * op.width * STRIP + column)
             for i in range(op.width):
                 out[i] = table[i * STRIP]
+        elif op.item_size == 1:
+            pairs = octets(op.weights, 2 * (strip * ceil_div(op.width, 2) * STRIP + column))
+            scale = floats(op.scales, strip * STRIP + column)[0]
+            for i in range(op.width):
+                out[i] = np.float32(pairs[i // 2 * 2 * STRIP + i % 2]) * scale
         else:
             words = ints(op.weights, strip * op.width * LANES + column % LANES)
             bits = ints(op.out, row * op.stride)

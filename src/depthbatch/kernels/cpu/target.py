@@ -31,6 +31,14 @@ LANES = _lanes()
 STRIP = 2 * LANES  # columns that one vector of bfloat16 pairs widens into
 PANEL = 2 * STRIP  # columns of one task of a matrix product
 
+# The instruction that multiplies pairs of 16-bit integers, if the processor has it at this width.
+_FEATURE, _INSTRUCTION = {
+    4: ("+sse2", "llvm.x86.sse2.pmadd.wd"),
+    8: ("+avx2", "llvm.x86.avx2.pmadd.wd"),
+    16: ("+avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
+}[LANES]
+PAIR_PRODUCT = _INSTRUCTION if _FEATURE in _FEATURES else None
+
 # A tile's sums must stay in registers, of which AVX2 has 16, and AVX-512 and NEON 32.
 TILE_ROWS = 6
 PANEL_TILE_ROWS = 2 if LANES == 8 else TILE_ROWS

@@ -4,12 +4,15 @@ Each output is one chain of multiply-adds in order of input. A tile's shape deci
 chains run side by side, so a row gets the same bits in any batch.
 """
 
+import functools
 from collections.abc import Callable
+from itertools import chain, product
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils, types
 
+from depthbatch.kernels.cpu.integers import SUM_PAIRS, emit_add_pairs, emit_input_pair, emit_weight_pairs
 from depthbatch.kernels.cpu.jit import (
     FLOAT_POINTER,
     I64,
@@ -41,42 +44,80 @@ _SHAPES += [(rows, 2) for rows in range(1, PANEL_TILE_ROWS + 1)]
 _Locate = Callable[[ir.Value, int, int], ir.Value]
 
 
-def _emit_tiles(b: ir.IRBuilder, common: list[ir.Value], locate: _Locate, adds: ir.Value) -> None:
+def _emit_tiles(
+    b: ir.IRBuilder, common: list[ir.Value], sizes: list[int], locate: _Locate, adds: ir.Value
+) -> None:
     """Emit a loop for each shape and element size, and a jump to the one asked for."""
     rows, strips, item_size, x, x_stride, inputs, out, out_stride = common
     done = b.append_basic_block()
     choice = b.add(b.add(b.mul(item_size, I64(32)), b.mul(strips, I64(8))), rows)
     switch = b.switch(choice, done)
-    for size in (2, 4):
-        for height, width in _SHAPES:
-            block = b.append_basic_block()
-            switch.add_case(I64(size * 32 + width * 8 + height), block)
-            b.position_at_end(block)
-            places = [
-                [b.gep(out, [b.add(b.mul(out_stride, I64(r)), I64(v))]) for v in _vectors(width)]
-                for r in range(height)
-            ]
-            sums = [
-                [
-                    cgutils.alloca_once_value(b, b.select(adds, emit_load(b, place), FLOATS(0.0)))
-                    for place in row
-                ]
-                for row in places
-            ]
-            with cgutils.for_range(b, inputs) as loop:
-                columns = []
-                for strip in range(width):
-                    columns += _emit_strip(b, locate(loop.index, strip, size), size)
-                for r, totals in enumerate(sums):
-                    at = b.gep(x, [b.add(b.mul(x_stride, I64(r)), loop.index)])
-                    factor = emit_splat(b, b.load(at))
-                    for total, column in zip(totals, columns, strict=True):
-                        b.store(emit_fma(b, factor, column, b.load(total)), total)
-            for row, totals in zip(places, sums, strict=True):
-                for place, total in zip(row, totals, strict=True):
-                    emit_store(b, place, b.load(total))
-            b.branch(done)
+    for size, (height, width) in product(sizes, _SHAPES):
+        block = b.append_basic_block()
+        switch.add_case(I64(size * 32 + width * 8 + height), block)
+        b.position_at_end(block)
+        x_rows = [b.gep(x, [b.mul(x_stride, I64(r))]) for r in range(height)]
+        places = [
+            [b.gep(out, [b.add(b.mul(out_stride, I64(r)), I64(v))]) for v in _vectors(width)]
+            for r in range(height)
+        ]
+        emit = _emit_integer_tile if size == 1 else functools.partial(_emit_float_tile, size)
+        emit(b, x_rows, inputs, places, locate, adds)
+        b.branch(done)
     b.position_at_end(done)
+
+
+def _emit_float_tile(
+    size: int,
+    b: ir.IRBuilder,
+    x_rows: list[ir.Value],
+    inputs: ir.Value,
+    places: list[list[ir.Value]],
+    locate: _Locate,
+    adds: ir.Value,
+) -> None:
+    sums = [
+        [cgutils.alloca_once_value(b, b.select(adds, emit_load(b, at), FLOATS(0.0))) for at in row]
+        for row in places
+    ]
+    with cgutils.for_range(b, inputs) as loop:
+        columns = []
+        for strip in range(len(places[0]) // 2):
+            columns += _emit_strip(b, locate(loop.index, strip, size), size)
+        for x, totals in zip(x_rows, sums, strict=True):
+            factor = emit_splat(b, b.load(b.gep(x, [loop.index])))
+            for total, column in zip(totals, columns, strict=True):
+                b.store(emit_fma(b, factor, column, b.load(total)), total)
+    for place, total in zip(chain(*places), chain(*sums), strict=True):
+        emit_store(b, place, b.load(total))
+
+
+def _emit_integer_tile(
+    b: ir.IRBuilder,
+    x_rows: list[ir.Value],
+    pairs: ir.Value,
+    places: list[list[ir.Value]],
+    locate: _Locate,
+    adds: ir.Value,
+) -> None:
+    """A pair of inputs is one word of `x`, and its weights take the room of one bfloat16."""
+    with cgutils.for_range_slice(b, I64(0), pairs, I64(SUM_PAIRS)) as (first, count):
+        sums = [[cgutils.alloca_once_value(b, WORDS(0)) for _ in row] for row in places]
+        end = b.add(first, I64(SUM_PAIRS))
+        end = b.select(b.icmp_signed("<", end, pairs), end, pairs)
+        with cgutils.for_range(b, end, start=first) as loop:
+            columns = []
+            for strip in range(len(places[0]) // 2):
+                address = locate(loop.index, strip, 2)
+                columns += [emit_weight_pairs(b, b.add(address, I64(2 * v))) for v in _vectors(1)]
+            for x, totals in zip(x_rows, sums, strict=True):
+                factor = emit_input_pair(b, b.load(b.gep(x, [loop.index])))
+                for total, column in zip(totals, columns, strict=True):
+                    b.store(emit_add_pairs(b, factor, column, b.load(total)), total)
+        goes_on = b.or_(adds, b.icmp_signed(">", count, I64(0)))
+        for place, total in zip(chain(*places), chain(*sums), strict=True):
+            before = b.select(goes_on, emit_load(b, place), FLOATS(0.0))
+            emit_store(b, place, b.fadd(before, b.sitofp(b.load(total), FLOATS)))
 
 
 def _vectors(strips: int) -> range:
@@ -107,7 +148,7 @@ def _packed_tile(b: ir.IRBuilder, *values: Any) -> None:
         _emit_prefetches(b, b.add(b.add(ahead, start), b.mul(index, ahead_step)), width)
         return b.add(b.add(weights, start), b.mul(index, I64(width)))
 
-    _emit_tiles(b, common, locate, adds)
+    _emit_tiles(b, common, [1, 2, 4], locate, adds)
 
 
 @instruction(VOID, *_COMMON, INT, INT32_POINTER, INT, INT, INT32_POINTER)
@@ -122,7 +163,7 @@ def _gathered_tile(b: ir.IRBuilder, *values: Any) -> None:
         _emit_prefetches(b, address(ahead_base, ahead_slots), STRIP * item_size)
         return address(base, slots)
 
-    _emit_tiles(b, common, locate, cgutils.true_bit)
+    _emit_tiles(b, common, [2, 4], locate, cgutils.true_bit)
 
 
 @kernel
