@@ -75,7 +75,7 @@ def generate_batch(model: Any, prompts: Prompts) -> int:
 
 @contextlib.contextmanager
 def server(model: str) -> Iterator[tuple[int, psutil.Process]]:
-    command = [sys.executable, "-m", "depthbatch", "serve", model, "--port", "0"]
+    command = [sys.executable, "-m", "depthbatch", "serve", model, "--port=0", "--speculation=off"]
     began = time.perf_counter()
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
@@ -139,7 +139,7 @@ def main() -> None:
 
     torch.set_num_threads(usable_cores())
     transformers.logging.set_verbosity_error()
-    contenders: dict[str, Contender] = {OURS: partial(offline, LLM(arguments.model))}
+    contenders: dict[str, Contender] = {OURS: partial(offline, LLM(arguments.model, speculation="off"))}
     for dtype in ("float32", "bfloat16"):
         for method in (generate, generate_batch):
             model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype)
