@@ -62,7 +62,9 @@ class Budget:
                     continue
             if batch.work.rows:
                 slowdown = min(lane.workload.max_slowdown for lane in tier)
-                limit = min(limit, slowdown * predict(batch.work))
+                # Prompts leave no rows free, so stretching their part would gain nothing.
+                decoding = predict(Work(batch.work.streams or 1, 0, batch.work.stream_context))
+                limit = min(limit, predict(batch.work) + (slowdown - 1) * decoding)
         return batch
 
     def charge(self, batch: Batch, lanes: list[Lane]) -> None:
