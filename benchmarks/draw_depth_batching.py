@@ -13,7 +13,9 @@ COLOURS = ["#fde725", "#5ec962", "#21918c", "#3b528b"]  # by loop
 
 def record(policy):
     """Each core step after the prompts', as the loop that ran at each place."""
-    llm = LLM(SHAPE, random_weights=True, replay_depths=[1, 2, 3, 4], policy=policy, speculation="off")
+    llm = LLM(
+        SHAPE, random_weights=True, replay_depths=[1, 2, 3, 4], policy=policy, speculation="off"
+    )
     stages, steps = llm._loaded.stages, []
     core = stages.core
 

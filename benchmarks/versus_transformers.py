@@ -139,7 +139,9 @@ def main() -> None:
 
     torch.set_num_threads(usable_cores())
     transformers.logging.set_verbosity_error()
-    contenders: dict[str, Contender] = {OURS: partial(offline, LLM(arguments.model, speculation="off"))}
+    contenders: dict[str, Contender] = {
+        OURS: partial(offline, LLM(arguments.model, speculation="off"))
+    }
     for dtype in ("float32", "bfloat16"):
         for method in (generate, generate_batch):
             model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype)

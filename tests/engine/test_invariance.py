@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from depthbatch import LLM, SamplingParams
-from tests.support import APPLE, SMOLLM2, answer, run
+from tests.support import APPLE, MINI_PROMPTS, OURO_MINI, SMOLLM2, answer, run
 
 BASE = SamplingParams(max_tokens=20, logprobs=3, ignore_eos=True, temperature=0)
 VARIANTS = [
@@ -87,3 +87,19 @@ def test_unseeded_requests_vary(llm):
         llm, ["Once"] * 3, SamplingParams(max_tokens=10, temperature=1.5, ignore_eos=True)
     )
     assert len({result.outputs[0].text for result in results}) == 3
+
+
+def test_int8_stays_close_and_is_as_independent_of_its_batch():
+    params = SamplingParams(max_tokens=12, logprobs=1, ignore_eos=True, temperature=0)
+    prompts = MINI_PROMPTS[:12]
+    lone = LLM(OURO_MINI, quantization="int8", max_num_seqs=1, speculation="off", threads=1)
+    packed = LLM(OURO_MINI, quantization="int8", max_num_batched_tokens=29, speculation="on")
+    assert list(map(answer, run(packed, prompts, params))) == list(
+        map(answer, run(lone, prompts, params))
+    )
+
+    def scores(llm):
+        results = llm.generate(prompts, dataclasses.replace(params, max_tokens=1), echo=True)
+        return np.array([t.logprob for r in results for t in r.outputs[0].logprobs[1:-1]])
+
+    assert 0 < np.abs(scores(lone) - scores(LLM(OURO_MINI))).mean() < 0.05

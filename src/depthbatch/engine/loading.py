@@ -16,7 +16,15 @@ from depthbatch.models.config import Config
 from depthbatch.models.weights import RandomWeights, StoredWeights
 from depthbatch.options import EngineOptions
 
-LOAD_OPTIONS = ("revision", "device", "dtype", "quantization", "kernels", "threads", "random_weights")
+LOAD_OPTIONS = (
+    "revision",
+    "device",
+    "dtype",
+    "quantization",
+    "kernels",
+    "threads",
+    "random_weights",
+)
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,12 @@ class Recorder:
     def embed(self, table: PackedMatrix, scale: float = 1.0) -> Buffer:
         item_size = table.data.element_size()
         return self._rowwise(
-            program.EMBED, table.inputs, weights=table.data, item_size=item_size, scales=table.scales, scale=scale
+            program.EMBED,
+            table.inputs,
+            weights=table.data,
+            item_size=item_size,
+            scales=table.scales,
+            scale=scale,
         )
 
     def rotation(self, frequencies: Tensor) -> Buffer:

@@ -12,7 +12,12 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from depthbatch.kernels.cpu.integers import SUM_PAIRS, emit_add_pairs, emit_input_pair, emit_weight_pairs
+from depthbatch.kernels.cpu.integers import (
+    SUM_PAIRS,
+    emit_add_pairs,
+    emit_input_pair,
+    emit_weight_pairs,
+)
 from depthbatch.kernels.cpu.jit import (
     FLOAT_POINTER,
     I64,

@@ -33,6 +33,7 @@ _PROBLEMS_SHOWN = 10
 _ANSWER_OPTIONS = (
     "revision",
     "dtype",
+    "quantization",
     "depth",
     "exit_criterion",
     "exit_threshold",
