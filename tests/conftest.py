@@ -1,4 +1,9 @@
+import os
+
 import pytest
+
+# Before anything imports Triton. TRITON_INTERPRET=0 runs tests/gpu on a GPU.
+os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)

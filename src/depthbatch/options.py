@@ -9,7 +9,7 @@ from typing import Literal, get_args
 from depthbatch.errors import ConfigError, RequestError
 from depthbatch.params import check_number
 
-Device = Literal["auto", "cpu"]
+Device = Literal["auto", "cpu", "cuda"]
 DType = Literal["auto", "float32", "bfloat16"]
 Kernels = Literal["native", "reference"]
 Policy = Literal["none", "static", "dynamic", "continuous", "depth"]
@@ -42,6 +42,8 @@ class EngineOptions:
     quantization: Literal["int8"] | None = None
     kernels: Kernels = "native"
     threads: int | None = None
+    deterministic: bool = False  # the CPU always is
+    gpu_memory_utilization: float = 0.9
     policy: Policy = "depth"
     max_num_seqs: int = 64
     max_num_batched_tokens: int = 256
@@ -67,7 +69,10 @@ class EngineOptions:
             raise ConfigError(f"quantization {self.quantization!r} is not implemented; int8 is")
         if self.quantization and (self.kernels != "native" or self.device not in ("auto", "cpu")):
             raise ConfigError("quantization is implemented only in the CPU's native kernels")
+        if self.device == "cuda" and self.kernels == "reference":
+            raise ConfigError("kernels 'reference' is not implemented on device 'cuda'")
         try:
+            check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0.01, 1)
             for name, limit in _COUNTS.items():
                 if (value := getattr(self, name)) is not None:
                     check_number(name, value, 1, limit, whole=True)

@@ -113,14 +113,20 @@ class EngineTarget:
 
     def run(self, schedule: Schedule, tick: Callable[[], None]) -> dict[str, Any]:
         loaded = self._engines.loaded[self.cache_key]
-        threads = self._options.threads or host.usable_cores()
-        before = read_bandwidth(threads)
+        before = self._bandwidth()
         log, records = StepLog(loaded), dict[int, Record]()
         try:
             self._drive(loaded, schedule, tick, log, records)
         finally:
-            work = log.settle(records, schedule.width, max(before, read_bandwidth(threads)))
+            work = log.settle(records, schedule.width, max(before, self._bandwidth()))
         return {"engine": {"description": loaded.summary, **work}}
+
+    def _bandwidth(self) -> float:
+        if self._options.device != "cuda":
+            return read_bandwidth(self._options.threads or host.usable_cores())
+        from depthbatch.kernels.triton.device import copy_bandwidth, open_device
+
+        return copy_bandwidth(open_device())
 
     def _drive(
         self,

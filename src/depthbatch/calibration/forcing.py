@@ -55,7 +55,7 @@ class Scorer:
     """Takes over an engine that has no prefix cache and no speculation."""
 
     def __init__(self, loaded: LoadedEngine, concurrency: int) -> None:
-        self._stages = _ForcedStages(loaded.stages)
+        self._stages = _ForcedStages(cast(Stages, loaded.stages))
         self._loaded = dataclasses.replace(loaded, stages=cast(Any, self._stages))
         self._concurrency = concurrency
         self._ids = itertools.count()

@@ -50,7 +50,7 @@ def serve(
     ] = False,
     log_text: Annotated[bool, _in("State", "Log prompts and answers too.", "--log-text")] = False,
     revision: Annotated[str | None, _in("Model", "A branch, tag or commit on the hub.")] = None,
-    device: Annotated[str, _in("Model", "auto or cpu.")] = EngineOptions.device,
+    device: Annotated[str, _in("Model", "auto (the CPU), cpu or cuda.")] = EngineOptions.device,
     dtype: Annotated[
         str, _in("Model", "Of weights and cache: auto, float32 or bfloat16.")
     ] = EngineOptions.dtype,
@@ -58,6 +58,12 @@ def serve(
         str | None, _in("Model", "int8: half the memory and faster, with slightly other answers.")
     ] = None,
     threads: Annotated[int | None, _in("Model", "Default: the cores that we may use.")] = None,
+    deterministic: Annotated[
+        bool, _in("Model", "On a GPU too, the same bits in any batch.", "--deterministic")
+    ] = False,
+    gpu_memory_utilization: Annotated[
+        float, _in("Model", "The cache grows until this share of the GPU's memory is in use.")
+    ] = EngineOptions.gpu_memory_utilization,
     policy: Annotated[
         str, _in("Batching", "none, static, dynamic, continuous or depth.")
     ] = EngineOptions.policy,
@@ -69,7 +75,7 @@ def serve(
     ] = EngineOptions.max_num_batched_tokens,
     max_model_len: Annotated[int | None, _in("Batching", "Prompt plus reply, at most.")] = None,
     kv_cache_tokens: Annotated[
-        int | None, _in("Batching", "At full depth. Default: half of the free memory.")
+        int | None, _in("Batching", "At full depth. Default: by the free memory.")
     ] = None,
     prefix_caching: Annotated[bool, _in("Batching", "Reuse what prompts begin with.")] = True,
     share_prefixes: Annotated[

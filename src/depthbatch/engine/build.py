@@ -3,27 +3,35 @@
 import dataclasses
 import time
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
 
 from depthbatch import host
 from depthbatch.checkpoint import Checkpoint
 from depthbatch.engine.defaults import default_params, eos_tokens
 from depthbatch.engine.engine import Engine
-from depthbatch.engine.loading import LoadedModel, load_model
+from depthbatch.engine.loading import LoadedModel, gpu_room_for, load_model
 from depthbatch.engine.requests import check_workloads, make_request
 from depthbatch.errors import ConfigError, RequestError
+from depthbatch.kernels.interface import HostBackend
 from depthbatch.models.base import Model
 from depthbatch.models.config import Config
 from depthbatch.models.families import model_for
 from depthbatch.options import EngineOptions
 from depthbatch.params import SamplingParams
 from depthbatch.protocol import ModelInfo
+from depthbatch.runner.device.runner import DeviceRunner
 from depthbatch.runner.grammars import Grammars
 from depthbatch.runner.runner import HostRunner
 from depthbatch.runner.stages import ModelStages
 from depthbatch.scheduler.scheduler import Scheduler
-from depthbatch.steps import Layout
+from depthbatch.steps import Layout, Runner
 from depthbatch.workloads import BUILT_IN, Workloads
 
+if TYPE_CHECKING:  # these import Triton
+    from depthbatch.kernels.triton.backend import TritonBackend
+    from depthbatch.runner.device.stages import DeviceStages
+
+_GPU_RESERVE_BYTES = 256 << 20  # the driver's own needs vary a little
 _CACHE_SHARE = 0.5  # of the memory that the weights leave; a CPU host has other work too
 
 
@@ -33,7 +41,7 @@ class LoadedEngine:
     info: ModelInfo
     options: EngineOptions
     layout: Layout
-    stages: ModelStages
+    stages: "ModelStages | DeviceStages"
     summary: str
 
     def __post_init__(self) -> None:
@@ -42,7 +50,12 @@ class LoadedEngine:
     def reset(self) -> None:
         """Start again with no requests and an empty cache, on the same weights."""
         scheduler = Scheduler(self.layout, self.options, time.monotonic, self.info.workloads)
-        runner = HostRunner(self.layout, self.stages, time.monotonic)
+        runner: Runner
+        if self.options.device == "cuda":
+            stages = cast("DeviceStages", self.stages)
+            runner = DeviceRunner(self.layout, stages, bool(self.options.replay_depths))
+        else:
+            runner = HostRunner(self.layout, cast(ModelStages, self.stages), time.monotonic)
         self.stages.grammars.clear()
         self.engine = Engine(scheduler, runner, self.stages.grammars)
 
@@ -61,24 +74,27 @@ def build_engine(
     info = dataclasses.replace(info, workloads=workloads)
     check_workloads(info)
     loaded = loaded or load_model(model, checkpoint, config, options)
-    backend = loaded.backend
-
-    planes = model.has_outer_layers + info.max_depth
-    token_bytes = planes * backend.slot_bytes(model.cache)
-    cache_tokens = _cache_tokens(options, token_bytes, options.max_num_seqs * info.context)
-    if cache_tokens < info.context:
-        cause = "the size of the cache (--kv-cache-tokens)"
-        info = dataclasses.replace(info, context=cache_tokens, context_limited_by=cause)
+    grammars = Grammars(checkpoint, info.vocabulary, info.eos_tokens)
     layout = Layout(
         seats=options.max_num_seqs,
         rows=options.max_num_batched_tokens,
         max_length=info.context,
         loops=info.max_depth,
         outer_planes=int(model.has_outer_layers),
-        slots=cache_tokens * planes,
+        slots=0,
     )
-    grammars = Grammars(checkpoint, info.vocabulary, info.eos_tokens)
-    stages = ModelStages(model, backend, layout, options, grammars)
+    if options.device == "cuda":
+        free, share = _gpu_room(loaded, layout, options, grammars), 1.0
+    else:
+        free, share = host.free_memory(), _CACHE_SHARE
+    planes = layout.outer_planes + layout.loops
+    token_bytes = planes * loaded.backend.slot_bytes(model.cache)
+    cache_tokens = _cache_tokens(options, token_bytes, layout.seats * info.context, free, share)
+    if cache_tokens < info.context:
+        cause = "the size of the cache (--kv-cache-tokens)"
+        info = dataclasses.replace(info, context=cache_tokens, context_limited_by=cause)
+    layout = dataclasses.replace(layout, max_length=info.context, slots=cache_tokens * planes)
+    stages = _stages(loaded, layout, options, grammars)
     summary = (
         f"{loaded.summary}; context {info.context:,};"
         f" cache of {cache_tokens:,} tokens (up to {cache_tokens * token_bytes / 2**20:,.0f} MiB)"
@@ -116,12 +132,41 @@ def _describe(
     return info
 
 
-def _cache_tokens(options: EngineOptions, token_bytes: int, most_useful: int) -> int:
-    free = host.free_memory()
-    tokens = options.kv_cache_tokens or min(int(free * _CACHE_SHARE) // token_bytes, most_useful)
+def _stages(
+    loaded: LoadedModel, layout: Layout, options: EngineOptions, grammars: Grammars
+) -> "ModelStages | DeviceStages":
+    model, backend = loaded.model, loaded.backend
+    if options.device != "cuda":
+        return ModelStages(model, cast(HostBackend, backend), layout, options, grammars)
+    from depthbatch.runner.device.stages import DeviceStages
+
+    with gpu_room_for("these max_num_seqs, max_num_batched_tokens and max_model_len"):
+        return DeviceStages(model, cast("TritonBackend", backend), layout, options, grammars)
+
+
+def _gpu_room(
+    loaded: LoadedModel, layout: Layout, options: EngineOptions, grammars: Grammars
+) -> int:
+    """Builds all but the cache, graphs too, and measures the bytes that this leaves."""
+    device = cast("TritonBackend", loaded.backend).device
+    trial = _stages(loaded, layout, options, grammars)
+    used, total = device.memory()
+    del trial
+    device.release()
+    share = 1 if options.kv_cache_tokens else options.gpu_memory_utilization
+    return max(0, min(int(total * share), total - _GPU_RESERVE_BYTES) - used)
+
+
+def _cache_tokens(
+    options: EngineOptions, token_bytes: int, most_useful: int, free: int, share: float
+) -> int:
+    tokens = options.kv_cache_tokens or min(int(free * share) // token_bytes, most_useful)
     if max(tokens, 2) * token_bytes > free or tokens < 2:
+        bounded = options.device == "cuda" and not options.kv_cache_tokens
         raise ConfigError(
             f"no room for a cache of {tokens:,} tokens (kv_cache_tokens; at least 2): each takes"
             f" {token_bytes:,} bytes, and the weights leave {free / 2**20:,.0f} MiB free"
+            + " within gpu_memory_utilization"
+            * bounded
         )
     return tokens

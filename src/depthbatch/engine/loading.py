@@ -1,6 +1,7 @@
 """Puts a model's weights on a back end."""
 
 import contextlib
+import importlib.util
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -41,15 +42,31 @@ def load_model(
     declared = config.get("dtype", config.get("torch_dtype"))
     dtype = _choose_dtype(options, model, stored.dtype if stored else declared)
     threads = options.threads or host.usable_cores()
-    if stored:
-        _check_room(stored.count, dtype)
-    backend = _backend(options, getattr(torch, dtype), threads)
-    with _torch_threads(threads):
+    if options.device == "cuda":
+        backend, where = _gpu_backend(getattr(torch, dtype))
+    else:
+        if stored:
+            _check_room(stored.count, dtype)
+        backend, where = _backend(options, getattr(torch, dtype), threads), f"{threads} CPU threads"
+    if options.device == "auto" and _has_gpu():
+        logging.getLogger("depthbatch").warning(
+            "This machine has a GPU, but --device auto uses the CPU. --device cuda uses the GPU,"
+            " and is experimental: see docs/gpu.md."
+        )
+    with _torch_threads(threads), gpu_room_for(f"the weights in {dtype}"):
         model.load(stored or RandomWeights(), backend)
     if stored:
         stored.check_all_used()
     kind = options.quantization or dtype
-    return LoadedModel(model, backend, f"{model.architecture} in {kind} on {threads} CPU threads")
+    return LoadedModel(model, backend, f"{model.architecture} in {kind} on {where}")
+
+
+@contextlib.contextmanager
+def gpu_room_for(what: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise ConfigError(f"the GPU has too little free memory for {what}") from None
 
 
 def _check_room(parameters: int, dtype: str) -> None:
@@ -82,6 +99,21 @@ def _torch_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def _has_gpu() -> bool:
+    # Unlike `is_available`, this leaves CUDA unstarted.
+    return torch.cuda.device_count() > 0
+
+
+def _gpu_backend(dtype: torch.dtype) -> tuple[Backend, str]:
+    if importlib.util.find_spec("triton") is None:
+        raise ConfigError("device 'cuda' needs Triton, which comes with PyTorch's CUDA builds")
+    from depthbatch.kernels.triton.backend import TritonBackend
+    from depthbatch.kernels.triton.device import open_device
+
+    device = open_device()
+    return TritonBackend(device, dtype), device.name
 
 
 def _backend(options: EngineOptions, dtype: torch.dtype, threads: int) -> Backend:

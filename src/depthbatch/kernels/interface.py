@@ -1,4 +1,4 @@
-"""What a back end offers. Models are written against `Ops`; the runner drives `Backend`."""
+"""What a back end offers. Models are written against `Ops`; a runner drives a `Backend`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -69,6 +69,8 @@ class Stage(Protocol):
 
 
 class Backend(Protocol):
+    """Takes over a model's weights."""
+
     def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         """Take over a weight of shape [outputs, inputs]."""
 
@@ -77,6 +79,10 @@ class Backend(Protocol):
     def vector(self, weight: Tensor) -> Vector: ...
 
     def slot_bytes(self, shape: CacheShape) -> int: ...
+
+
+class HostBackend(Backend, Protocol):
+    """One whose stages take and return host arrays. A GPU's are in `runner/device/`."""
 
     def allocate_cache(self, shape: CacheShape, slots: int, table: Ints) -> None:
         """Make the cache. `table[plane, position]` is a slot, as int32; the runner writes it."""

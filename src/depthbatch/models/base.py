@@ -23,6 +23,7 @@ class Model(ABC):
     vocabulary: int
     context: int
     loops: int = 1
+    query_heads: int
     cache: CacheShape
 
     @abstractmethod

@@ -44,7 +44,7 @@ class Huginn(Model):
         self.before, self.inside, self.after = (
             config.count(f"n_layers_in_{part}") for part in ("prelude", "recurrent_block", "coda")
         )
-        heads = config.count("n_heads")
+        heads = self.query_heads = config.count("n_heads")
         if self.width % (2 * heads):
             config.invalid("n_heads", "such that n_embd splits into heads of an even size")
         # Prelude and coda share the outer plane's slot, which is as large as a loop's.

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from depthbatch.engine.requests import make_request
 from depthbatch.params import SamplingParams
 from depthbatch.planning.costs import CODA, CORE, HEAD, PRELUDE, STAGES, Costs
 from depthbatch.runner.flight import Flight
+from depthbatch.runner.stages import ModelStages
 
 _SMALL_BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _LEAST_ROWS = 16  # a smaller batch is repeated, since it is over so soon
@@ -35,6 +36,7 @@ class Probe:
 
     def __init__(self, loaded: LoadedEngine, usual_context: int) -> None:
         self._loaded, layout = loaded, loaded.layout
+        self._stages = cast(ModelStages, loaded.stages)
         self._seats = min(layout.seats, layout.rows)
         doubles = [64 << power for power in range(layout.rows.bit_length())]
         sizes = {min(size, layout.rows) for size in (*_SMALL_BATCHES, *doubles)}
@@ -100,7 +102,7 @@ class Probe:
         return Flight.new(seats, positions, np.arange(len(seats)), np.ones_like(seats))
 
     def _run(self, rows: Flight, batch: _Batch) -> Floats:
-        stages, seconds = self._loaded.stages, np.zeros(len(STAGES))
+        stages, seconds = self._stages, np.zeros(len(STAGES))
         calls: dict[int, Callable[[Flight], Any]] = {PRELUDE: stages.prelude, CORE: stages.core}
         if self._loaded.layout.outer_planes:
             calls[CODA] = stages.coda

@@ -33,6 +33,12 @@ class Chains:
     def may_hold_drafts(self) -> bool:
         return bool(self._chained.any())
 
+    def repeats_itself(self, seat: int) -> bool:
+        """Whether the known text ends as it did once before, so that a lookup may draft."""
+        tokens = self._tokens[seat, : self._progress.length[seat]]
+        ending = tokens[-min(_DRAFTS_BY_MATCH) :].tobytes()
+        return tokens.tobytes().rfind(ending, 0, -tokens.itemsize) >= 0
+
     def leave(self, seats: list[int]) -> None:
         self._chained[seats] = False
 

@@ -47,13 +47,17 @@ class Progress:
         self.full_depth = np.zeros(seats, np.int64)
 
 
-class Stages(Protocol):
-    """A model on a device. It keeps each token's hidden state at the token's place."""
+class Seats(Protocol):
+    """What a model's stages know of each seat."""
 
     table: Ints  # [seat, plane, position] -> slot
     sampling: SamplingTable
 
     def seat(self, seat: int, request: Request) -> None: ...
+
+
+class Stages(Seats, Protocol):
+    """A model that answers at once. It keeps each token's hidden state at the token's place."""
 
     def prelude(self, rows: Flight) -> None: ...
 

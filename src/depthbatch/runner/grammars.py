@@ -3,14 +3,17 @@
 import contextlib
 import functools
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from depthbatch.arrays import Ints
 from depthbatch.checkpoint import Checkpoint
 from depthbatch.kernels.sampling import FAILED, SamplingTable
 from depthbatch.protocol import Request
+
+if TYPE_CHECKING:  # the engine also runs without it, on a bare PyTorch image
+    from llguidance import LLMatcher, LLTokenizer
 
 _Guided = list[tuple[int, int]]  # rows and their seats
 
@@ -24,22 +27,26 @@ class Grammars:
         self._matchers: dict[int, LLMatcher] = {}
         self._seated: dict[int, Request] = {}
         # Now, since building it stops every thread. If it fails, so does each grammar.
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(ImportError, OSError, ValueError):
             _ = self._tokenizer
 
     @functools.cached_property
-    def _tokenizer(self) -> LLTokenizer:
+    def _tokenizer(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer
+
         return LLTokenizer(self._path.read_text(encoding="utf-8"), self._vocabulary, self._eos)
 
-    def compile(self, grammar: str) -> LLMatcher:
+    def compile(self, grammar: str) -> "LLMatcher":
         """Slow, and safe in another thread. Not cached: copies of a matcher fail together."""
+        from llguidance import LLMatcher, LLParserLimits
+
         limits = LLParserLimits(verbose_errors=False)  # or errors would quote the user's text
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         if matcher.is_error():
             raise ValueError(matcher.get_error())
         return matcher
 
-    def add(self, request_id: int, matcher: LLMatcher) -> None:
+    def add(self, request_id: int, matcher: "LLMatcher") -> None:
         self._matchers[request_id] = matcher
 
     def remove(self, request_id: int) -> str | None:

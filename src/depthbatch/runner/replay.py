@@ -15,12 +15,16 @@ from depthbatch.runner.flight import Flight
 from depthbatch.steps import Layout
 
 
+def prompt_key(request: Request) -> int:
+    return zlib.crc32(request.prompt.astype(np.int32).tobytes())
+
+
 class _Draws:
     def __init__(self, layout: Layout) -> None:
         self._prompt_key = np.zeros(layout.seats, np.uint64)
 
     def seat(self, seat: int, request: Request) -> None:
-        self._prompt_key[seat] = zlib.crc32(request.prompt.astype(np.int32).tobytes())
+        self._prompt_key[seat] = prompt_key(request)
 
     def _draw(self, rows: Flight, tokens: Ints) -> Ints:
         token_key = (rows.positions << 32 | tokens).astype(np.uint64)

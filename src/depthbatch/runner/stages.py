@@ -9,7 +9,7 @@ import numpy as np
 
 from depthbatch.arrays import Flags, Floats, Ints
 from depthbatch.host import lazy_zeros
-from depthbatch.kernels.interface import Backend, Matrix, Rows, Value
+from depthbatch.kernels.interface import HostBackend, Matrix, Rows, Value
 from depthbatch.kernels.sampling import Samples, SamplingTable
 from depthbatch.models.base import Model
 from depthbatch.options import EngineOptions
@@ -37,7 +37,7 @@ class ModelStages:
     def __init__(
         self,
         model: Model,
-        backend: Backend,
+        backend: HostBackend,
         layout: Layout,
         options: EngineOptions,
         grammars: Grammars,
@@ -68,7 +68,7 @@ class ModelStages:
         self._core = self._compile(model.core, len(self._pool), layout.rows)
         if layout.outer_planes:
             self._coda = self._compile(model.coda, 1, layout.rows)
-        self._head_rows = min(max(layout.seats, _LEAST_HEAD_ROWS), layout.rows)
+        self._head_rows = head_rows(layout)
         self._head = self._compile(model.head, 1, self._head_rows)
 
     def seat(self, seat: int, request: Request) -> None:
@@ -118,9 +118,7 @@ class ModelStages:
         self, definition: Callable[..., Sequence[Value]], inputs: int, max_rows: int
     ) -> Callable[..., Sequence[Floats]]:
         stage = self.backend.compile(definition, [self._model.width] * inputs, max_rows)
-        scale = _Scale()
-        definition(scale, *[None] * inputs)
-        meter = self.meters[definition.__name__] = StageMeter(scale.bytes)
+        meter = self.meters[definition.__name__] = StageMeter(weigh(definition, inputs))
 
         def metered(rows: Rows, *values: Floats) -> Sequence[Floats]:
             began = time.perf_counter()
@@ -131,6 +129,18 @@ class ModelStages:
             return results
 
         return metered
+
+
+def head_rows(layout: Layout) -> int:
+    """The most in one pass of the head."""
+    return min(max(layout.seats, _LEAST_HEAD_ROWS), layout.rows)
+
+
+def weigh(definition: Callable[..., Sequence[Value]], inputs: int) -> int:
+    """The bytes of weights that a stage reads at each pass."""
+    scale = _Scale()
+    definition(scale, *[None] * inputs)
+    return scale.bytes
 
 
 class _Scale:

@@ -35,7 +35,8 @@ def source_digest() -> int:
     """A number that changes with anything that shapes the kernels' code."""
     digest = hashlib.sha256(str(LANES).encode())
     package = Path(__file__).parents[2]
-    for source in [*sorted((package / "kernels").rglob("*.py")), package / "params.py"]:
+    sources = [*package.glob("kernels/*.py"), *package.glob("kernels/cpu/*.py")]
+    for source in [*sorted(sources), package / "params.py"]:
         digest.update(source.read_bytes())
     return int.from_bytes(digest.digest()[:7])
 

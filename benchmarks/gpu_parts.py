@@ -1,0 +1,245 @@
+"""The parts of `gpu.py`: real shapes with random bfloat16 weights, in-process, greedy."""
+
+import dataclasses
+import importlib.util
+import itertools
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import torch
+import triton
+
+from depthbatch.bench.gain import possible_gain
+from depthbatch.checkpoint import Checkpoint
+from depthbatch.engine.build import LoadedEngine, build_engine
+from depthbatch.engine.requests import make_request
+from depthbatch.kernels.triton.device import copy_bandwidth, open_device
+from depthbatch.options import EngineOptions
+from depthbatch.params import SamplingParams
+from depthbatch.workloads import INTERACTIVE, Workload
+
+SMOKE = triton.knobs.runtime.interpret
+ROUNDS = 1 if SMOKE else 3
+# Output tokens a second, by card and streams.
+TARGETS = {
+    "ouro-1.4b": {
+        "H100": {1: 160, 16: 1720, 64: 5260, 256: 9660},
+        "H200": {1: 190, 16: 1990, 64: 6300, 256: 12450},
+    },
+    "llama-3.1-8b": {"H100": {1: 145, 32: 2250, 128: 4100}, "H200": {1: 185, 32: 2800, 128: 4800}},
+}
+TINY = {"vocab_size": 64, "intermediate_size": 16, "hidden_size": 16, "n_embd": 16}
+TINY |= {"total_ut_steps": 2, "mean_recurrence": 2}
+TINY |= dict.fromkeys(["num_hidden_layers", "num_attention_heads", "num_key_value_heads"], 1)
+TINY |= {f"n_layers_in_{part}": 1 for part in ("prelude", "recurrent_block", "coda")}
+TINY |= {"n_heads": 1}
+_ids = itertools.count()
+
+
+def report(**result) -> None:
+    print("RESULT", json.dumps(result))
+
+
+def load(shape: str, beside: LoadedEngine | None = None, **options) -> LoadedEngine:
+    config = json.loads((Path(__file__).parent / "shapes" / f"{shape}.json").read_text())
+    usual = {"max_num_seqs": 256, "max_num_batched_tokens": 2048, "max_model_len": 1024}
+    options = usual | options
+    if SMOKE:
+        config |= TINY
+        options |= {"max_num_seqs": 2, "max_num_batched_tokens": 4, "kv_cache_tokens": 64}
+    settings = EngineOptions(
+        device="cuda",
+        dtype="float32" if SMOKE else "bfloat16",
+        random_weights=True,
+        prefix_caching=False,
+        speculation="off",
+        **options,
+    )
+    began, workloads = time.perf_counter(), {INTERACTIVE: Workload(window_ms=0)}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        loaded = build_engine(Checkpoint.open(folder), settings, beside and beside.model, workloads)
+    print(f"{loaded.summary}: ready in {time.perf_counter() - began:.0f} s")
+    return loaded
+
+
+def read_meters(loaded: LoadedEngine) -> dict:
+    return {name: dataclasses.asdict(meter) for name, meter in loaded.stages.meters.items()}
+
+
+def since(before: dict, after: dict) -> dict:
+    counters = ("passes", "rows", "seconds")
+    return {s: {key: after[s][key] - before[s][key] for key in counters} for s in after}
+
+
+def burst(loaded: LoadedEngine, streams: int, inputs: int, outputs: int, **sampling) -> dict:
+    """Sends all at once. `decoding` is from the last first token to the first end."""
+    if SMOKE:
+        streams, inputs, outputs = min(streams, 2), 1, 4
+    params = SamplingParams(**{"temperature": 0} | sampling, max_tokens=outputs, ignore_eos=True)
+    prompts = np.random.default_rng(0).integers(0, loaded.info.vocabulary, (streams, inputs))
+    requests = [make_request(next(_ids), p, params, loaded.info) for p in prompts.tolist()]
+    engine, start, began = loaded.engine, read_meters(loaded), time.perf_counter()
+    for request in requests:
+        engine.submit(request)
+    unstarted, ends, marks, tokens = {request.id for request in requests}, [], [], 0
+    while engine.busy:
+        output = engine.step()
+        tokens += len(output.request_ids)
+        ends += output.finished
+        if unstarted:
+            unstarted.difference_update(output.request_ids.tolist())
+        if len(marks) < (not unstarted) + bool(ends):
+            marks.append((time.perf_counter(), tokens, read_meters(loaded)))
+    seconds = time.perf_counter() - began
+    if tokens != streams * outputs:
+        raise RuntimeError(f"{tokens} tokens came, and requests ended {[e.reason for e in ends]}")
+    busy = sum(stage["seconds"] for stage in since(start, read_meters(loaded)).values())
+    figures = {"tokens_per_s": tokens / seconds, "idle_share": 1 - busy / seconds}
+    figures["preemptions"] = sum(end.timings.preemptions for end in ends)
+    if len(marks) == 2:
+        (t0, n0, m0), (t1, n1, m1) = marks
+        figures |= {"decoding_tokens_per_s": (n1 - n0) / (t1 - t0), "decoding": since(m0, m1)}
+    return figures
+
+
+def interleaved(*calls) -> list[dict]:
+    """Each call's run of median speed, with the speeds of all. The first round only warms up."""
+    rounds = [[call() for call in calls] for _ in range(ROUNDS + (not SMOKE))][-ROUNDS:]
+    chosen = []
+    for runs in zip(*rounds, strict=True):
+        speeds = [run["tokens_per_s"] for run in runs]
+        chosen.append(runs[speeds.index(statistics.median_low(speeds))] | {"rounds": speeds})
+    return chosen
+
+
+def kernel_times(call) -> list[dict]:
+    kind = torch.profiler.ProfilerActivity.CPU if SMOKE else torch.profiler.ProfilerActivity.CUDA
+    with torch.profiler.profile(activities=[kind]) as profile:
+        call()
+    events = sorted(profile.key_averages(), key=lambda event: -event.self_device_time_total)
+    return [
+        {"kernel": event.key[:100], "calls": event.count, "us": event.self_device_time_total}
+        for event in events[:15]
+    ]
+
+
+def throughput(shape: str, inputs: int, outputs: int) -> LoadedEngine:
+    counts, card = list(TARGETS[shape]["H100"])[: 1 if SMOKE else None], open_device().name
+    targets = next((each for name, each in TARGETS[shape].items() if name in card), {})
+    cache = max(counts) * (inputs + outputs + 16)
+    usual = load(shape, kv_cache_tokens=cache)
+    # Alone first, so that these survive a fault in the other engine.
+    for count in counts:
+        [run] = interleaved(lambda n=count: burst(usual, n, inputs, outputs))
+        report(
+            work=f"{shape}, {inputs} in, {outputs} out",
+            card=card,
+            streams=count,
+            tokens_per_s=run["tokens_per_s"],
+            target=targets.get(count),
+            idle_share=run["idle_share"],
+            idle_target=0.03,
+            details=run,
+        )
+    fixed = load(shape, usual, kv_cache_tokens=cache, deterministic=True)
+    for count in counts[:1] + counts[2:]:
+        plain, same = interleaved(
+            *(lambda e=engine, n=count: burst(e, n, inputs, outputs) for engine in (usual, fixed))
+        )
+        cost = 1 - same["tokens_per_s"] / plain["tokens_per_s"]
+        report(work="--deterministic", streams=count, cost=cost, target=0.15, details=[plain, same])
+    for engine, count in itertools.product((usual, fixed), {counts[0], counts[-1]}):
+        times = kernel_times(lambda e=engine, n=count: burst(e, n, inputs, 16))
+        report(work="profile", streams=count, deterministic=engine is fixed, details=times)
+    return usual
+
+
+def ouro() -> None:
+    throughput("ouro-1.4b", 64, 64)
+
+
+def llama() -> None:
+    loaded = throughput("llama-3.1-8b", 512, 128)
+    one, many, drawn = interleaved(
+        lambda: burst(loaded, 1, 8, 64),
+        lambda: burst(loaded, 32, 8, 64),
+        lambda: burst(loaded, 32, 8, 64, temperature=0.7, top_k=20, top_p=0.8, seed=0),
+    )
+    speed, streams = "decoding_tokens_per_s", 2 if SMOKE else 32
+    ratio = streams * one[speed] / many[speed]
+    report(work=f"a step of {streams} streams over one of 1", ratio=ratio, target=1.2)
+    report(work="a step with top-k and top-p over a greedy one", ratio=many[speed] / drawn[speed])
+
+
+def exits() -> None:
+    for shape, depths in (("ouro-1.4b", [1, 2, 3, 4]), ("huginn-0125", [4, 8, 12, 16, 20, 24])):
+        options = {"max_num_seqs": 64, "kv_cache_tokens": 64 * 96}
+        full = load(shape, **options)
+        early = load(shape, full, replay_depths=[1] if SMOKE else depths, **options)
+        deep, shallow = interleaved(*(lambda e=e: burst(e, 64, 8, 64) for e in (full, early)))
+        gain = shallow["decoding_tokens_per_s"] / deep["decoding_tokens_per_s"]
+        possible = possible_gain(deep["decoding"], shallow["decoding"])
+        report(
+            work=f"{shape}, 64 streams, replayed exits at {early.options.replay_depths}",
+            gain=gain,
+            share_of_attainable=gain / possible["attainable"],
+            target=0.9,
+            details=[possible, deep, shallow],
+        )
+        del full, early
+
+
+def memory() -> None:
+    """A cache of the default size, and a load that overfills it."""
+    loaded, device = load("ouro-1.4b"), open_device()
+    (before, total), tokens = device.memory(), loaded.layout.slots // loaded.layout.loops
+    inputs = max(1, min(tokens // 256 - 32, 900))
+    run = burst(loaded, 256, inputs, 96, temperature=1, top_p=0.9, logprobs=2, presence_penalty=1)
+    report(
+        work="a full cache",
+        cache_tokens=tokens,
+        share_in_use=before / total,
+        growth_mib=(device.memory()[0] - before) / 2**20,
+        preemptions=run["preemptions"],
+    )
+
+
+def machine() -> None:
+    device = open_device()
+    report(
+        card=device.name,
+        processors=device.processors,
+        torch=torch.__version__,
+        triton=triton.__version__,
+        copy_bytes_per_s=copy_bandwidth(device, 1 << (16 if SMOKE else 30)),
+    )
+
+
+def tests() -> None:
+    chosen = ["tests/gpu/test_sampler.py", "-k", "finite"] if SMOKE else ["tests/gpu"]
+    workers = ["-n", "8"] if importlib.util.find_spec("xdist") and not SMOKE else []
+    with tempfile.NamedTemporaryFile() as file:
+        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", f"--junitxml={file.name}"]
+        code = subprocess.call([*command, *workers, *chosen])
+        suite = ElementTree.parse(file.name).find("testsuite")
+    failures = {
+        case.get("name"): (fault.text or "")[-2000:]
+        for case in suite
+        for fault in case
+        if fault.tag in ("failure", "error")
+    }
+    counts = {key: int(suite.get(key)) for key in ("tests", "failures", "errors", "skipped")}
+    report(**counts, details=failures)
+    sys.exit(code)
+
+
+if __name__ == "__main__":
+    {part.__name__: part for part in (machine, ouro, llama, tests, exits, memory)}[sys.argv[1]]()

@@ -1,0 +1,142 @@
+"""Weights on the device, and the operations of a stage.
+
+The residual stream is float32. Products take operands in the weights' type, and sum in float32.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from depthbatch.kernels.interface import Attention, CacheShape
+from depthbatch.kernels.triton import attention, rowwise
+from depthbatch.kernels.triton.attention import Tiling
+from depthbatch.kernels.triton.device import Device
+from depthbatch.kernels.triton.product import choose_tile, product
+from depthbatch.kernels.triton.rows import TOKEN
+from depthbatch.kernels.triton.rowwise import Scale
+
+
+@dataclass(frozen=True)
+class _Matrix:
+    weight: Tensor
+    bias: Tensor | None = None
+    gated: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight.nbytes
+
+
+class TritonBackend:
+    def __init__(self, device: Device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+
+    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> _Matrix:
+        weight = self._take(weight, self.dtype)
+        return _Matrix(weight, None if bias is None else self._take(bias, self.dtype))
+
+    def gated_matrix(self, gate: Tensor, up: Tensor) -> _Matrix:
+        both = torch.empty(2, *gate.shape, dtype=self.dtype, device=self.device.place)
+        both[0], both[1] = gate, up
+        return _Matrix(both.flatten(0, 1), gated=True)
+
+    def vector(self, weight: Tensor) -> Tensor:
+        return self._take(weight, torch.float32)
+
+    def slot_bytes(self, shape: CacheShape) -> int:
+        return 2 * shape.layers * shape.heads * shape.head_size * self.dtype.itemsize
+
+    def _take(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        return torch.empty(weight.shape, dtype=dtype, device=self.device.place).copy_(weight)
+
+
+class Cache:
+    def __init__(self, backend: TritonBackend, shape: CacheShape, slots: int, table: Tensor):
+        self.table = table
+        size = shape.layers, 2, slots, shape.heads, shape.head_size
+        self.data = table.new_empty(size, dtype=backend.dtype)
+        # Attention splits a sequence only while it has fewer programs than these.
+        self.arrivals = table.new_zeros(2 * backend.device.processors)
+
+    def tiling(self, rows: int, runs: int, group: int, lanes: int, splits: bool) -> Tiling:
+        programs = len(self.arrivals) // self.data.shape[3] if splits else 0
+        return Tiling.of(rows, runs, group, lanes, programs)
+
+
+@dataclass
+class _Later:
+    """`scale(x) + add`, put off so that one kernel can do it and the norm that follows."""
+
+    x: "Tensor | _Later"
+    scale: Scale | None
+    add: "Tensor | _Later | None"
+    result: Tensor | None = None
+
+
+_Value = Tensor | _Later
+
+
+@dataclass(frozen=True)
+class Ops:
+    """`interface.Ops` on one batch. `value` turns a result into a tensor."""
+
+    backend: TritonBackend
+    cache: Cache
+    rows: Tensor
+    tiling: Tiling
+    fixed_order: bool = False
+    wide_products: bool = False  # give float32, not the weights' type
+
+    def embed(self, table: _Matrix, scale: float = 1.0) -> Tensor:
+        x = table.weight.index_select(0, self.rows[:, TOKEN.value]).float()
+        return x if scale == 1 else x * scale
+
+    def rotation(self, frequencies: Tensor) -> Tensor:
+        return rowwise.rotation(self.rows, frequencies)
+
+    def norm(self, x: _Value, weight: Tensor, epsilon: float, add: _Value | None = None) -> _Value:
+        return _Later(x, Scale(weight, epsilon), add)
+
+    def linear(self, x: _Value, matrix: _Matrix, add: _Value | None = None) -> _Value:
+        x, weight = self._operand(x), matrix.weight
+        wide = self.wide_products or len(weight) == 1  # an exit gate's logit
+        if wide or self.fixed_order:
+            tile = choose_tile(len(x), len(weight), x.dtype, self.backend.device.processors)
+            y = product(x, weight, matrix.bias, torch.float32 if wide else x.dtype, tile)
+        else:
+            y = functional.linear(x, weight, matrix.bias)
+        y = rowwise.gate(y) if matrix.gated else y
+        return y if add is None else _Later(y, None, add)
+
+    def attention(self, qkv: _Value, rotation: Tensor, layer: Attention) -> Tensor:
+        qkv, rows, cache = self._operand(qkv), self.rows, self.cache
+        attention.store(qkv, rotation, rows, cache.data, layer)
+        return attention.attend(
+            qkv, rows, cache.data, cache.table, layer, self.tiling, cache.arrivals
+        )
+
+    def value(self, x: _Value) -> Tensor:
+        if isinstance(x, Tensor):
+            return x
+        if x.result is None:
+            self._work_out(x, None)
+        assert x.result is not None
+        return x.result
+
+    def _operand(self, x: _Value) -> Tensor:
+        if isinstance(x, Tensor) or x.result is not None or x.add is not None:
+            return self.value(x).to(self.backend.dtype)
+        inner = x.x
+        if isinstance(inner, Tensor) or inner.result is not None:
+            inner = _Later(inner, None, None)
+        normed = self._work_out(inner, x.scale)
+        assert normed is not None
+        return normed
+
+    def _work_out(self, later: _Later, then: Scale | None) -> Tensor | None:
+        x, add = self.value(later.x), None if later.add is None else self.value(later.add)
+        later.result, normed = rowwise.norm_add_norm(x, later.scale, add, then, self.backend.dtype)
+        later.x, later.add = x, None  # or the stream would keep every layer's tensors alive
+        return normed

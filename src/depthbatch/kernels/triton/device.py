@@ -1,0 +1,173 @@
+"""Memory, copies, clocks and graphs: all that differs between a GPU and Triton's interpreter."""
+
+import gc
+import time
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import psutil
+import torch
+import triton
+from numpy.typing import NDArray
+from torch import Tensor
+
+from depthbatch import host
+from depthbatch.errors import ConfigError
+
+Programs = Mapping[Hashable, Callable[[], None]]
+
+
+class Mark(Protocol):
+    """A point in the device's queue of work."""
+
+    def synchronize(self) -> None: ...
+
+    def elapsed_time(self, later: Any, /) -> float:
+        """In milliseconds."""
+
+
+class Device(Protocol):
+    name: str
+    place: torch.device
+    processors: int
+
+    def write(self, target: Tensor, source: NDArray[Any]) -> None:
+        """Queue a copy. `source` may be changed at once."""
+
+    def read(self, source: Tensor) -> Tensor:
+        """Queue a copy to the host. It has arrived once a later mark has been waited for."""
+
+    def mark(self) -> Mark: ...
+
+    def capture(self, programs: Programs) -> Programs:
+        """Make them cheap to launch. They may be run, and should come largest first."""
+
+    def memory(self) -> tuple[int, int]:
+        """Bytes in use by any process, and in all."""
+
+    def release(self) -> None:
+        """Give back the memory of whatever is no longer referred to."""
+
+
+def open_device() -> Device:
+    if triton.knobs.runtime.interpret:
+        return Interpreter()
+    if not torch.cuda.is_available():
+        cause = "finds no NVIDIA GPU" if torch.version.cuda else "is built without CUDA"
+        raise ConfigError(f"device 'cuda' cannot be used: PyTorch {torch.__version__} {cause}")
+    if torch.cuda.get_device_capability() < (8, 0):
+        raise ConfigError(
+            f"device 'cuda' needs compute capability 8.0 or more, which the"
+            f" {torch.cuda.get_device_name()} lacks"
+        )
+    return Gpu()
+
+
+def copy_bandwidth(device: Device, size: int = 1 << 28) -> float:
+    """Bytes a second, read and written, in copies that no cache holds."""
+    source = torch.randint(256, (size,), dtype=torch.uint8, device=device.place)
+    target, copies = source.clone(), 20
+    began = device.mark()
+    for _ in range(copies):
+        target.copy_(source)
+    ended = device.mark()
+    ended.synchronize()
+    return 2 * size * copies / began.elapsed_time(ended) * 1000
+
+
+class Gpu:
+    def __init__(self) -> None:
+        self.place = torch.device("cuda", torch.cuda.current_device())
+        properties = torch.cuda.get_device_properties(self.place)
+        self.name, self.processors = properties.name, properties.multi_processor_count
+        self._capturing = torch.cuda.Stream()
+
+    def write(self, target: Tensor, source: NDArray[Any]) -> None:
+        # Torch reuses a pinned buffer only after the copies from it have run.
+        staged = torch.empty(target.shape, dtype=target.dtype, pin_memory=True)
+        staged.numpy()[...] = source
+        target.copy_(staged, non_blocking=True)
+
+    def read(self, source: Tensor) -> Tensor:
+        staged = torch.empty(source.shape, dtype=source.dtype, pin_memory=True)
+        return staged.copy_(source, non_blocking=True)
+
+    def mark(self) -> Mark:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def capture(self, programs: Programs) -> Programs:
+        torch.cuda.synchronize()
+        # The collector could free an earlier engine's graphs, which is illegal during a capture.
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            with torch.cuda.stream(self._capturing):
+                for program in programs.values():
+                    program()  # Triton compiles and cuBLAS allocates now, since a capture cannot
+                torch.cuda.synchronize()
+                torch.cuda.empty_cache()
+                # No tensor outlives its program, so all of them can use the same memory.
+                pool = torch.cuda.graph_pool_handle()
+                return {key: _graph(program, pool).replay for key, program in programs.items()}
+        finally:
+            if collects:
+                gc.enable()
+
+    def memory(self) -> tuple[int, int]:
+        self.release()
+        free, total = torch.cuda.mem_get_info()
+        return total - free, total
+
+    def release(self) -> None:
+        gc.collect()
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+
+def _graph(program: Callable[[], None], pool: Any) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(pool, capture_error_mode="thread_local")
+    try:
+        program()
+    finally:
+        graph.capture_end()
+    return graph
+
+
+class _Moment(NamedTuple):
+    seconds: float
+
+    def synchronize(self) -> None:
+        pass
+
+    def elapsed_time(self, later: "_Moment") -> float:
+        return 1000 * (later.seconds - self.seconds)
+
+
+class Interpreter:
+    """With TRITON_INTERPRET=1, the same kernels run on CPU tensors, at once and very slowly."""
+
+    name = "Triton's interpreter"
+    place = torch.device("cpu")
+    processors = 2
+
+    def write(self, target: Tensor, source: NDArray[Any]) -> None:
+        target.numpy()[...] = source
+
+    def read(self, source: Tensor) -> Tensor:
+        return source.clone()
+
+    def mark(self) -> Mark:
+        return _Moment(time.perf_counter())
+
+    def capture(self, programs: Programs) -> Programs:
+        return programs
+
+    def memory(self) -> tuple[int, int]:
+        total = psutil.virtual_memory().total
+        return total - host.free_memory(), total
+
+    def release(self) -> None:
+        pass

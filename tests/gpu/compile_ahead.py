@@ -1,0 +1,91 @@
+"""Compiles every kernel that an engine would launch, for a GPU that is not there.
+
+    TRITON_INTERPRET=0 python -m tests.gpu.compile_ahead 90 ouro-1.4b [OPTION=JSON ...]
+
+The engine is built on tensors without storage, so the real launches choose the variants.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from depthbatch.kernels.triton.backend import TritonBackend
+from depthbatch.models.config import Config
+from depthbatch.models.families import model_for
+from depthbatch.options import EngineOptions
+from depthbatch.runner.device.stages import DeviceStages
+from depthbatch.steps import Layout
+
+SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
+
+
+class AbsentGpu:
+    place, processors = torch.device("meta"), 132
+
+    def write(self, target, source):
+        pass
+
+    def capture(self, programs):
+        for program in programs.values():
+            program()
+
+
+class AbsentWeights:
+    def __contains__(self, name):
+        return False
+
+    def take(self, name, *shape):
+        return torch.empty(shape, device="meta")
+
+
+def compile_engine(capability, shape, settings):
+    driver = mock.Mock(get_current_target=lambda: GPUTarget("cuda", capability, 32))
+    driver.get_current_device.return_value = 0
+    triton.runtime.driver.set_active(driver)
+    kernels, launch = {}, triton.JITFunction.run
+
+    def only_compile(function, *arguments, warmup, **keywords):
+        kernel = launch(function, *arguments, warmup=True, **keywords)
+        kernels[kernel.hash] = kernel
+
+    config = json.loads((SHAPES / f"{shape}.json").read_text()) | settings.pop("config", {})
+    model, options = model_for(Config(config | {"num_hidden_layers": 2})), EngineOptions(**settings)
+    backend = TritonBackend(AbsentGpu(), getattr(torch, settings.get("dtype", "bfloat16")))
+    model.load(AbsentWeights(), backend)
+    sizes = options.max_num_seqs, options.max_num_batched_tokens, 64, model.loops
+    with mock.patch.object(triton.JITFunction, "run", only_compile):
+        DeviceStages(model, backend, Layout(*sizes, int(model.has_outer_layers), 99), options, None)
+    return [describe(kernel) for kernel in kernels.values()]
+
+
+def describe(kernel):
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(kernel.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        words = subprocess.check_output(command, text=True).split()
+    usage, ptx = dict(word.split(":") for word in words if word.count(":") == 1), kernel.asm["ptx"]
+    return {
+        "name": kernel.name,
+        "registers": int(usage["REG"]),
+        "stack_bytes": int(usage["STACK"]),
+        "shared_bytes": kernel.metadata.shared,
+        "uses": [
+            word
+            for word in ("wgmma.mma", "mma.sync", "cp.async.cg", "ld.global.v4", "cos.approx")
+            if word in ptx
+        ],
+    }
+
+
+if __name__ == "__main__":
+    pairs = (argument.split("=", 1) for argument in sys.argv[3:])
+    settings = {name: json.loads(value) for name, value in pairs}
+    for line in compile_engine(int(sys.argv[1]), sys.argv[2], settings):
+        print(json.dumps(line))

@@ -1,0 +1,154 @@
+"""The operations against the reference, at shapes that fit no block."""
+
+import numpy as np
+import pytest
+import torch
+
+from depthbatch.kernels.interface import Attention, CacheShape, Rows
+from depthbatch.kernels.reference.backend import ReferenceBackend
+from depthbatch.kernels.triton.attention import Tiling, write_tiles
+from depthbatch.kernels.triton.backend import Cache, Ops, TritonBackend
+from depthbatch.kernels.triton.product import choose_tile, product
+from tests.gpu.support import DEVICE, ON_GPU, distance, noise, records, send
+
+pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+
+# bfloat16 rounds to one part in 512, and an operation rounds up to four times.
+TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 6e-3}
+
+
+def reference(dtype, define, rows, inputs, shape, table):
+    backend = ReferenceBackend(dtype)
+    backend.allocate_cache(shape, int(table.max()) + 1, table)
+    return backend.compile(define(backend), [], 0)(rows, *(x.numpy() for x in inputs))[0]
+
+
+def check_rowwise(dtype, define, widths, count=37, **modes):
+    inputs = [noise(count, width, seed=i + 9) for i, width in enumerate(widths)]
+    rows = Rows(np.arange(count) * 7 % 101, np.arange(count) * 3001, np.zeros(count, int))
+    expected = reference(dtype, define, rows, inputs, CacheShape(1, 1, 2), np.zeros((1, 1), int))
+    backend = TritonBackend(DEVICE, dtype)
+    batch = send(records(count, token=rows.tokens, position=rows.positions))
+    ops = Ops(backend, None, batch, None, **modes)
+    ours = ops.value(*define(backend)(ops, *map(send, inputs)))
+    assert distance(ours.float().cpu(), expected) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("mode", [{}, {"fixed_order": True}, {"wide_products": True}], ids=str)
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 48), (150, 301)])
+def test_linear_with_bias_and_residual(dtype, mode, outputs, inputs):
+    def define(backend):
+        matrix = backend.matrix(noise(outputs, inputs) / inputs**0.5, noise(outputs))
+        return lambda ops, x, add: [ops.linear(x, matrix, add=add)]
+
+    check_rowwise(dtype, define, [inputs, outputs], **mode)
+
+
+@pytest.mark.parametrize("scale", [0.2, 20])
+def test_gated_linear(dtype, scale):
+    def define(backend):
+        matrix = backend.gated_matrix(noise(70, 45, seed=1) * scale, noise(70, 45) / 50 / scale)
+        return lambda ops, x: [ops.linear(x, matrix)]
+
+    check_rowwise(dtype, define, [45])
+
+
+@pytest.mark.parametrize("width", [50, 5280 if ON_GPU else 130])
+def test_every_fusion_of_norms_and_residuals(dtype, width):
+    def define(backend):
+        a, b = (backend.vector(noise(width, seed=seed)) for seed in (1, 2))
+        matrix = backend.matrix(noise(width, width) / width**0.5)
+
+        def stage(ops, x):
+            x = ops.linear(ops.norm(x, a, 0.1), matrix, add=x)
+            x = ops.norm(ops.linear(ops.norm(x, b, 1e-6), matrix), a, 0.5, add=x)
+            x = ops.norm(ops.linear(ops.norm(x, b, 0.2), matrix, add=x), a, 1e-6)
+            return [ops.linear(ops.norm(x, b, 1e-6), matrix, add=x)]
+
+        return stage
+
+    check_rowwise(dtype, define, [width])
+
+
+def test_embedding(dtype):
+    def define(backend):
+        table = backend.matrix(noise(101, 37))
+        return lambda ops: [ops.embed(table, 2.0)]
+
+    check_rowwise(dtype, define, [])
+
+
+def test_rotation_far_into_a_context(dtype):
+    def define(backend):
+        frequencies = backend.vector(noise(9).abs())
+        return lambda ops: [ops.rotation(frequencies)]
+
+    check_rowwise(dtype, define, [])
+
+
+def test_a_product_in_fixed_order_has_the_same_bits_with_any_tile(dtype):
+    outputs, inputs, counts = (6144, 4096, [1, 17, 64, 100, 300]) if ON_GPU else (40, 32, [1, 17])
+    x = noise(2048 if ON_GPU else 70, inputs).to(DEVICE.place, dtype)
+    weight = noise(outputs, inputs, seed=1).to(DEVICE.place, dtype)
+
+    def last(count):
+        tile = choose_tile(count, outputs, dtype, DEVICE.processors)
+        return product(x[-count:], weight, None, torch.float32, tile)
+
+    whole = last(len(x))
+    assert distance(whole.cpu(), (x.double() @ weight.double().T).cpu()) < 1e-4
+    for count in counts:
+        assert torch.equal(last(count), whole[-count:])
+
+
+SHAPES = [(6, 2, 10, None, False), (1, 1, 96, 70, True), (20, 1, 16, 5, False)]
+REAL_SHAPES = [(32, 8, 128, None, False), (55, 55, 96, None, False), (8, 4, 256, 300, True)]
+
+
+@pytest.mark.parametrize(
+    ("query_heads", "heads", "size", "window", "normed"), SHAPES + REAL_SHAPES * ON_GPU
+)
+def test_attention_over_scattered_slots(dtype, query_heads, heads, size, window, normed):
+    """A long line whose start is cached already, and a short one, with NaN in all else."""
+    length, fresh = (3000, 200) if ON_GPU else (300, 6)
+    shape, width = CacheShape(2, heads, size), (query_heads + 2 * heads) * size
+    table = 1 + np.random.default_rng(0).permutation(3 * length).astype(np.int32).reshape(3, -1)
+    positions = np.concatenate([np.arange(length), np.arange(3)])
+    lines = np.repeat([2, 0], [length, 3])
+    qkv = noise(len(lines), width).to(dtype).float()
+
+    def define(backend):
+        norms = [backend.vector(noise(size, seed=i)) if normed else None for i in (1, 2)]
+        layer = Attention(1, query_heads, window, *norms, 1e-6)
+        frequencies = backend.vector(noise(size // 2).abs())
+        return lambda ops, x: [ops.attention(x, ops.rotation(frequencies), layer)]
+
+    expected = reference(dtype, define, Rows(positions, positions, lines), [qkv], shape, table)
+    backend = TritonBackend(DEVICE, dtype)
+    cache, stage = Cache(backend, shape, 3 * length + 1, send(table)), define(backend)
+    cache.data.fill_(np.nan)
+    cache.arrivals = cache.arrivals.new_zeros(heads * (length + 9))
+
+    def run(rows, lanes=16, parts=1, attends=True):
+        at, line = positions[rows], lines[rows]
+        batch = records(len(rows), 2, position=at, line=line, slot=table[line, at])
+        tiling = Tiling.of(len(batch), 2, query_heads // heads, lanes, 0)._replace(parts=parts)
+        bounds = np.flatnonzero(np.diff(line, prepend=-1, append=-1))
+        if attends:
+            write_tiles(batch, bounds[:-1], np.diff(bounds), tiling)
+        else:
+            tiling = tiling._replace(tiles=1)
+        x = send(torch.cat([qkv[rows], torch.full((2, width), np.nan)]))
+        return stage(Ops(backend, cache, send(batch), tiling), x)[0][: len(rows)].float().cpu()
+
+    run(np.arange(length - fresh), attends=False)
+    rows = np.arange(length - fresh, length + 3)
+    tall = 64 if dtype == torch.bfloat16 else 16
+    whole = run(rows, tall)
+    for ours in (whole, run(rows, parts=16 if ON_GPU else 3)):
+        assert distance(ours, expected[rows]) < TOLERANCE[dtype]
+    assert not cache.arrivals.any()
+    for part in ([fresh - 1], [0, 2, fresh + 1]):  # as a resumed span does, with a gap
+        assert torch.equal(run(rows[part], tall), whole[part])
+    written = cache.data.isfinite().flatten(3).all(3)
+    assert (written[0].sum(), written[1].sum()) == (0, 2 * len(lines))

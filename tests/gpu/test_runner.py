@@ -1,0 +1,121 @@
+"""The device's runner on the model made of hashes, through the scheduler's random histories."""
+
+from collections import Counter
+
+import numpy as np
+
+from depthbatch.engine.engine import Engine
+from depthbatch.kernels.conditions import IF_DONE, NEXT_IF_DONE, UNLESS_DONE
+from depthbatch.kernels.sampling import Samples, SamplingTable
+from depthbatch.protocol import ExitRule
+from depthbatch.runner.device.interface import Outcome
+from depthbatch.runner.device.runner import DeviceRunner
+from tests.scheduler import test_histories
+from tests.scheduler.fakes import Rig, layout
+
+
+class FakeDevice:
+    """Keeps its own table and tokens, as a GPU does, and tells nothing before a wait."""
+
+    def __init__(self, shape, model):
+        self.table = np.zeros(shape.table_shape, np.int32)
+        self.sampling = SamplingTable(shape.seats, shape.max_length)
+        self.calls = []
+        self._model, self._outer = model, shape.outer_planes
+        self._done, self._settled = np.zeros(shape.places, bool), np.zeros(shape.seats, int)
+        self.seat = model.seat
+
+    def begin_step(self):
+        self._samples = []
+
+    def send_seat(self, seat, cached, length, settled):
+        self._model.table[seat, : len(cached), : cached.shape[1]] = cached
+        self._model.sampling.tokens[seat, :length] = self.sampling.tokens[seat, :length]
+        self._settled[seat] = settled
+
+    def _resolve(self, rows, conditions):
+        done = self._done[rows.places]
+        real = conditions != np.where(done, UNLESS_DONE, IF_DONE)
+        rows, moved = rows[real], (done & (conditions == NEXT_IF_DONE))[real]
+        rows.positions[moved] += 1
+        rows.loops[moved] = 0
+        return rows, real
+
+    def prelude(self, rows, conditions, slots, tokens):
+        rows, real = self._resolve(rows, conditions)
+        if self._outer:
+            self._model.table[rows.seats, 0, rows.positions] = slots[real]
+        if tokens is not None:
+            self._model.sampling.tokens[rows.seats, rows.positions] = tokens[real]
+        self._model.prelude(rows)
+
+    def core(self, rows, conditions, slots):
+        self.calls.append("core")
+        rows, real = self._resolve(rows, conditions)
+        planes, table = self._outer + rows.loops, self._model.table
+        table[rows.seats, planes, rows.positions] = slots[real]
+        exits = self._model.core(rows).astype(bool) & (rows.positions >= self._settled[rows.seats])
+        self._done[rows.places] = done = exits | (rows.loops + 1 == rows.depths)
+        for row in np.flatnonzero(done):
+            table[rows.seats[row], planes[row] :, rows.positions[row]] = slots[real][row]
+
+    def coda(self, rows, conditions):
+        self._model.coda(self._resolve(rows, conditions)[0])
+
+    def sample(self, rows, conditions):
+        samples, (rows, real) = Samples.zeros(len(rows)), self._resolve(rows, conditions)
+        samples.tokens[:] = 999
+        samples.tokens[real] = drawn = self._model.sample(rows).tokens
+        self._model.sampling.tokens[rows.seats, rows.positions + 1] = drawn
+        self._samples.append(samples)
+
+    def end_step(self):
+        outcome = Outcome(self._done.copy(), self._samples, 1.0, 0.1 * len(self._samples))
+
+        def wait():
+            self.calls.append("wait")
+            return outcome
+
+        return wait
+
+
+class DeviceRig(Rig):
+    def __init__(self, shape, **settings):
+        super().__init__(shape, **settings)
+        self.device = FakeDevice(shape, self.stages)
+        self.engine = Engine(self.scheduler, DeviceRunner(shape, self.device))
+
+
+def test_random_histories(monkeypatch):
+    monkeypatch.setattr(test_histories, "Rig", DeviceRig)
+    seen = Counter()
+    for seed in range(100):
+        try:
+            seen += test_histories.play(seed)
+        except Exception as error:
+            error.add_note(f"in play({seed})")
+            raise
+    assert len(seen) == 6 and min(seen.values()) > 5, seen
+
+
+def test_an_exit_wastes_no_loop_and_a_core_is_queued_before_every_wait():
+    rig = DeviceRig(layout(loops=4))
+    rig.submit([1, 2, 3], 50, exit_rule=ExitRule("", 0.5, 1))
+    rig.drain()
+    depths, calls = rig.depths[0], rig.device.calls
+    assert set(depths) == {1, 2, 3, 4}
+    # At most one pass follows the request's end, which the host learns of a step late.
+    passes = calls.count("core")
+    assert passes - sum(depths) in (0, 1)
+    assert calls[: 2 * passes - 1] == ["core"] + ["core", "wait"] * (passes - 1)
+
+
+def test_a_one_loop_model_waits_for_drafts_only_once_its_text_repeats():
+    def waits_first(prompt):
+        rig = DeviceRig(layout(), speculation="on")
+        rig.submit(prompt, 3)
+        rig.drain()
+        return rig.device.calls[:2] == ["core", "wait"]
+
+    assert waits_first([1, 2, 3, 4, 1, 2, 3])
+    assert not waits_first([1, 2, 3, 4, 5, 6, 7])
