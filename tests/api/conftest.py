@@ -31,5 +31,5 @@ def mini(tmp_path_factory):
     """A looped model whose template and tokens are like Qwen3's."""
     model = with_tag_tokens(tmp_path_factory.mktemp("model"), THINKING)
     flags = "--served-model-name", "mini", "--cors-origin", "https://app.example"
-    with serving(model, *flags, patch=_PATCH) as running:
+    with serving(model, *flags, "--threads", "1", patch=_PATCH) as running:
         yield running

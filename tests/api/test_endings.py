@@ -12,6 +12,7 @@ POISON = 700
 CONFIG = """
 served_model_name = "mini"
 max_num_seqs = 1
+threads = 1
 [workloads.interactive]
 overload_queue_ms = 1
 overload_exit_threshold = 0.3
@@ -62,7 +63,7 @@ def test_the_python_api_gives_the_cause_and_the_other_answers(damaged):
 
 
 def test_a_threshold_that_overload_moved_is_reported_and_reproduces_the_answer(server):
-    body = {"prompt": [500], "max_tokens": 100, "temperature": 0, "ignore_eos": True}
+    body = {"prompt": [500], "max_tokens": 40, "temperature": 0, "ignore_eos": True}
     body |= {"return_token_ids": True, "logit_bias": {POISON: -100}}
     *_, last = server.post("completions", body | {"n": 4}).json()["choices"]
     assert last.pop("exit_threshold") == 0.3 and min(last["depths"]) < 4

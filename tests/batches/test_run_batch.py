@@ -37,7 +37,7 @@ def test_it_resumes_after_kill_9_with_the_model_that_the_lines_name(paths):
     requests += [request("chat", CHAT, messages=HI, **body), request("bad", prompt=7)]
     source.write_bytes(jsonl(requests))
     command = [sys.executable, "-m", "depthbatch", "run-batch", "-i", source, "-o", target]
-    command += ["--max-num-seqs", "2", "--depth", "2"]
+    command += ["--max-num-seqs", "2", "--depth", "2", "--threads", "1"]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as first:
         wait_for(lambda: first.poll() or (target.exists() and target.read_bytes().count(b"\n") > 2))
         first.kill()

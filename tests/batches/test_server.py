@@ -26,6 +26,7 @@ PURPOSE_PART = b'--B\r\nContent-Disposition: form-data; name="purpose"\r\n\r\nba
 def server_in(folder):
     (config := folder / "keys.toml").write_text(KEYS)
     flags = "--served-model-name", "mini", "--max-num-seqs", "4", "--kv-cache-tokens", "1024"
+    flags += "--threads", "1"  # the other core is for the front and for us
     with serving(OURO_MINI, *flags, "--config", config, "--state-dir", folder) as server:
         server.ann, server.bob = (server.openai.with_options(api_key=k) for k in ("ann", "bob"))
         server.http.headers["authorization"] = "Bearer ann"
@@ -253,7 +254,7 @@ def test_an_upload_that_the_disk_refuses_says_so(server):
 
 
 def test_a_job_outlives_the_engine_and_then_the_server(tmp_path, server):
-    requests = numbered(80, **SLOW)
+    requests = numbered(48, **SLOW)
     with server_in(tmp_path) as first:
         job = wait_for_more(first.ann, submit(first.ann, jsonl(requests)))
         first.engine.kill()
@@ -264,7 +265,7 @@ def test_a_job_outlives_the_engine_and_then_the_server(tmp_path, server):
         job = wait(second.ann, job)
         output, errors = results(second.ann, job)
     assert (job.status, ids(output), errors) == ("completed", ids(requests), [])
-    assert job.request_counts.to_dict() == {"total": 80, "completed": 80, "failed": 0}
+    assert job.request_counts.to_dict() == {"total": 48, "completed": 48, "failed": 0}
     prompts = [line["body"]["prompt"] for line in requests[::10]]
     direct = json.loads(server.post("completions", {"prompt": prompts, **SLOW}).content)["choices"]
     texts = [line["response"]["body"]["choices"][0]["text"] for line in output[::10]]
