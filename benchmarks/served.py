@@ -1,0 +1,160 @@
+"""A real server for the soak, the limits and the growth benchmarks, and their verdicts."""
+
+import asyncio
+import contextlib
+import json
+import re
+import resource
+import subprocess
+import sys
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import psutil
+
+DATA = Path(__file__).parents[1] / "tests/data"
+TINY = DATA / "golden/ouro"
+
+Json = dict[str, Any]
+
+
+def long_model(folder: Path) -> Path:
+    """The tiny model's shape with a real tokenizer and a long context, for random weights."""
+    folder.mkdir()
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (folder / name).write_bytes((DATA / "ouro-mini" / name).read_bytes())
+    config = json.loads((TINY / "config.json").read_text())
+    config |= {"vocab_size": 4096, "max_position_embeddings": 131_072}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+class Cost:
+    """What a process has spent since this was made. Linux only."""
+
+    def __init__(self, process: psutil.Process) -> None:
+        self._process = process
+        Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # starts its peak afresh
+        self._before = self._read()
+
+    def seconds_and_mib(self) -> tuple[float, float]:
+        """Processor time, and the rise of its peak memory."""
+        seconds, mib = self._read()
+        return seconds - self._before[0], mib - self._before[1]
+
+    def _read(self) -> tuple[float, float]:
+        status = Path(f"/proc/{self._process.pid}/status").read_text()
+        return sum(self._process.cpu_times()[:2]), int(status.split("VmHWM:")[1].split()[0]) / 1024
+
+
+def route_of(body: Json) -> str:
+    return "/v1/chat/completions" if "messages" in body else "/v1/completions"
+
+
+@dataclass
+class Server:
+    process: psutil.Process
+    port: int
+    state: Path
+    http: aiohttp.ClientSession
+
+    @property
+    def engine(self) -> psutil.Process:
+        children = self.process.children()
+        return next(child for child in children if "depthbatch.engine.worker" in child.cmdline())
+
+    async def wait_until(self, **wanted: Any) -> None:
+        async with asyncio.timeout(180):
+            while True:
+                async with self.http.get("/health") as reply:
+                    if reply.status == 200 and wanted.items() <= (await reply.json()).items():
+                        return
+                await asyncio.sleep(0.2)
+
+    async def ask(self, name: str, body: Json, pause: float = 0) -> tuple[int, Any]:
+        """The status, and each choice's text, tokens, depths and finish. Raises unless it ends."""
+        request = self.http.post(
+            route_of(body), data=json.dumps(body), headers={"x-request-id": name}
+        )
+        async with request as reply:
+            if reply.status != 200:
+                return reply.status, (await reply.json())["error"]
+            if not body.get("stream"):
+                return 200, _joined([await reply.json()])
+            data = b""
+            while piece := await reply.content.read(256 if pause else -1):
+                data += piece
+                await asyncio.sleep(pause)
+        *events, last = (event.removeprefix(b"data: ") for event in data.split(b"\n\n")[:-1])
+        if last != b"[DONE]":
+            return 503, json.loads(last)["error"]
+        return 200, _joined([json.loads(event) for event in events])
+
+    async def send(
+        self, name: str, body: Json
+    ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        data = json.dumps(body)
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
+        head = f"Connection: close\r\nX-Request-Id: {name}\r\nContent-Length: {len(data)}"
+        writer.write(f"POST {route_of(body)} HTTP/1.1\r\n{head}\r\n\r\n{data}".encode())
+        return reader, writer
+
+
+def _joined(chunks: list[Json]) -> dict[int, list[Any]]:
+    choices: dict[int, list[Any]] = {}
+    for piece in (piece for chunk in chunks for piece in chunk["choices"]):
+        choice = choices.setdefault(piece["index"], ["", [], [], None])
+        if choice[3]:
+            raise ValueError("a choice went on after its finish")
+        message = piece.get("delta") or piece.get("message") or {}
+        choice[0] += piece.get("text") or message.get("content") or ""
+        choice[1] += piece["token_ids"]
+        choice[2] += piece["depths"]
+        choice[3] = piece["finish_reason"]
+    if not all(choice[3] for choice in choices.values()):
+        raise ValueError("a choice never finished")
+    return choices
+
+
+@contextlib.asynccontextmanager
+async def serving(folder: Path, config: str, model: Path = TINY) -> AsyncIterator[Server]:
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 20_000), hard))
+    folder.mkdir()
+    (folder / "config.toml").write_text(f'port = 0\nstate_dir = "state"\n{config}')
+    command = [
+        sys.executable,
+        "-m",
+        "depthbatch",
+        "serve",
+        model,
+        "--config",
+        folder / "config.toml",
+    ]
+    with (log := folder / "log").open("w") as file:
+        process = psutil.Popen(command, stderr=file, stdin=subprocess.DEVNULL)
+    try:
+        while not (ready := re.search(r"Ready at .*:(\d+)/v1", log.read_text())):
+            if process.poll() is not None:
+                sys.exit(log.read_text())
+            await asyncio.sleep(0.2)
+        url, connector = f"http://127.0.0.1:{ready[1]}", aiohttp.TCPConnector(limit=0)
+        async with aiohttp.ClientSession(url, connector=connector) as http:
+            yield Server(process, int(ready[1]), folder / "state", http)
+        process.terminate()
+        check(process.wait(60) == 0, "the server ended with status 0")
+        check("Traceback" not in log.read_text(), "its log has no traceback", log.read_text())
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+failures: list[str] = []
+
+
+def check(holds: bool, claim: str, evidence: object = "") -> None:
+    print(f"ok      {claim}" if holds else f"FAILED  {claim}: {str(evidence)[-4000:]}", flush=True)
+    failures.extend([] if holds else [claim])
