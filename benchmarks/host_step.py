@@ -48,7 +48,7 @@ class TimedRunner:
         began = time.perf_counter()
         report = self._runner.run(plan)
         self.seconds = time.perf_counter() - began
-        report.core_seconds, report.outer_seconds = 1.0, 0.08  # Ouro-1.4B's proportions
+        report.core_seconds, report.outer_seconds = 0.00144, 0.0001  # about Ouro-1.4B's on an H100
         return report
 
 

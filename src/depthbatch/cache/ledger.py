@@ -40,7 +40,8 @@ class Ledger:
     def settle(self, writes: Writes, unused: Ints) -> None:
         """Account for all of one grant."""
         self._owned[writes.seats, writes.planes, writes.positions] = writes.slots
-        self.pool.give_back(unused)
+        if len(unused):
+            self.pool.give_back(unused)
 
     def drop(self, seats: Ints, positions: Ints) -> None:
         """Free all that these tokens own."""

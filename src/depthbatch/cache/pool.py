@@ -25,7 +25,8 @@ class SlotPool:
         if reused == count:
             return slots
         first, self.touched = self.touched + 1, self.touched + count - reused
-        return np.concatenate([slots, np.arange(first, self.touched + 1, dtype=np.int32)])
+        fresh = np.arange(first, self.touched + 1, dtype=np.int32)
+        return np.concatenate([slots, fresh]) if reused else fresh
 
     def give_back(self, slots: Ints) -> None:
         self._returned[self._count : self._count + len(slots)] = slots

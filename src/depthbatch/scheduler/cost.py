@@ -7,7 +7,7 @@ import numpy as np
 
 from depthbatch.arrays import Floats
 
-_REFIT_STEPS = 128
+_REFIT_STEPS, _REFIT_SECONDS = 128, 1.0  # both must have passed, since a fit takes a millisecond
 _MEMORY = 16  # steps of one kind
 _GUESS_WEIGHT = 0.03
 
@@ -39,6 +39,7 @@ class StepCosts:
 
     def __init__(self) -> None:
         self.steps = 0
+        self._unfitted_steps, self._unfitted_seconds = 0, 0.0
         self._kinds: dict[tuple[int, ...], list[float]] = {}  # count, seconds, then the work
         self._prices = [0.001, 0.0, 0.0002, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0]  # a CPU's shape
         self._guesses = [Work(1), Work(4), Work(16), Work(0, 16), Work(0, 64), Work(0, 256)]
@@ -74,6 +75,8 @@ class StepCosts:
         if seconds <= 0:
             return
         self.steps += 1
+        self._unfitted_steps += 1
+        self._unfitted_seconds += seconds
         streams, prompt_rows, stream_context, prompt_context = work
         context = (stream_context + prompt_context) // max(1, work.rows) >> 8
         key = streams.bit_length(), prompt_rows.bit_length(), context.bit_length()
@@ -85,7 +88,9 @@ class StepCosts:
             # A step that lost its core to another process says little.
             for index, value in enumerate((min(seconds, 3 * mean[1]), *work), 1):
                 mean[index] += rate * (value - mean[index])
-        if mean is None or mean[0] in (4, _MEMORY) or self.steps % _REFIT_STEPS == 0:
+        is_due = self._unfitted_steps >= _REFIT_STEPS and self._unfitted_seconds >= _REFIT_SECONDS
+        if mean is None or mean[0] in (4, _MEMORY) or is_due:
+            self._unfitted_steps, self._unfitted_seconds = 0, 0.0
             self._fit()
 
     def _fit(self) -> None:

@@ -217,6 +217,8 @@ class Scheduler:
     def _admit(self, now: float) -> bool:
         contested = False
         for lane in self._ranked:
+            if not (lane.unstarted or lane.line or lane.overload.pressure):
+                continue
             while lane.times_out <= now:
                 self._finish(next(iter(lane.unstarted)), "timeout", now)
             if target := lane.workload.overload_queue_ms:
@@ -254,7 +256,8 @@ class Scheduler:
             work = work.with_streams(drafts, drafts * work.stream_context // work.streams)
         self.costs.observe(work, (report.core_seconds + report.outer_seconds) / report.steps)
         if not batch.spans:
-            self._coda.observe(report)
+            if self._layout.loops > 1:
+                self._coda.observe(report)
             self._speculation.observe(batch.work, report, seconds / report.steps)
 
     def _count_time(self, pending: _Pending, report: Report) -> float:

@@ -23,9 +23,9 @@ class Seating:
         self._promised = 0
         self._share_prefixes = share_prefixes
         self.lengths = np.zeros(layout.seats, np.int64)
-        # What was generated since each job sat down.
-        self._tokens = lazy_zeros((layout.seats, layout.max_length), np.int32)
-        self._depths = lazy_zeros((layout.seats, layout.max_length), np.int16)
+        # Each token made since its job sat down, and in the high half the depth behind it. A step
+        # touches a page for each seat, and two arrays would double that.
+        self._made = lazy_zeros((layout.seats, layout.max_length), np.int64)
 
     @property
     def has_free_seat(self) -> bool:
@@ -84,8 +84,8 @@ class Seating:
         self.generating[job.seat] = False
 
     def record(self, new: NewTokens) -> None:
-        self._tokens[new.seats, new.positions] = new.samples.tokens
-        self._depths[new.seats, new.positions - 1] = new.depths
+        made = np.left_shift(new.depths, 32, dtype=np.int64) | new.samples.tokens
+        self._made.put(new.seats * self._made.shape[1] + new.positions, made)
         self.lengths[new.seats] = new.positions + 1
 
     def unseat(self, job: Job) -> None:
@@ -93,8 +93,10 @@ class Seating:
         seat, length = job.seat, int(self.lengths[job.seat])
         self._promised -= self._headroom(job)
         if length > len(job.tokens):
-            job.tokens = np.append(job.tokens, self._tokens[seat, len(job.tokens) : length])
-            job.depths = np.append(job.depths, self._depths[seat, len(job.depths) : length - 1])
+            depths = self._made[seat, len(job.depths) + 1 : length] >> 32
+            tokens = self._made[seat, len(job.tokens) : length] & 0xFFFFFFFF
+            job.tokens = np.append(job.tokens, tokens.astype(np.int32))
+            job.depths = np.append(job.depths, depths.astype(np.int16))
             job.computed = length - 1
         self._ledger.close(seat, job.shareable, length + MAX_CHAIN)
         del self.jobs[seat]

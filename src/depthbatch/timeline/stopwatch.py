@@ -67,14 +67,14 @@ class Stopwatch:
     def __init__(self, seats: int, now: float) -> None:
         self.now = now
         # By seat: seconds in steps, steps, the sum of their batch sizes, then seconds by cause.
-        self._counts = np.zeros((seats, 3 + len(_CAUSES)))
-        self._largest_batch = np.zeros(seats, np.int64)
+        self._counts = np.zeros((3 + len(_CAUSES), seats))
+        self._largest_batch = np.zeros(seats)
         self._drafts = np.zeros((2, seats), np.int64)
 
     def start(self, seat: int, timeline: Timeline, planned: float, batch: int) -> None:
         """Call before counting the first step of a seat's new request."""
         start = max(planned, self.now)
-        self._counts[seat, 0] = self.now - start
+        self._counts[0, seat] = self.now - start
         if timeline.started is None:
             timeline.started, timeline.first_batch = start, batch
 
@@ -83,16 +83,20 @@ class Stopwatch:
     ) -> None:
         """The first `streams` seats decode. `shares` divide their time among the first causes."""
         seconds, batch = now - self.now, len(seats)
-        counts = self._counts.take(seats, axis=0)
-        counts[:streams] += (seconds, 1, batch, *[seconds * share for share in shares], 0)
+        own, neighbours, prompts = shares
+        amounts = np.array((seconds, 1, batch, seconds * own, seconds * neighbours, seconds * prompts))
+        # Whole rows times a mask are several times quicker than picking the seats out.
+        ran = np.zeros(len(self._largest_batch))
+        ran[seats[:streams]] = 1
+        self._counts[:6] += amounts[:, None] * ran
         if streams < batch:
-            counts[streams:, :3] += seconds, 1, batch
-        self._counts[seats] = counts
-        self._largest_batch[seats] = np.maximum(self._largest_batch[seats], batch)
+            ran[seats[streams:]] = 1
+            self._counts[:3, seats[streams:]] += amounts[:3, None]
+        np.maximum(self._largest_batch, ran * batch, out=self._largest_batch)
         self.now = now
 
     def count_left_out(self, seats: Flags, cause: Cause, seconds: float) -> None:
-        self._counts[seats, 3 + _CAUSES.index(cause)] += seconds
+        self._counts[3 + _CAUSES.index(cause), seats] += seconds
 
     def count_drafts(self, by_seat: Ints) -> None:
         """Those made, then those kept."""
@@ -104,7 +108,7 @@ class Stopwatch:
 
     def collect(self, seat: int, timeline: Timeline) -> None:
         """Move a seat's counts to its request."""
-        seconds, steps, batch_total, *by_cause = self._counts[seat].tolist()
+        seconds, steps, batch_total, *by_cause = self._counts[:, seat].tolist()
         timeline.busy_seconds += seconds
         timeline.steps += int(steps)
         timeline.batch_total += int(batch_total)
@@ -112,4 +116,4 @@ class Stopwatch:
         timeline.drafts_made += int(self._drafts[0, seat])
         timeline.drafts_kept += int(self._drafts[1, seat])
         add_seconds(timeline.causes, dict(zip(_CAUSES, by_cause, strict=True)))
-        self._counts[seat] = self._largest_batch[seat] = self._drafts[:, seat] = 0
+        self._counts[:, seat] = self._largest_batch[seat] = self._drafts[:, seat] = 0
