@@ -15,7 +15,7 @@ _MOST_STREAMS = 64
 _CHOICE_STEPS = 8
 _PROBE_STEPS = 256  # while drafts don't pay, try them this often, since the text changes
 _HOPED_AGREEMENT = 0.8  # of a draft by lookup
-_HOPED_STEADY_SHARE = 0.3  # of the loops after the first, those that still change a draft
+_HOPED_STEADY_SHARE = 0.2  # of the loops after the first, those that still change a draft
 
 
 class Speculation:
