@@ -84,7 +84,9 @@ class Stopwatch:
         """The first `streams` seats decode. `shares` divide their time among the first causes."""
         seconds, batch = now - self.now, len(seats)
         own, neighbours, prompts = shares
-        amounts = np.array((seconds, 1, batch, seconds * own, seconds * neighbours, seconds * prompts))
+        amounts = np.array(
+            (seconds, 1, batch, seconds * own, seconds * neighbours, seconds * prompts)
+        )
         # Whole rows times a mask are several times quicker than picking the seats out.
         ran = np.zeros(len(self._largest_batch))
         ran[seats[:streams]] = 1
