@@ -5,7 +5,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: serve test lint install
+.PHONY: serve test lint install wheel
 
 serve: .venv/installed
 	$(BIN)/depthbatch serve "$(MODEL)" $(ARGS)
@@ -20,6 +20,9 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports --no-cache
 
 install: .venv/installed
+
+wheel: | $(BIN)/python
+	$(BIN)/python -m pip wheel --no-deps --wheel-dir dist .
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

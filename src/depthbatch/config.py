@@ -60,7 +60,15 @@ class Settings:
 
     @classmethod
     def gather(cls, path: Path | None, given: Mapping[str, Any]) -> "Settings":
-        file = read_config(path)
+        return cls._of(read_config(path), path, given)
+
+    @classmethod
+    def from_table(cls, table: dict[str, Any], given: Mapping[str, Any]) -> "Settings":
+        """From what a file would hold."""
+        return cls._of(_parse(table, Path()), None, given)
+
+    @classmethod
+    def _of(cls, file: ConfigFile, path: Path | None, given: Mapping[str, Any]) -> "Settings":
         flags = {**file.flags, **given}
 
         def those_of(kind: type) -> dict[str, Any]:

@@ -17,6 +17,7 @@ Speculation = Literal["auto", "on", "off"]
 
 WHOLE_BATCH_POLICIES = ("none", "static", "dynamic")  # a freed place waits for the batch to end
 
+_MOST_REPLICAS = 1024
 _CHOICES = {
     "device": Device,
     "dtype": DType,
@@ -49,6 +50,7 @@ class EngineOptions:
     max_num_batched_tokens: int = 256
     max_model_len: int | None = None
     kv_cache_tokens: int | None = None
+    cache_memory_share: float = 0.5  # of what the weights leave; a CPU host has other work too
     prefix_caching: bool = True
     share_prefixes: bool = False  # between API keys
     depth: int | None = None
@@ -76,6 +78,7 @@ class EngineOptions:
             for name, limit in _COUNTS.items():
                 if (value := getattr(self, name)) is not None:
                     check_number(name, value, 1, limit, whole=True)
+            check_number("cache_memory_share", self.cache_memory_share, 0, 1)
             for depth in self.replay_depths or ():
                 check_number("replay_depths", depth, 1, _COUNTS["depth"], whole=True)
             for rate in self.replay_acceptance or ():
@@ -96,14 +99,32 @@ class ServerOptions:
     log_stdout: bool = False
     log_text: bool = False
     cors_origins: Sequence[str] = ()
+    replicas: int | None = None
+    max_replicas: int | None = None
+    ray_address: str | None = None
     drain_seconds: float = 25  # Kubernetes kills after 30
 
     def __post_init__(self) -> None:
         if self.api_key is not None and not self.api_key.strip():
             raise ConfigError("the API key is empty; leave it out to serve without one")
+        if self.ray_address is not None and self.ray_address.strip() in ("", "local"):
+            raise ConfigError("ray_address takes HOST:PORT or auto; leave it out for a local Ray")
         try:
             check_number("port", self.port, 0, 65535, whole=True)
+            if self.replicas is not None:
+                check_number("replicas", self.replicas, 1, _MOST_REPLICAS, whole=True)
+            if self.max_replicas is not None:
+                least = self.replicas or 1
+                check_number("max_replicas", self.max_replicas, least, _MOST_REPLICAS, whole=True)
             check_number("drain_seconds", self.drain_seconds, 0, 86_400)
             check_number("request_log_mb", self.request_log_mb, 0, math.inf, whole=True)
         except RequestError as error:
             raise ConfigError(str(error)) from None
+
+    @property
+    def needs_ray(self) -> bool:
+        return bool(self.replicas or self.max_replicas or self.ray_address)
+
+    @property
+    def most_replicas(self) -> int:
+        return self.max_replicas or self.replicas or 1

@@ -30,7 +30,7 @@ def command(model, *flags):
 class Server:
     def __init__(self, process, port, log):
         self.process, self.port, self.log = process, port, log
-        [self.engine] = psutil.Process(process.pid).children()
+        self.engine = psutil.Process(process.pid).children()[0]
         url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)

@@ -1,6 +1,9 @@
 """The `depthbatch` command. Commands import what is slow only when they run."""
 
+from typing import Any
+
 import typer
+from typer.core import TyperGroup
 
 from depthbatch.cli.bench import bench
 from depthbatch.cli.calibrate import calibrate
@@ -9,7 +12,18 @@ from depthbatch.cli.plan import plan
 from depthbatch.cli.run_batch import run_batch
 from depthbatch.cli.serve import serve
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+class _PlainGroup(TyperGroup):
+    """Lists the commands without Rich, whose import is half of the wait for `--help`."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.rich_markup_mode = None
+
+
+app = typer.Typer(
+    cls=_PlainGroup, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
+)
 for command in (serve, run_batch, explain, bench, plan, calibrate):
     app.command()(command)
 

@@ -49,6 +49,13 @@ def serve(
         bool, _in("State", "Print each request's record.", "--log-stdout")
     ] = False,
     log_text: Annotated[bool, _in("State", "Log prompts and answers too.", "--log-text")] = False,
+    replicas: Annotated[int | None, _in("Replicas", "Run this many engines on Ray.")] = None,
+    max_replicas: Annotated[
+        int | None, _in("Replicas", "Add replicas up to this many while work queues.")
+    ] = None,
+    ray_address: Annotated[
+        str | None, _in("Replicas", "Join this cluster. Default: start a local Ray.")
+    ] = None,
     revision: Annotated[str | None, _in("Model", "A branch, tag or commit on the hub.")] = None,
     device: Annotated[str, _in("Model", "auto (the CPU), cpu or cuda.")] = EngineOptions.device,
     dtype: Annotated[
@@ -77,6 +84,9 @@ def serve(
     kv_cache_tokens: Annotated[
         int | None, _in("Batching", "At full depth. Default: by the free memory.")
     ] = None,
+    cache_memory_share: Annotated[
+        float, _in("Batching", "On a CPU, the share of the free memory that the cache may take.")
+    ] = EngineOptions.cache_memory_share,
     prefix_caching: Annotated[bool, _in("Batching", "Reuse what prompts begin with.")] = True,
     share_prefixes: Annotated[
         bool, _in("Batching", "Reuse them across API keys too.", "--share-prefixes")
@@ -106,12 +116,14 @@ def serve(
     ] = EngineOptions.kernels,
 ) -> None:
     """Serve a model over OpenAI's API."""
-    from depthbatch.server import run
+    from depthbatch.replicas import run as several
+    from depthbatch.server import run as one
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("depthbatch").setLevel(logging.INFO)
     try:
-        run.serve(model, settings_of(context))
+        settings = settings_of(context)
+        (several if settings.server.needs_ray else one).serve(model, settings)
     except (ConfigError, EngineError) as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(1) from None

@@ -32,7 +32,6 @@ if TYPE_CHECKING:  # these import Triton
     from depthbatch.runner.device.stages import DeviceStages
 
 _GPU_RESERVE_BYTES = 256 << 20  # the driver's own needs vary a little
-_CACHE_SHARE = 0.5  # of the memory that the weights leave; a CPU host has other work too
 
 
 @dataclass
@@ -86,7 +85,7 @@ def build_engine(
     if options.device == "cuda":
         free, share = _gpu_room(loaded, layout, options, grammars), 1.0
     else:
-        free, share = host.free_memory(), _CACHE_SHARE
+        free, share = host.free_memory(), options.cache_memory_share
     planes = layout.outer_planes + layout.loops
     token_bytes = planes * loaded.backend.slot_bytes(model.cache)
     cache_tokens = _cache_tokens(options, token_bytes, layout.seats * info.context, free, share)

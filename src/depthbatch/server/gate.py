@@ -2,14 +2,16 @@
 
 import re
 import uuid
+from collections.abc import Callable
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from depthbatch.errors import RequestError
+from depthbatch.options import ServerOptions
 from depthbatch.server.access import Access, Caller
 from depthbatch.server.allowance import Allowance
-from depthbatch.server.hub import Hub
 from depthbatch.server.visit import CHAT_ROUTE, COMPLETION_ROUTE, Visit
 from depthbatch.server.wire import error_response
 
@@ -18,11 +20,22 @@ _OPEN_PATHS = "/health", "/health/live", "/dashboard"  # the page holds no data,
 _UPLOAD_PATH = "/v1/files"  # its bodies go to the disk
 
 
+def guarded(
+    app: ASGIApp, access: Access, on_end: Callable[[Visit], None], options: ServerOptions
+) -> ASGIApp:
+    gate = Gate(app, access, on_end)
+    if not options.cors_origins:
+        return gate
+    # Outside the gate, since a browser's preflight carries no key.
+    exposed = ["x-request-id", "retry-after", "server-timing"]
+    return CORSMiddleware(gate, options.cors_origins, ["*"], ["*"], expose_headers=exposed)
+
+
 class Gate:
     """Plain ASGI, since Starlette's middleware class can hide a client's disconnect."""
 
-    def __init__(self, app: ASGIApp, access: Access, hub: Hub) -> None:
-        self._app, self._access, self._hub = app, access, hub
+    def __init__(self, app: ASGIApp, access: Access, on_end: Callable[[Visit], None]) -> None:
+        self._app, self._access, self._on_end = app, access, on_end
         self._allowance = Allowance()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -49,5 +62,5 @@ class Gate:
                 await app(scope, receive if path == _UPLOAD_PATH else metered, send_with_id)
         finally:
             if path in (CHAT_ROUTE, COMPLETION_ROUTE):
-                self._hub.end(visit)
+                self._on_end(visit)
             scope["state"].clear()  # an idle connection keeps its last scope

@@ -18,15 +18,9 @@ _HEALTH_KEYS = "running", "waiting", "cache_used_bytes", "cache_resident_bytes"
 _HOPELESS_STARTS = 5  # in a row; then a new container may do better
 
 
-def make_app(service: Service) -> FastAPI:
-    app, hub = FastAPI(openapi_url=None), service.hub
-    card = {
-        "id": service.model_name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "depthbatch",
-        "max_model_len": service.intake.info.context,
-    }
+def bare_app() -> FastAPI:
+    """No routes yet, and errors in OpenAI's form."""
+    app = FastAPI(openapi_url=None)
 
     async def refuse(request: Request, error: Exception) -> Response:
         request.state.visit.error = error
@@ -34,6 +28,24 @@ def make_app(service: Service) -> FastAPI:
 
     for kind in (RequestError, EngineError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
+    return app
+
+
+async def take_body(visit: Visit, request: Request) -> None:
+    began = time.monotonic()
+    visit.body = await read_body(request)
+    visit.client_seconds += time.monotonic() - began
+
+
+def make_app(service: Service) -> FastAPI:
+    app, hub = bare_app(), service.hub
+    card = {
+        "id": service.model_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "depthbatch",
+        "max_model_len": service.intake.info.context,
+    }
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -61,8 +73,7 @@ def make_app(service: Service) -> FastAPI:
     @app.post(COMPLETION_ROUTE)
     async def answer(request: Request) -> Response:
         visit: Visit = request.state.visit
-        visit.body = await read_body(request)
-        visit.client_seconds = time.monotonic() - visit.began
+        await take_body(visit, request)
         format = await service.prepare(visit, request.headers.get("x-workload"))
         workload = find_workload(visit.workload, service.access.workloads)
         # A request that may time out in the queue keeps its headers back, to give a real 429.

@@ -2,17 +2,19 @@
 
 import contextlib
 from collections.abc import AsyncIterator
+from pathlib import Path
 
-from depthbatch.server.batches.feeder import Feeder
+from fastapi import FastAPI
+
+from depthbatch.server.batches.feeder import Feeder, Runner
 from depthbatch.server.batches.manager import Manager
 from depthbatch.server.batches.routes import make_routes
-from depthbatch.server.batches.runner import ServiceRunner
-from depthbatch.server.site import Site
 
 
 @contextlib.asynccontextmanager
-async def attach(site: Site) -> AsyncIterator[None]:
-    feeder = Feeder(ServiceRunner(site.service))
-    async with Manager.running(site.state_dir / "batches", feeder) as manager:
-        site.app.include_router(make_routes(manager, site.model_name))
+async def attach(
+    app: FastAPI, runner: Runner, state_dir: Path, model_name: str
+) -> AsyncIterator[None]:
+    async with Manager.running(state_dir / "batches", Feeder(runner)) as manager:
+        app.include_router(make_routes(manager, model_name))
         yield

@@ -9,6 +9,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.responses import HTMLResponse
 
 from depthbatch.server.observe.board import board
+from depthbatch.server.observe.journal import Journal
 from depthbatch.server.observe.metrics import Metrics
 from depthbatch.server.observe.observer import Observer
 from depthbatch.server.observe.page import build_page
@@ -21,7 +22,8 @@ from depthbatch.timeline.moments import parse_range
 async def attach(site: Site) -> AsyncIterator[None]:
     observer = Observer(site)
     site.hub.watchers.append(observer)
-    _add_routes(site.app, observer)
+    add_explain_routes(site.app, observer.journal)
+    _add_live_routes(site.app, observer)
     beating = asyncio.create_task(observer.pulse.run())
     try:
         yield
@@ -30,9 +32,7 @@ async def attach(site: Site) -> AsyncIterator[None]:
         observer.journal.close()
 
 
-def _add_routes(app: FastAPI, observer: Observer) -> None:
-    journal, metrics, (html, headers) = observer.journal, Metrics(observer), build_page()
-
+def add_explain_routes(app: FastAPI, journal: Journal) -> None:
     @app.get("/v1/requests")
     async def many(request: Request, since: str = "", until: str = "") -> Response:
         span = parse_range(since, until)
@@ -42,6 +42,10 @@ def _add_routes(app: FastAPI, observer: Observer) -> None:
     async def one_or_two(request: Request, name: str, against: str = "") -> Response:
         names = [name, against] if against else [name]
         return JsonResponse(await journal.explain_named(names, request.state.caller.name))
+
+
+def _add_live_routes(app: FastAPI, observer: Observer) -> None:
+    metrics, (html, headers) = Metrics(observer), build_page()
 
     @app.get("/metrics")
     async def scrape() -> Response:

@@ -1,0 +1,116 @@
+"""The one endpoint. It keeps the keys, the request log and batch jobs, and relays the rest."""
+
+import asyncio
+import contextlib
+import dataclasses
+import re
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from ray.serve.handle import DeploymentHandle
+from starlette.responses import RedirectResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from depthbatch.config import ConfigFile, Settings
+from depthbatch.errors import ConfigError, EngineError
+from depthbatch.replicas.fleet import Fleet
+from depthbatch.replicas.metrics import merge_metrics
+from depthbatch.replicas.relay import FleetRunner, Relay
+from depthbatch.server.access import Access
+from depthbatch.server.batches import attach as batches
+from depthbatch.server.gate import guarded
+from depthbatch.server.listen import Endpoint
+from depthbatch.server.observe.attach import add_explain_routes
+from depthbatch.server.observe.journal import Journal
+from depthbatch.server.observe.recording import make_record
+from depthbatch.server.routes import bare_app
+from depthbatch.server.visit import Visit
+from depthbatch.server.wire import JsonResponse
+from depthbatch.timeline.logfiles import log_folder
+from depthbatch.timeline.record import Record
+
+_ONE_REPLICA = re.compile(r"/replicas/([^/]+)(/.*)")
+
+
+@contextlib.asynccontextmanager
+async def running_front(
+    model: str, settings: Settings, replicas: DeploymentHandle[Any], state_dir: Path
+) -> AsyncIterator[Endpoint]:
+    options, name = settings.server, settings.server.served_model_name or model
+    access, app = Access(settings.file, options.api_key), bare_app()
+    journal = Journal(log_folder(state_dir), options.request_log_mb << 20, options.log_stdout)
+
+    def log(visit: Visit, record: Record | None = None) -> None:
+        journal.add(record or make_record(visit, name, options.log_text))
+
+    def log_unless_relayed(visit: Visit) -> None:
+        if visit not in relay.relayed:
+            log(visit)
+
+    def keep_workloads(file: ConfigFile) -> None:
+        old = settings.file
+        if (file.workloads, file.default_workload) != (old.workloads, old.default_workload):
+            raise ConfigError("with replicas, only a restart changes workloads")
+
+    fleet = Fleet(replicas, log)
+    relay = Relay(fleet, settings.engine.share_prefixes)
+    runner = FleetRunner(relay, options.most_replicas * settings.engine.max_num_seqs)
+    add_explain_routes(app, journal)
+    _add_fleet_routes(app, fleet, relay)
+    try:
+        async with batches.attach(app, runner, state_dir, name):
+            app.router.default = relay
+            outer = _naming_replicas(guarded(app, access, log_unless_relayed, options))
+            yield Endpoint(outer, access, fleet.close, keep_workloads)
+    finally:
+        await fleet.wait_for_records()
+        journal.close()
+
+
+def _add_fleet_routes(app: FastAPI, fleet: Fleet, relay: Relay) -> None:
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        statuses = await fleet.check()
+        is_whole = statuses and not any(status.failure for status in statuses)
+        return JsonResponse(
+            {
+                "status": "ok" if is_whole else "degraded",
+                "running": sum(status.running for status in statuses),
+                "waiting": sum(status.waiting for status in statuses),
+                "replicas": list(map(dataclasses.asdict, statuses)),
+            }
+        )
+
+    @app.api_route("/health/live", methods=["GET", "HEAD"])
+    async def live() -> Response:
+        return JsonResponse({"status": "ok"})
+
+    @app.get("/metrics")
+    async def scrape() -> Response:
+        try:
+            texts = dict(await fleet.poll("metrics"))
+        except TimeoutError:
+            raise EngineError("a replica did not answer in time") from None
+        text = await asyncio.to_thread(merge_metrics, texts)
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @app.get("/dashboard")
+    async def dashboard(request: Request) -> Response:
+        """A page shows one engine, so its address must say which."""
+        if not request.scope["replica"] and (statuses := await fleet.check()):
+            return RedirectResponse(f"replicas/{statuses[0].name}/dashboard")
+        return relay
+
+
+def _naming_replicas(app: ASGIApp) -> ASGIApp:
+    """`/replicas/NAME/PATH` is PATH, on that replica."""
+
+    async def outer(scope: Scope, receive: Receive, send: Send) -> None:
+        match = _ONE_REPLICA.fullmatch(scope["path"])
+        scope["replica"], scope["path"] = match.groups() if match else (None, scope["path"])
+        await app(scope, receive, send)
+
+    return outer

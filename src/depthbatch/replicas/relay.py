@@ -1,0 +1,114 @@
+"""Requests and batch lines become calls, and what a replica sends becomes their reply."""
+
+import asyncio
+import contextlib
+import uuid
+import weakref
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from depthbatch.errors import EngineError
+from depthbatch.replicas.fleet import Fleet
+from depthbatch.replicas.messages import Call
+from depthbatch.replicas.placement import prefix_marks
+from depthbatch.server.access import Caller
+from depthbatch.server.batches.backlog import Order
+from depthbatch.server.batches.results import Answer
+from depthbatch.server.routes import take_body
+from depthbatch.server.visit import Visit
+from depthbatch.server.wire import describe_error, error_response, event
+
+_PASSED_HEADERS = (b"x-workload",)
+_QUICK_BYTES = 64 << 10
+_POLL_SECONDS = 0.5
+
+
+class Relay(Response):
+    """The response to any request that a replica should answer."""
+
+    def __init__(self, fleet: Fleet, shares_prefixes: bool) -> None:
+        super().__init__()
+        self.fleet, self._shares_prefixes = fleet, shares_prefixes
+        self.relayed = weakref.WeakSet[Visit]()  # the fleet logs these
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        visit: Visit = scope["state"]["visit"]
+        await take_body(visit, Request(scope, receive))
+        call = await self.call_for(visit)
+        call.method, call.query, call.only = (
+            scope[k] for k in ("method", "query_string", "replica")
+        )
+        call.headers = [header for header in scope["headers"] if header[0] in _PASSED_HEADERS]
+        # The body has been read, so the next message can only be that the client has gone.
+        tasks = [
+            asyncio.ensure_future(self._reply(call, visit, scope, receive, send)),
+            asyncio.ensure_future(receive()),
+        ]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def call_for(self, visit: Visit) -> Call:
+        call = Call(visit.id, visit.caller, visit.route, visit.body, began=visit.began)
+        call.client_seconds = visit.client_seconds
+        if call.is_completion:
+            marked = visit.body, "" if self._shares_prefixes else visit.caller.name
+            is_quick = len(visit.body) <= _QUICK_BYTES
+            call.marks = (
+                prefix_marks(*marked)
+                if is_quick
+                else await asyncio.to_thread(prefix_marks, *marked)
+            )
+        return call
+
+    async def _reply(
+        self, call: Call, visit: Visit, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        opened = False
+
+        async def pass_on(message: Message) -> None:
+            nonlocal opened
+            opened = True
+            await send(message)
+
+        self.relayed.add(visit)
+        try:
+            await self.fleet.ask(call, visit, pass_on)
+        except EngineError as error:
+            if opened:  # only a stream comes in several parcels
+                await send({"type": "http.response.body", "body": event(describe_error(error)[0])})
+            else:
+                await error_response(error)(scope, receive, send)
+
+
+class FleetRunner:
+    """Runs each line of a batch job on whichever replica a request would get."""
+
+    def __init__(self, relay: Relay, seats: int) -> None:
+        self.seats, self._relay = seats, relay
+        self._in_doubt, self._checking = False, asyncio.Lock()
+
+    async def wait_until_up(self) -> None:
+        async with self._checking:
+            while self._in_doubt:
+                await asyncio.sleep(_POLL_SECONDS)
+                with contextlib.suppress(EngineError):
+                    self._in_doubt = not await self._relay.fleet.check()
+
+    async def run(self, owner: str, order: Order) -> Answer:
+        visit = Visit(f"req-{uuid.uuid4().hex}", order.url, Caller(owner), body=order.body)
+        call, messages = await self._relay.call_for(visit), asyncio.Queue[Message]()
+        call.is_batch_line = True
+        try:
+            await self._relay.fleet.ask(call, visit, messages.put)
+            status, body = messages.get_nowait()["status"], messages.get_nowait()["body"]
+        except EngineError as error:
+            status, body = 503, bytes(error_response(error).body)
+        self._in_doubt |= status == 503
+        return Answer(visit.id, status, body)
