@@ -19,7 +19,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 VERSION = 1
-PARTS = ("machine", "ouro", "llama", "tests", "exits", "memory")
+PARTS = ("machine", "tests", "ouro", "llama", "exits", "memory")
+PART_SECONDS = 240  # while others wait, so that a part that hangs leaves them time
 
 
 def main() -> int:
@@ -56,8 +57,9 @@ def main() -> int:
         parts[name] = {"state": "not run", "results": []}
     save()
     for name in names:
-        if time.monotonic() < deadline:
-            run_part(name, parts[name], given.smoke, deadline, save)
+        if (now := time.monotonic()) < deadline:
+            own = deadline if name == names[-1] else min(deadline, now + PART_SECONDS)
+            run_part(name, parts[name], given.smoke, own, save)
     for name in names:
         print(f"== {name}: {parts[name]['state']}")
         for result in parts[name]["results"]:

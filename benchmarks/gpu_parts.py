@@ -96,7 +96,7 @@ def burst(loaded: LoadedEngine, streams: int, inputs: int, outputs: int, **sampl
         ends += output.finished
         if unstarted:
             unstarted.difference_update(output.request_ids.tolist())
-        if len(marks) < (not unstarted) + bool(ends):
+        if not unstarted and len(marks) == bool(ends):
             marks.append((time.perf_counter(), tokens, read_meters(loaded)))
     seconds = time.perf_counter() - began
     if tokens != streams * outputs:

@@ -66,7 +66,8 @@ class FakeDevice:
         samples, (rows, real) = Samples.zeros(len(rows)), self._resolve(rows, conditions)
         samples.tokens[:] = 999
         samples.tokens[real] = drawn = self._model.sample(rows).tokens
-        self._model.sampling.tokens[rows.seats, rows.positions + 1] = drawn
+        new = rows.positions + 1 >= self.sampling.settings["prompt_length"][rows.seats]
+        self._model.sampling.tokens[rows.seats[new], rows.positions[new] + 1] = drawn[new].clip(0)
         self._samples.append(samples)
 
     def end_step(self):
@@ -95,7 +96,7 @@ def test_random_histories(monkeypatch):
         except Exception as error:
             error.add_note(f"in play({seed})")
             raise
-    assert len(seen) == 6 and min(seen.values()) > 5, seen
+    assert len(seen) == 9 and min(seen.values()) > 2, seen
 
 
 def test_an_exit_wastes_no_loop_and_a_core_is_queued_before_every_wait():

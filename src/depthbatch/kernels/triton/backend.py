@@ -14,7 +14,7 @@ from depthbatch.kernels.triton import attention, rowwise
 from depthbatch.kernels.triton.attention import Tiling
 from depthbatch.kernels.triton.device import Device
 from depthbatch.kernels.triton.product import choose_tile, product
-from depthbatch.kernels.triton.rows import TOKEN
+from depthbatch.kernels.triton.rows import TOKEN, indices
 from depthbatch.kernels.triton.rowwise import Scale
 
 
@@ -90,7 +90,7 @@ class Ops:
     wide_products: bool = False  # give float32, not the weights' type
 
     def embed(self, table: _Matrix, scale: float = 1.0) -> Tensor:
-        x = table.weight.index_select(0, self.rows[:, TOKEN.value]).float()
+        x = table.weight.index_select(0, indices(self.rows, TOKEN)).float()
         return x if scale == 1 else x * scale
 
     def rotation(self, frequencies: Tensor) -> Tensor:

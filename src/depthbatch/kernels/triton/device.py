@@ -80,7 +80,6 @@ class Gpu:
         self.place = torch.device("cuda", torch.cuda.current_device())
         properties = torch.cuda.get_device_properties(self.place)
         self.name, self.processors = properties.name, properties.multi_processor_count
-        self._capturing = torch.cuda.Stream()
 
     def write(self, target: Tensor, source: NDArray[Any]) -> None:
         # Torch reuses a pinned buffer only after the copies from it have run.
@@ -103,7 +102,8 @@ class Gpu:
         collects = gc.isenabled()
         gc.disable()
         try:
-            with torch.cuda.stream(self._capturing):
+            # A stream of their own: cuBLAS keeps a workspace for each, which these graphs use.
+            with torch.cuda.stream(torch.cuda.Stream()):
                 for program in programs.values():
                     program()  # Triton compiles and cuBLAS allocates now, since a capture cannot
                 torch.cuda.synchronize()

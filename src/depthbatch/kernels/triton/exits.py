@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from depthbatch.kernels.triton.replay import replayed_draw
 from depthbatch.kernels.triton.rows import (
     DEPTH,
     LINE,
@@ -17,12 +18,12 @@ from depthbatch.kernels.triton.rows import (
     Tables,
 )
 from depthbatch.kernels.triton.rowwise import RowBlock
-from depthbatch.kernels.triton.seats import SEAT_WORDS, mix, real_at, unsigned_at, word
+from depthbatch.kernels.triton.seats import SEAT_WORDS, real_at, word
 
 CRITERIA = {"gate-cdf": 1, "latent-diff": 2, "cosine": 3}  # 0: none
 _GATE_CDF, _LATENT_DIFF, _COSINE = map(tl.constexpr, CRITERIA.values())
 _CRITERION, _THRESHOLD, _MIN_DEPTH = map(word, ("criterion", "threshold", "min_depth"))
-_FULL_DEPTH, _SETTLED, _PROMPT_KEY = map(word, ("full_depth", "settled", "prompt_key"))
+_FULL_DEPTH, _SETTLED = map(word, ("full_depth", "settled"))
 
 
 def end_loop(
@@ -97,10 +98,3 @@ def _end_loop(
     line = tl.load(row + LINE)[:, None].to(tl.int64) + deeper
     entries = slots + line * length + position[:, None]
     tl.store(entries, tl.load(row + SLOT)[:, None], deeper <= skipped[:, None])
-
-
-@triton.jit
-def replayed_draw(settings: tl.tensor, position: tl.tensor, token: tl.tensor) -> tl.tensor:
-    """The same as that of `runner/replay.py`."""
-    token_key = (position.to(tl.uint64) << 32) | token.to(tl.uint64)
-    return mix(mix(unsigned_at(settings + _PROMPT_KEY)) + token_key)

@@ -54,6 +54,11 @@ def padding(count: int) -> Ints:
     return records
 
 
+def indices(rows: Tensor, word: tl.constexpr) -> Tensor:
+    """A word of each row, for PyTorch to index with."""
+    return rows[:, word.value].long()
+
+
 def resolve(rows: Tensor, tables: Tables, in_core: bool, tally: Tensor) -> None:
     """Settle conditions, and write or look up slots and tokens. Adds the real rows to `tally`."""
     _, planes, length = tables.slots.shape

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from depthbatch.kernels.sampling import NOISE_MIX, NOISE_STEP, SETTINGS, SamplingTable
 from depthbatch.kernels.triton.device import Device
-from depthbatch.kernels.triton.rows import SEAT
+from depthbatch.kernels.triton.rows import SEAT, indices
 
 RECORD = np.dtype(
     [
@@ -68,7 +68,7 @@ class SeatTables:
     def random_state(self, rows: torch.Tensor) -> torch.Tensor:
         """A column with 1 for each row that starts from noise, and 0 for the others."""
         flags = self.records[:, word("random_state").value]
-        return flags.index_select(0, rows[:, SEAT.value].clamp(min=0))[:, None]
+        return flags.index_select(0, indices(rows, SEAT).clamp(min=0))[:, None]
 
     def send_mask(self, seat: int) -> None:
         self._device.write(self.masks[seat], self._source.masks[seat].view(np.int32))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from depthbatch.kernels.triton import exits, rows, sampler
+from depthbatch.kernels.triton import exits, replay, rows, sampler
 from depthbatch.kernels.triton.attention import Tiling
 from depthbatch.kernels.triton.backend import Cache, Ops, TritonBackend
 from depthbatch.kernels.triton.seats import SeatTables
@@ -106,13 +106,13 @@ class Programs:
         model, batch, stage = self._model, self.rows[: shape.rows], shape.stage
         tally = self.status[len(self.tables.done) + STAGES.index(stage) :]
         rows.resolve(batch, self.tables, stage == "core", tally)
-        places = batch[:, rows.PLACE.value]
+        places = rows.indices(batch, rows.PLACE)
         tiling = self.tilings[shape]
         ops = Ops(self._backend, self.cache, batch, tiling, self._deterministic, stage == "head")
         if stage == "prelude":
             _put(self.pool[-1], places, ops.value(*model.prelude(ops)))
             if model.has_initial_state:
-                noise = self._noise.index_select(0, batch[:, rows.POSITION.value])
+                noise = self._noise.index_select(0, rows.indices(batch, rows.POSITION))
                 _put(self.pool[0], places, noise * self._seats.random_state(batch))
         elif stage == "core":
             inputs = [part.index_select(0, places) for part in self.pool]
@@ -128,11 +128,11 @@ class Programs:
             [logits] = model.head(ops, self.for_head.index_select(0, places))
             sampler.sample(ops.value(logits), batch, self._seats, self.samples)
             if self._rates is not None:
-                sampler.replay_agreement(
+                replay.agree(
                     batch, self._seats, self.tables.done, self._rates, model.vocabulary,
                     self.samples,
                 )  # fmt: skip
 
 
 def _put(pool: Tensor, places: Tensor, states: Tensor) -> None:
-    pool.index_copy_(0, places.long(), states.float())
+    pool.index_copy_(0, places, states.float())

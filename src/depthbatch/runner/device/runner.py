@@ -93,6 +93,7 @@ class DeviceRunner(BaseRunner):
             if self._layout.outer_planes:
                 grant.fill(following.seats, 0, following.positions)
         if rows := new + following:
+            # These rows took the plan's first slots, if they need any.
             slots = grant.plan.slots[: len(rows)] * self._layout.outer_planes
             tokens = self.stages.sampling.tokens[rows.seats, rows.positions] if drafts else None
             conditions = np.repeat([ALWAYS, IF_DONE], [len(new), len(following)])
