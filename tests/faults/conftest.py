@@ -21,6 +21,11 @@ def make_app(service, make_app=run.make_app):
             released.set()
         return {"paths": app.openapi()["paths"], "objects": kinds, "held": held.is_set()}
 
+    @app.post("/inside/{failed_starts}", include_in_schema=False)
+    async def pretend(failed_starts: int):
+        engine = service.hub.engine
+        engine.failed_starts, engine.failure = failed_starts, "down" if failed_starts else None
+
     return app
 
 def encode(self, text, *others, encode=Tokenizer.encode):

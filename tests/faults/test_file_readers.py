@@ -112,6 +112,8 @@ def test_a_model_that_is_too_large_is_refused_before_it_is_read(monkeypatch):
     monkeypatch.delattr(StoredWeights, "take")
     with pytest.raises(ConfigError, match="too large: its weights take 1 MiB in float32"):
         LLM(GOLDEN / "ouro")
+    with pytest.raises(ConfigError, match="too large: the free memory ran out"):
+        LLM(GOLDEN / "ouro", random_weights=True)
 
 
 def damaged(data, edits):

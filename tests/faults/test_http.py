@@ -125,6 +125,14 @@ def test_health_and_short_requests_answer_while_a_prompt_is_tokenized(tiny):
         assert (long.result().status_code, prompt.result().status_code) == (200, 200)
 
 
+@pytest.mark.parametrize(("failed_starts", "live"), [(4, 200), (5, 503)])
+def test_liveness_gives_up_after_five_failed_starts(tiny, failed_starts, live):
+    tiny.http.post(f"/inside/{failed_starts}")
+    statuses = [tiny.http.head(path).status_code for path in ("/health", "/health/live")]
+    tiny.http.post("/inside/0")
+    assert statuses == [503, live]
+
+
 def test_the_tokenizer_lets_other_threads_run():
     tokenizer, turns = Tokenizer(Checkpoint(OURO_MINI)), 0
     thread = threading.Thread(target=tokenizer.encode, args=["a word " * 100_000, False, ""])

@@ -79,8 +79,10 @@ def test_an_engine_that_dies_or_hangs_fails_its_streams_and_is_replaced(fault, c
         assert has_ended(server.engine)
 
 
-def test_sigterm_lets_a_stream_finish():
-    with serving(OURO_MINI) as server:
+def test_an_open_server_warns_and_sigterm_lets_a_stream_finish():
+    as_if_exposed = "import ipaddress; ipaddress.IPv4Address.is_loopback = False"
+    with serving(OURO_MINI, patch=as_if_exposed) as server:
+        assert "Anyone who can reach" in server.log.read_text()
         server.engine.suspend()
         short = MINI_STREAM | {"max_tokens": 20}
         stream = server.openai.completions.create(**short, extra_body={"ignore_eos": True})

@@ -46,7 +46,7 @@ def load_model(
         backend, where = _gpu_backend(getattr(torch, dtype))
     else:
         if stored:
-            _check_room(stored.count, dtype)
+            _check_room(stored.count, options.quantization or dtype)
         backend, where = _backend(options, getattr(torch, dtype), threads), f"{threads} CPU threads"
     if options.device == "auto" and _has_gpu():
         logging.getLogger("depthbatch").warning(

@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from depthbatch import host
 from depthbatch.errors import ConfigError
 
 _FLOAT_TYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
@@ -81,6 +82,8 @@ class RandomWeights:
         if len(shape) == 1 and name.endswith("weight"):  # a norm's
             return torch.ones(shape)
         count, start = math.prod(shape), zlib.crc32(name.encode()) % self._PERIOD
+        if 8 * count > host.free_memory():  # room for it, and for the copies that packing makes
+            raise ConfigError(f"the model is too large: the free memory ran out at {name}")
         block = (self._noise.roll(start)[:count] / math.sqrt(shape[-1])).bfloat16()
         return block.repeat(math.ceil(count / len(block)))[:count].view(shape)
 
