@@ -42,9 +42,9 @@ def ignored(value: str) -> bytes:
 
 def schema(size: int) -> Json:
     fields = {
-        f"f{i:04}": {"type": "null", "description": "a" * 215} for i in range(size // 256 - 1)
+        f"f{i:04}": {"type": "null", "description": "a" * 207} for i in range(size // 256 - 1)
     }
-    content = {"type": "object", "properties": fields}
+    content = {"type": "object", "properties": fields, "required": [*fields]}
     return PLAIN | {"response_format": {"type": "json_schema", "json_schema": {"schema": content}}}
 
 
