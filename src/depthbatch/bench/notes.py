@@ -29,7 +29,7 @@ def notes(experiment: Experiment) -> list[str]:
         remarks += [*_generator(runs), *_requests(runs), *_sweep(experiment, spec, runs)]
         if any((look_up(run.own_figures, SHARE) or 0) > 1 for run in runs):
             remarks.append(
-                "passed the limit of memory: the processor's caches may hold its weights"
+                "passed the limit of memory: the probe read low, or caches hold its weights"
             )
         found += [f"{spec.name} {remark}." for remark in remarks]
     if len(experiment.targets) > 1 and experiment.rounds == 1:
