@@ -11,7 +11,7 @@ serve: .venv/installed
 	$(BIN)/depthbatch serve "$(MODEL)" $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
