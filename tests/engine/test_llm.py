@@ -36,7 +36,8 @@ def test_a_progress_bar_goes_to_stderr(llm, capsys):
     assert (out, "2/2" in err) == ("", True)
 
 
-def test_a_stop_string_ends_the_work(llm):
+def test_a_stop_string_ends_the_work():
+    llm = LLM(OURO_MINI, speculation="off")
     [whole] = run(llm, "def f(", SamplingParams(max_tokens=40, seed=1, ignore_eos=True))
     text = whole.outputs[0].text
     passes = llm._loaded.stages.meters["core"].passes

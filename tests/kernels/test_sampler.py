@@ -75,8 +75,8 @@ def test_equals_the_reference(cpu, logits, settings):
 def test_draws_follow_the_distribution(cpu, settings, expected):
     count = 6000
     logits = np.tile(np.log([0.5, 0.25, 0.15, 0.1], dtype=np.float32), (count, 1))
-    seeds, positions = np.divmod(np.arange(count), 60)
-    tokens = draw(cpu, logits, seeds, positions, **settings).tokens
+    seeds, positions = np.divmod(np.arange(count), 50)
+    tokens = draw(cpu, logits, seeds, 10 + positions, **settings).tokens  # past the prompt
     shares = np.bincount(tokens, minlength=4) / count
     np.testing.assert_allclose(shares, np.array(expected) / sum(expected), atol=0.025)
     assert not shares[np.array(expected) == 0].any()

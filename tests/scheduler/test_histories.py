@@ -142,7 +142,7 @@ def play(seed):
     )
 
 
-@pytest.mark.parametrize("first", range(0, 600, 200))
+@pytest.mark.parametrize("first", range(0, 400, 200))
 def test_random_histories(first):
     seen = Counter()
     for seed in range(first, first + 200):

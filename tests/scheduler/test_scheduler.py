@@ -177,3 +177,14 @@ def test_skipped_loops_take_no_slots_so_more_requests_are_admitted():
     (full, full_slots), (early, early_slots) = admitted(None), admitted(EARLY)
     assert early_slots / full_slots == pytest.approx(np.sum(0.67 ** np.arange(4)) / 4, abs=0.04)
     assert early > full
+
+
+def test_a_stall_before_a_request_starts_is_not_put_down_to_its_prompt():
+    rig = Rig(layout())
+    rig.submit([1], 20)
+    rig.step(2)
+    late = rig.submit([2], 1)
+    rig.slept += 100
+    rig.drain()
+    causes = rig.finished[late.id].causes
+    assert causes["step"] == pytest.approx(100_000) and causes["own_prompt"] <= 4000

@@ -272,8 +272,11 @@ class Scheduler:
         self.busy_seconds += seconds
         streams = len(report.seats) - len(pending.spans)
         watch.count_step(report.seats, now, streams, stream_shares(self.costs, batch.work))
+        joined = {join.seat for join in pending.plan.joins}
         for job, work, is_repeat, _ in pending.spans:
-            blame_span(self.costs, batch.work, job, work, is_repeat, seconds)
+            # Until the plan was made, a newcomer was waiting, and that has been counted.
+            own = min(seconds, now - pending.time) if job.seat in joined else seconds
+            blame_span(self.costs, batch.work, job, work, is_repeat, own)
         if len(report.seats) < self.running:
             blame_left_out(watch, self._ranked, batch, report.seats, seconds)
         return seconds
