@@ -41,6 +41,8 @@ def bench(url, case, seed):
         scenario, report = Path(folder, "scenario.toml"), Path(folder, "report.json")
         scenario.write_text("version = 1\n" + CASES[case])
         flags = "--url", url, "--scenario", scenario, "--json", report, "--seed", str(seed)
+        if case == "held-back":  # or a chat that starves would keep the run going
+            flags += "--timeout", "60"
         subprocess.run(["depthbatch", "bench", *flags], check=True, stdout=subprocess.DEVNULL)
         [run] = json.loads(report.read_text())["runs"]
     return run["requests"]

@@ -90,7 +90,7 @@ class RepeatingScheduler(Scheduler):
             whole *= sizes == {job: share for job, share in shares.items() if share}
         return left + whole * depth
 
-    def _learn(self, batch: Batch, report: Report, seconds: float) -> None:
+    def _learn(self, batch: Batch, report: Report) -> None:
         core, outer = report.core_seconds, report.outer_seconds
         if self.learns_costs:
             self.costs.observe(batch.work, (core + outer) / report.steps)

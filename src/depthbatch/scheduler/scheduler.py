@@ -184,7 +184,8 @@ class Scheduler:
         if drafting := report.drafting:
             self.ledger.drop(drafting.dropped_seats, drafting.dropped_positions)
             self._stopwatch.count_drafts(drafting.counts)
-        self._learn(pending.batch, report, self._count_time(pending, report))
+        self._learn(pending.batch, report)
+        self._count_time(pending, report)
 
         for job, _, _, end in pending.spans:
             if end:
@@ -250,7 +251,7 @@ class Scheduler:
             self._seating.start_generating(job)
         return _Span(job, work, is_repeat, job.cursor)
 
-    def _learn(self, batch: Batch, report: Report, seconds: float) -> None:
+    def _learn(self, batch: Batch, report: Report) -> None:
         work = batch.work
         if report.drafting and (drafts := report.core_rows - work.rows) > 0:
             work = work.with_streams(drafts, drafts * work.stream_context // work.streams)
@@ -258,10 +259,9 @@ class Scheduler:
         if not batch.spans:
             if self._layout.loops > 1:
                 self._coda.observe(report)
-            self._speculation.observe(batch.work, report, seconds / report.steps)
+            self._speculation.observe(batch.work, report)
 
-    def _count_time(self, pending: _Pending, report: Report) -> float:
-        """Says how long the step took."""
+    def _count_time(self, pending: _Pending, report: Report) -> None:
         watch, batch, now = self._stopwatch, pending.batch, self._clock()
         if self._was_idle:
             watch.now, self._was_idle = max(watch.now, pending.time), False
@@ -279,7 +279,6 @@ class Scheduler:
             blame_span(self.costs, batch.work, job, work, is_repeat, own)
         if len(report.seats) < self.running:
             blame_left_out(watch, self._ranked, batch, report.seats, seconds)
-        return seconds
 
     def _deliver_scores(self, scores: Scores) -> None:
         for seat in dict.fromkeys(scores.seats.tolist()):

@@ -9,13 +9,13 @@ from depthbatch.scheduler.cost import StepCosts, Work
 from depthbatch.scheduler.means import Mean
 from depthbatch.steps import MAX_CHAIN, Layout, Report
 
-_LEAST_GAIN = 1.05  # so that noise in the costs does not turn it on
+_LEAST_GAIN = 1.1  # covers noise, and the host's work for drafts, which the costs see only in part
 _DEAREST_STEP = 2.0  # times that of one row; past it, rows are not nearly free
 _MOST_STREAMS = 64
 _CHOICE_STEPS = 8
 _PROBE_STEPS = 256  # while drafts don't pay, try them this often, since the text changes
 _HOPED_AGREEMENT = 0.8  # of a draft by lookup
-_HOPED_STEADY_SHARE = 0.2  # of the loops after the first, those that still change a draft
+_HOPED_STEADY_SHARE = 0.3  # of the loops after the first, those that still change a draft
 
 
 class Speculation:
@@ -48,15 +48,13 @@ class Speculation:
         chains: Ints = 1 + self._held[streams]
         return chains
 
-    def observe(self, work: Work, report: Report, seconds: float) -> None:
-        """Learn from a step that carried no prompt, and took `seconds` with the host's work."""
+    def observe(self, work: Work, report: Report) -> None:
+        """Learn from a step that carried no prompt."""
         if self._mode != "auto" or work.streams > _MOST_STREAMS:
             return
         if rows := report.core_rows:
             context = work.stream_context * rows // work.streams
-            # Drafts save whole steps, and on a small model the host's part of one counts.
-            looping = seconds - report.outer_seconds * bool(report.head_rows)
-            self._core.observe(Work(rows, 0, context), max(looping, report.core_seconds))
+            self._core.observe(Work(rows, 0, context), report.core_seconds)
         if report.head_rows:
             self._outer.observe(Work(report.head_rows), report.outer_seconds)
         if report.tokens:
