@@ -3,7 +3,7 @@ ARGS ?=
 PYTHON ?= python3
 
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
 .PHONY: serve test lint install wheel
 
