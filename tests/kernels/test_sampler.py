@@ -51,7 +51,10 @@ def logits():
     ],
     ids=str,
 )
-def test_equals_the_reference(cpu, logits, settings):
+@pytest.mark.parametrize("whole_vectors", [False, True])
+def test_equals_the_reference(cpu, logits, settings, whole_vectors):
+    if whole_vectors:  # as real vocabularies are, so that no lane is padding
+        logits = np.pad(logits, ((0, 0), (0, 1008 - VOCABULARY)), constant_values=-1)
     ours = draw(cpu, logits, logprobs=4, **settings)
     expected = draw(ReferenceBackend(torch.float32), logits, logprobs=4, **settings)
     np.testing.assert_array_equal(ours.tokens, expected.tokens)

@@ -180,7 +180,8 @@ def _draw(logits: Pointer, width: int, settings: Record, position: int, weights:
     if settings.top_k:
         floor, mass = _cut(logits, weights, width, floor, peak, settings.top_k, INFINITY)
     if settings.top_p < 1:
-        floor, mass = _cut(logits, weights, width, floor, peak, width, settings.top_p * mass)
+        no_limit = width + 1  # more tokens than there are, or a whole vocabulary would be enough
+        floor, mass = _cut(logits, weights, width, floor, peak, no_limit, settings.top_p * mass)
 
     key = _mix(_mix(settings.seed) + np.uint64(position))
     best = 0.0
