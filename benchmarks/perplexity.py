@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from depthbatch import LLM, SamplingParams
+from depthbatch.calibration.intervals import ratio_of_sums
 
 
 def losses(model, texts, quantization):
@@ -25,9 +26,7 @@ def main(model, file, most=None):
     lines = map(json.loads, Path(file).read_text().splitlines()[: most and int(most)])
     texts = ["\n".join(v for v in line.values() if isinstance(v, str)) for line in lines]
     (exact, counts), (rounded, _) = (losses(model, texts, kind) for kind in (None, "int8"))
-    samples = np.random.default_rng(0).integers(len(texts), size=(2000, len(texts)))
-    changes = np.expm1((rounded - exact)[samples].sum(1) / counts[samples].sum(1))
-    low, high = np.percentile(changes, [2.5, 97.5])
+    _, low, high = np.expm1(ratio_of_sums(rounded - exact, counts))
     before, after = (np.exp(loss.sum() / counts.sum()) for loss in (exact, rounded))
     print(
         f"{counts.sum():,} tokens: bfloat16 {before:.3f}, int8 {after:.3f},"

@@ -33,6 +33,11 @@ def split_prompts(prompts: Any) -> list[Any]:
     return [prompts] if is_one else list(prompts)
 
 
+def turn_end_tokens(info: ModelInfo, tokenizer: Tokenizer, template: ChatTemplate) -> list[int]:
+    names = [*info.turn_ends, template.special_tokens.get("eos_token", "")]
+    return [token for token in map(tokenizer.token_id, names) if token is not None]
+
+
 class Intake:
     def __init__(self, info: ModelInfo, tokenizer: Tokenizer, template: ChatTemplate) -> None:
         self.info, self.tokenizer, self.template = info, tokenizer, template
@@ -40,8 +45,7 @@ class Intake:
         has_tag = tokenizer.added_token(END_THINK) is not None
         self._thinks = has_tag or END_THINK in (template.source or "")
         self._ids = itertools.count()
-        names = [*info.turn_ends, template.special_tokens.get("eos_token", "")]
-        self._turn_ends = [token for token in map(tokenizer.token_id, names) if token is not None]
+        self._turn_ends = turn_end_tokens(info, tokenizer, template)
 
     def completion(
         self,

@@ -6,7 +6,8 @@ import jinja2
 
 from depthbatch.bench import charts
 from depthbatch.bench.report import Report
-from depthbatch.bench.tables import heading, number, printable, tables
+from depthbatch.bench.tables import heading, number, tables
+from depthbatch.printing import printable
 
 
 def render_page(report: Report) -> str:

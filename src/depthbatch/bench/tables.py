@@ -57,11 +57,6 @@ class Table:
         return TOO_FEW if any(cell.endswith("*") for cell in cells) else ""
 
 
-def printable(text: str) -> str:
-    """Users' and servers' text, with terminal codes and half surrogates spelled out."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
 def number(value: float | None) -> str:
     """Three significant digits at least, and no exponent."""
     if value is None:

@@ -13,7 +13,8 @@ from rich.text import Text
 from depthbatch.bench.experiment import Load
 from depthbatch.bench.report import Report
 from depthbatch.bench.schedule import Schedule
-from depthbatch.bench.tables import Table, heading, printable, tables
+from depthbatch.bench.tables import Table, heading, tables
+from depthbatch.printing import printable
 
 REDRAW_EVERY = 0.5  # drawing takes time from the measurement
 

@@ -12,6 +12,7 @@ from depthbatch.bench.settings import BenchError
 from depthbatch.bench.traffic import is_chat
 from depthbatch.checkpoint import Checkpoint
 from depthbatch.errors import RequestError
+from depthbatch.intake import turn_end_tokens
 from depthbatch.protocol import ModelInfo
 from depthbatch.text.messages import plain_messages
 from depthbatch.text.template import ChatTemplate
@@ -43,8 +44,7 @@ class Reader:
         self.notes: list[str] = []
 
     def turn_ends(self, info: ModelInfo) -> list[int]:
-        names = [*info.turn_ends, self._template.special_tokens.get("eos_token", "")]
-        return [token for token in map(self._tokenizer.token_id, names) if token is not None]
+        return turn_end_tokens(info, self._tokenizer, self._template)
 
     def passages(
         self, most: int, max_tokens: int, context: int, vocabulary: int, seed: int

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from depthbatch.errors import ConfigError, RequestError
+from depthbatch.printing import printable
 
 _DEFAULT_PORT = 8000
 
@@ -65,7 +66,7 @@ def explain(
         else:
             explanation = sources.from_server(url, api_key, names, span)
     except (ConfigError, RequestError) as error:
-        typer.echo(f"error: {terminal.printable(str(error))}", err=True)
+        typer.echo(f"error: {printable(str(error))}", err=True)
         raise typer.Exit(1) from None
     if as_json:
         typer.echo(json.dumps(explanation, indent=2))

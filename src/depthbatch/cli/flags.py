@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from depthbatch.errors import ConfigError, EngineError, RequestError
+from depthbatch.printing import printable
 
 
 def option(panel: str, metavar: str | None, text: str, *names: str, **more: Any) -> Any:
@@ -55,7 +56,6 @@ Toml = Annotated[File, method("FILE", "Write the configuration, for serve --conf
 def reporting_errors() -> Iterator[None]:
     """Bad input exits with 2, and a failure of the engine with 1."""
     from depthbatch.bench.settings import BenchError
-    from depthbatch.bench.tables import printable
 
     try:
         yield

@@ -33,6 +33,10 @@ class RequestMaker:
         self._patterns: dict[str, protocol.Request] = {}
         self._ids = itertools.count()
 
+    @functools.cached_property
+    def _intake(self) -> Intake:
+        return Intake(self._info, *_text_tools(self._checkpoint))
+
     def pattern(self, body: dict[str, Any]) -> protocol.Request:
         """A checked request with these fields, and a prompt of one token."""
         fields = {key: body[key] for key in COSTLY_FIELDS if key in body}
@@ -48,7 +52,7 @@ class RequestMaker:
             if isinstance(request.prompt, np.ndarray) and not request.stream.send_as:
                 tokens = request.prompt.astype(np.int32)
             else:
-                intake = Intake(info, *_text_tools(self._checkpoint))
+                intake = self._intake
                 prompt, params = request.prompt_to_send("ids"), SamplingParams(max_tokens=1)
                 [choice] = (intake.chat if is_chat(prompt) else intake.completion)(prompt, params)
                 tokens = choice.request.prompt.astype(np.int32)

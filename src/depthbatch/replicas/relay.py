@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import uuid
 import weakref
 
 from starlette.requests import Request
@@ -16,8 +15,9 @@ from depthbatch.replicas.placement import prefix_marks
 from depthbatch.server.access import Caller
 from depthbatch.server.batches.backlog import Order
 from depthbatch.server.batches.results import Answer
+from depthbatch.server.reply import until_client_leaves
 from depthbatch.server.routes import take_body
-from depthbatch.server.visit import Visit
+from depthbatch.server.visit import Visit, new_request_id
 from depthbatch.server.wire import describe_error, error_response, event
 
 _PASSED_HEADERS = (b"x-workload",)
@@ -41,18 +41,7 @@ class Relay(Response):
             scope[k] for k in ("method", "query_string", "replica")
         )
         call.headers = [header for header in scope["headers"] if header[0] in _PASSED_HEADERS]
-        # The body has been read, so the next message can only be that the client has gone.
-        tasks = [
-            asyncio.ensure_future(self._reply(call, visit, scope, receive, send)),
-            asyncio.ensure_future(receive()),
-        ]
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                task.result()
-        finally:
-            for task in tasks:
-                task.cancel()
+        await until_client_leaves(self._reply(call, visit, scope, receive, send), receive)
 
     async def call_for(self, visit: Visit) -> Call:
         call = Call(visit.id, visit.caller, visit.route, visit.body, began=visit.began)
@@ -102,7 +91,7 @@ class FleetRunner:
                     self._in_doubt = not await self._relay.fleet.check()
 
     async def run(self, owner: str, order: Order) -> Answer:
-        visit = Visit(f"req-{uuid.uuid4().hex}", order.url, Caller(owner), body=order.body)
+        visit = Visit(new_request_id(), order.url, Caller(owner), body=order.body)
         call, messages = await self._relay.call_for(visit), asyncio.Queue[Message]()
         call.is_batch_line = True
         try:

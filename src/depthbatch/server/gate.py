@@ -1,7 +1,6 @@
 """What every request passes first: it gets an id, and shows its key."""
 
 import re
-import uuid
 from collections.abc import Callable
 
 from starlette.datastructures import Headers
@@ -12,7 +11,7 @@ from depthbatch.errors import RequestError
 from depthbatch.options import ServerOptions
 from depthbatch.server.access import Access, Caller
 from depthbatch.server.allowance import Allowance
-from depthbatch.server.visit import CHAT_ROUTE, COMPLETION_ROUTE, Visit
+from depthbatch.server.visit import CHAT_ROUTE, COMPLETION_ROUTE, Visit, new_request_id
 from depthbatch.server.wire import error_response
 
 _CALLERS_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
@@ -42,7 +41,7 @@ class Gate:
         headers, path = Headers(scope=scope), scope["path"]
         request_id = headers.get("x-request-id", "")
         if not _CALLERS_ID.fullmatch(request_id):
-            request_id = f"req-{uuid.uuid4().hex}"
+            request_id = new_request_id()
         caller = self._access.identify(headers.get("authorization", ""))
         visit = Visit(request_id, path, caller or Caller())
         scope.setdefault("state", {}).update(visit=visit, caller=caller)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
@@ -39,16 +39,7 @@ class Reply(Response):
                     self._visit.client_seconds += seconds
 
         reply = self._stream if self._visit.streamed else self._whole
-        work = reply(scope, receive, timed_send)
-        # The body has been read, so the next message can only be that the client has gone.
-        tasks = [asyncio.ensure_future(work), asyncio.ensure_future(receive())]
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                task.result()
-        finally:
-            for task in tasks:
-                task.cancel()
+        await until_client_leaves(reply(scope, receive, timed_send), receive)
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -99,6 +90,18 @@ class Reply(Response):
                 await write(event(describe_error(error)[0]), more=False)
             else:
                 await error_response(error)(scope, receive, send)
+
+
+async def until_client_leaves(work: Awaitable[None], receive: Receive) -> None:
+    """The body must have been read, so that the next message can only be that it has gone."""
+    tasks = [asyncio.ensure_future(work), asyncio.ensure_future(receive())]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 async def _events(chunks: list[Json], logprobs: int) -> bytes:

@@ -1,6 +1,7 @@
 """One completion request, from its first byte to its last, whatever becomes of it."""
 
 import time
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -9,6 +10,10 @@ from depthbatch.text.choice import Choice
 from depthbatch.timeline.timings import Timings
 
 CHAT_ROUTE, COMPLETION_ROUTE = "/v1/chat/completions", "/v1/completions"
+
+
+def new_request_id() -> str:
+    return f"req-{uuid.uuid4().hex}"
 
 
 @dataclass(eq=False)

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from depthbatch.printing import printable
 from depthbatch.timeline.causes import counted, duration
 from depthbatch.timeline.explanations import Json
 from depthbatch.timeline.moments import local
@@ -136,10 +137,6 @@ def _bar(row: Json, start: float, share: float, width: int = 32) -> Text:
 def _say(line: str, style: str = "") -> None:
     console = Console()
     console.print(_text(line), style=style, soft_wrap=not console.is_terminal)
-
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def _text(text: str) -> Text:

@@ -1,6 +1,6 @@
 """The arithmetic of `--quantization int8`: 8-bit weights times 16-bit activations.
 
-Activations have outliers that 8 bits would not hold, and 16 still run at twice the rate of floats.
+Activations have outliers that 8 bits would not hold, and 16 still multiply faster than floats.
 Inputs go in pairs, since one instruction multiplies both and adds them.
 """
 

@@ -89,10 +89,7 @@ def _emit_float_tile(
         columns = []
         for strip in range(len(places[0]) // 2):
             columns += _emit_strip(b, locate(loop.index, strip, size), size)
-        for x, totals in zip(x_rows, sums, strict=True):
-            factor = emit_splat(b, b.load(b.gep(x, [loop.index])))
-            for total, column in zip(totals, columns, strict=True):
-                b.store(emit_fma(b, factor, column, b.load(total)), total)
+        _emit_products(b, x_rows, loop.index, columns, sums, emit_splat, emit_fma)
     for place, total in zip(chain(*places), chain(*sums), strict=True):
         emit_store(b, place, b.load(total))
 
@@ -115,14 +112,27 @@ def _emit_integer_tile(
             for strip in range(len(places[0]) // 2):
                 address = locate(loop.index, strip, 2)
                 columns += [emit_weight_pairs(b, b.add(address, I64(2 * v))) for v in _vectors(1)]
-            for x, totals in zip(x_rows, sums, strict=True):
-                factor = emit_input_pair(b, b.load(b.gep(x, [loop.index])))
-                for total, column in zip(totals, columns, strict=True):
-                    b.store(emit_add_pairs(b, factor, column, b.load(total)), total)
+            _emit_products(b, x_rows, loop.index, columns, sums, emit_input_pair, emit_add_pairs)
         goes_on = b.or_(adds, b.icmp_signed(">", count, I64(0)))
         for place, total in zip(chain(*places), chain(*sums), strict=True):
             before = b.select(goes_on, emit_load(b, place), FLOATS(0.0))
             emit_store(b, place, b.fadd(before, b.sitofp(b.load(total), FLOATS)))
+
+
+def _emit_products(
+    b: ir.IRBuilder,
+    x_rows: list[ir.Value],
+    index: ir.Value,
+    columns: list[ir.Value],
+    sums: list[list[ir.Value]],
+    spread: Callable[..., ir.Value],
+    multiply_add: Callable[..., ir.Value],
+) -> None:
+    """Add one input of each row, times the columns, to that row's sums."""
+    for x, totals in zip(x_rows, sums, strict=True):
+        factor = spread(b, b.load(b.gep(x, [index])))
+        for total, column in zip(totals, columns, strict=True):
+            b.store(multiply_add(b, factor, column, b.load(total)), total)
 
 
 def _vectors(strips: int) -> range:

@@ -1,14 +1,13 @@
 """Runs a line as any request is run, in the background workload."""
 
 import asyncio
-import uuid
 
 from depthbatch.errors import EngineError
 from depthbatch.server.access import Caller
 from depthbatch.server.batches.backlog import Order
 from depthbatch.server.batches.results import Answer
 from depthbatch.server.service import Service
-from depthbatch.server.visit import Visit
+from depthbatch.server.visit import Visit, new_request_id
 from depthbatch.workloads import BACKGROUND
 
 _POLL_SECONDS = 0.2
@@ -30,5 +29,5 @@ class ServiceRunner:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def run(self, owner: str, order: Order) -> Answer:
-        visit = Visit(f"req-{uuid.uuid4().hex}", order.url, Caller(owner), body=order.body)
+        visit = Visit(new_request_id(), order.url, Caller(owner), body=order.body)
         return Answer(visit.id, *await self._service.complete(visit, BACKGROUND))
