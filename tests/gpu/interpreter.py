@@ -14,7 +14,9 @@ _patch_lang, _patch_tensor = interpreter._patch_lang, interpreter._patch_lang_te
 
 
 def _cast_to_nearest(builder, source, target):
-    """Its own cuts the low bits off."""
+    """Its own cuts the low bits off, and takes an integer for the bits."""
+    if (source.dtype.scalar, target.scalar) == (tl.int8, tl.bfloat16):
+        source = _cast(builder, source, tl.float32)
     if (source.dtype.scalar, target.scalar) == (tl.float32, tl.bfloat16):
         rounded = torch.tensor(source.data).bfloat16().view(torch.uint16)
         return TensorHandle(rounded.numpy(), tl.bfloat16)

@@ -15,7 +15,7 @@ KERNELS |= {"end_loop", "sample"}
 def test_the_kernels_compile_for_tensor_cores_and_fit(capability, shape):
     command = [sys.executable, "-m", "tests.gpu.compile_ahead", str(capability), shape]
     lines = subprocess.check_output(
-        [*command, "max_num_batched_tokens=16"],
+        [*command, "max_num_batched_tokens=32"],
         cwd=ROOT,
         env=os.environ | {"TRITON_INTERPRET": "0"},
     )

@@ -8,6 +8,7 @@ from depthbatch.kernels.interface import Attention, CacheShape, Rows
 from depthbatch.kernels.reference.backend import ReferenceBackend
 from depthbatch.kernels.triton.attention import Tiling, write_tiles
 from depthbatch.kernels.triton.backend import Cache, Ops, TritonBackend
+from depthbatch.kernels.triton.matrix import Matrix
 from depthbatch.kernels.triton.product import choose_tile, product
 from tests.gpu.support import DEVICE, ON_GPU, distance, noise, records, send
 
@@ -70,6 +71,24 @@ def test_every_fusion_of_norms_and_residuals(dtype, width):
     check_rowwise(dtype, define, [width])
 
 
+@pytest.mark.parametrize("count", [3, 300 if ON_GPU else 20])
+def test_int8_multiplies_by_the_rounded_weights(dtype, count):
+    def rounded(weight):
+        weight = weight.to(DEVICE.place)  # whose division may break a tie another way
+        scales = weight.abs().amax(1, keepdim=True) / 127
+        return ((weight / scales).round() * scales).cpu()
+
+    table, gate, up = (noise(101, 48, seed=i).to(dtype).float() / 4 for i in range(3))
+    backend, tokens = TritonBackend(DEVICE, dtype, int8=True), np.arange(count) * 7 % 101
+    ops = Ops(backend, None, send(records(count, token=tokens)), None)
+    x, expected = ops.embed(backend.matrix(table)), rounded(table)[tokens]
+    assert distance(x.cpu(), expected) < 1e-6
+    matrix = backend.gated_matrix(gate, up)
+    expected = torch.nn.functional.silu(expected @ rounded(gate).T) * (expected @ rounded(up).T)
+    assert distance(ops.linear(x, matrix).float().cpu(), expected) < TOLERANCE[dtype]
+    assert matrix.nbytes == 2 * 101 * 48
+
+
 def test_embedding(dtype):
     def define(backend):
         table = backend.matrix(noise(101, 37))
@@ -93,7 +112,7 @@ def test_a_product_in_fixed_order_has_the_same_bits_with_any_tile(dtype):
 
     def last(count):
         tile = choose_tile(count, outputs, dtype, DEVICE.processors)
-        return product(x[-count:], weight, None, torch.float32, tile)
+        return product(x[-count:], Matrix(weight), torch.float32, tile)
 
     whole = last(len(x))
     assert distance(whole.cpu(), (x.double() @ weight.double().T).cpu()) < 1e-4

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from depthbatch.arrays import Ints, ranges
 from depthbatch.kernels.interface import Attention
+from depthbatch.kernels.triton.overlap import overlaps, take_turn
 from depthbatch.kernels.triton.rows import LINE, POSITION, SEAT, SLOT, TILE_FIRST, TILE_ROWS, WORDS
 
 _MOST_PARTS = 16
@@ -57,7 +58,7 @@ def store(qkv: Tensor, rotation: Tensor, rows: Tensor, cache: Tensor, layer: Att
     block = max(1, 1024 // lanes)
     _store[(triton.cdiv(qkv.numel() // size, block),)](
         qkv, rotation, rows, keys, values, layer.query_norm, layer.key_norm, layer.epsilon,
-        len(rows), layer.query_heads, heads, size // 2, block, lanes,
+        len(rows), layer.query_heads, heads, size // 2, block, lanes, launch_pdl=overlaps(),
     )  # fmt: skip
 
 
@@ -73,13 +74,14 @@ def _store(
     head = index % (QUERIES + 2 * HEADS)
     lane = tl.arange(0, LANES)[None, :]
     inside = (row < count) & (lane < HALF)
+    real = inside & (tl.load(rows + row * WORDS + SEAT, row < count, -1) >= 0)
+    slot = tl.load(rows + row * WORDS + SLOT, row < count, 0).to(tl.int64)
+    take_turn()
     source = qkv + index.to(tl.int64) * (2 * HALF) + lane
     a = tl.load(source, inside, 0.0).to(tl.float32)
     b = tl.load(source + HALF, inside, 0.0).to(tl.float32)
     cos = tl.load(rotation + row * (2 * HALF) + lane, inside, 0.0)
     sin = tl.load(rotation + row * (2 * HALF) + HALF + lane, inside, 0.0)
-    real = inside & (tl.load(rows + row * WORDS + SEAT, row < count, -1) >= 0)
-    slot = tl.load(rows + row * WORDS + SLOT, row < count, 0).to(tl.int64)
 
     is_query = head < QUERIES
     is_value = head >= QUERIES + HEADS
@@ -119,7 +121,7 @@ def attend(
         qkv, rows, keys, values, slots, out, partial, arrivals,
         length, min(layer.window or length, length), math.log2(math.e) / math.sqrt(size),
         layer.query_heads // heads, heads, size, tiling.lanes, block, width,
-        num_warps=4, num_stages=stages,
+        num_warps=4, num_stages=stages, launch_pdl=overlaps(),
     )  # fmt: skip
     return out
 
@@ -137,17 +139,16 @@ def _attend(
     head = job % HEADS
     first = tl.load(rows + job // HEADS * WORDS + TILE_FIRST)
     count = tl.load(rows + job // HEADS * WORDS + TILE_ROWS)
-    if count == 0:
-        return
     record = rows + first * WORDS
     seat = tl.load(record + SEAT)
     line = slots + tl.load(record + LINE).to(tl.int64) * length
     low = tl.maximum(tl.load(record + POSITION) + 1 - window, 0) // BLOCK * BLOCK
-    end = tl.load(record + (count - 1) * WORDS + POSITION) + 1
+    end = tl.load(record + tl.maximum(count - 1, 0) * WORDS + POSITION) + 1
     most_parts = tl.num_programs(1)
     share = tl.maximum((end - low - 1) // (BLOCK * most_parts) + 1, _LEAST_BLOCKS) * BLOCK
     parts = (end - low - 1) // share + 1
-    if (seat < 0) | (part >= parts):
+    take_turn()
+    if (count == 0) | (seat < 0) | (part >= parts):
         return
 
     lane = tl.arange(0, LANES)

@@ -13,40 +13,34 @@ from depthbatch.kernels.interface import Attention, CacheShape
 from depthbatch.kernels.triton import attention, rowwise
 from depthbatch.kernels.triton.attention import Tiling
 from depthbatch.kernels.triton.device import Device
+from depthbatch.kernels.triton.matrix import Matrix
 from depthbatch.kernels.triton.product import choose_tile, product
 from depthbatch.kernels.triton.rows import TOKEN, indices
 from depthbatch.kernels.triton.rowwise import Scale
 
-
-@dataclass(frozen=True)
-class _Matrix:
-    weight: Tensor
-    bias: Tensor | None = None
-    gated: bool = False
-
-    @property
-    def nbytes(self) -> int:
-        return self.weight.nbytes
+_OWN_ROWS = 16
 
 
 class TritonBackend:
-    def __init__(self, device: Device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+    def __init__(self, device: Device, dtype: torch.dtype, int8: bool = False) -> None:
+        self.device, self.dtype, self._int8 = device, dtype, int8
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> _Matrix:
-        weight = self._take(weight, self.dtype)
-        return _Matrix(weight, None if bias is None else self._take(bias, self.dtype))
+    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        bias = None if bias is None else self._take(bias, self.dtype)
+        return self._stored(Matrix(self._take(weight, self.dtype), bias))
 
-    def gated_matrix(self, gate: Tensor, up: Tensor) -> _Matrix:
-        both = torch.empty(2, *gate.shape, dtype=self.dtype, device=self.device.place)
-        both[0], both[1] = gate, up
-        return _Matrix(both.flatten(0, 1), gated=True)
+    def gated_matrix(self, gate: Tensor, up: Tensor) -> Matrix:
+        both = torch.stack([self._take(half, self.dtype) for half in (gate, up)], dim=1)
+        return self._stored(Matrix(both.flatten(0, 1), gated=True))
 
     def vector(self, weight: Tensor) -> Tensor:
         return self._take(weight, torch.float32)
 
     def slot_bytes(self, shape: CacheShape) -> int:
         return 2 * shape.layers * shape.heads * shape.head_size * self.dtype.itemsize
+
+    def _stored(self, matrix: Matrix) -> Matrix:
+        return matrix.in_int8() if self._int8 else matrix
 
     def _take(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         return torch.empty(weight.shape, dtype=dtype, device=self.device.place).copy_(weight)
@@ -89,8 +83,8 @@ class Ops:
     fixed_order: bool = False
     wide_products: bool = False  # give float32, not the weights' type
 
-    def embed(self, table: _Matrix, scale: float = 1.0) -> Tensor:
-        x = table.weight.index_select(0, indices(self.rows, TOKEN)).float()
+    def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
+        x = table.rows(indices(self.rows, TOKEN))
         return x if scale == 1 else x * scale
 
     def rotation(self, frequencies: Tensor) -> Tensor:
@@ -99,15 +93,15 @@ class Ops:
     def norm(self, x: _Value, weight: Tensor, epsilon: float, add: _Value | None = None) -> _Value:
         return _Later(x, Scale(weight, epsilon), add)
 
-    def linear(self, x: _Value, matrix: _Matrix, add: _Value | None = None) -> _Value:
+    def linear(self, x: _Value, matrix: Matrix, add: _Value | None = None) -> _Value:
         x, weight = self._operand(x), matrix.weight
         wide = self.wide_products or len(weight) == 1  # an exit gate's logit
-        if wide or self.fixed_order:
+        if wide or self.fixed_order or matrix.scales is not None or len(x) <= _OWN_ROWS:
             tile = choose_tile(len(x), len(weight), x.dtype, self.backend.device.processors)
-            y = product(x, weight, matrix.bias, torch.float32 if wide else x.dtype, tile)
+            y = product(x, matrix, torch.float32 if wide else x.dtype, tile)
         else:
             y = functional.linear(x, weight, matrix.bias)
-        y = rowwise.gate(y) if matrix.gated else y
+            y = rowwise.gate(y) if matrix.gated else y
         return y if add is None else _Later(y, None, add)
 
     def attention(self, qkv: _Value, rotation: Tensor, layer: Attention) -> Tensor:

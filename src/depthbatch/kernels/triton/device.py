@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from depthbatch import host
+from depthbatch.card import LEAST_CAPABILITY
 from depthbatch.errors import ConfigError
 
 Programs = Mapping[Hashable, Callable[[], None]]
@@ -55,9 +56,9 @@ def open_device() -> Device:
     if not torch.cuda.is_available():
         cause = "finds no NVIDIA GPU" if torch.version.cuda else "is built without CUDA"
         raise ConfigError(f"device 'cuda' cannot be used: PyTorch {torch.__version__} {cause}")
-    if torch.cuda.get_device_capability() < (8, 0):
+    if torch.cuda.get_device_capability() < (LEAST_CAPABILITY, 0):
         raise ConfigError(
-            f"device 'cuda' needs compute capability 8.0 or more, which the"
+            f"device 'cuda' needs compute capability {LEAST_CAPABILITY}.0 or more, which the"
             f" {torch.cuda.get_device_name()} lacks"
         )
     return Gpu()

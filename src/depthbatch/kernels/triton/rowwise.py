@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from depthbatch.kernels.triton.overlap import overlaps, take_turn
 from depthbatch.kernels.triton.rows import POSITION, WORDS
 
 _GATE_BLOCK = 1024
@@ -42,7 +43,7 @@ def norm_add_norm(
     block = RowBlock.of(width)
     _norm_add_norm[(triton.cdiv(count, block.rows),)](
         x, *(first or (None, 0.0)), add, summed, *(second or (None, 0.0)), normed,
-        count, width, block.rows, block.lanes, num_warps=block.warps,
+        count, width, block.rows, block.lanes, num_warps=block.warps, launch_pdl=overlaps(),
     )  # fmt: skip
     return summed, normed
 
@@ -58,13 +59,15 @@ def _norm_add_norm(
     inside = (row < count) & (lane < WIDTH)
     at = row.to(tl.int64) * WIDTH + lane
     # Every load comes before the first sum, so that their waits overlap.
-    x = tl.load(source + at, inside, 0.0).to(tl.float32)
-    if add is not None:
-        residual = tl.load(add + at, inside, 0.0)
     if second is not None:
         weight = tl.load(second + lane, lane < WIDTH, 0.0)
     if first is not None:
         inner_weight = tl.load(first + lane, lane < WIDTH, 0.0)
+    take_turn()
+    x = tl.load(source + at, inside, 0.0).to(tl.float32)
+    if add is not None:
+        residual = tl.load(add + at, inside, 0.0)
+    if first is not None:
         x = x * tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + first_epsilon) * inner_weight
     if add is not None:
         x += residual
@@ -76,10 +79,11 @@ def _norm_add_norm(
 
 
 def gate(both: Tensor) -> Tensor:
-    """`silu(left half) * right half`."""
+    """`gated` of a matrix, whose outputs alternate between gate and up."""
     count, width = len(both), both.shape[1] // 2
     out = both.new_empty(count, width)
-    _gate[(triton.cdiv(out.numel(), _GATE_BLOCK),)](both, out, count, width, _GATE_BLOCK)
+    grid = (triton.cdiv(out.numel(), _GATE_BLOCK),)
+    _gate[grid](both, out, count, width, _GATE_BLOCK, launch_pdl=overlaps())
     return out
 
 
@@ -87,12 +91,19 @@ def gate(both: Tensor) -> Tensor:
 def _gate(
     both: tl.tensor, out: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    row = at // WIDTH
-    left = both + at + row * WIDTH
-    x = tl.load(left, row < count, 0.0).to(tl.float32)
-    up = tl.load(left + WIDTH, row < count, 0.0).to(tl.float32)
-    tl.store(out + at, x / (1 + tl.exp(-x)) * up, row < count)
+    first, size = tl.program_id(0).to(tl.int64) * BLOCK, count.to(tl.int64) * WIDTH
+    source = 2 * first + tl.arange(0, 2 * BLOCK)[None, :]
+    at = first + tl.arange(0, BLOCK)[None, :]
+    take_turn()
+    pairs = tl.load(both + source, source < 2 * size, 0.0).to(tl.float32)
+    tl.store(out + at, gated(pairs), at < size)
+
+
+@triton.jit
+def gated(pairs: tl.tensor) -> tl.tensor:
+    """`silu(even columns) * odd columns`."""
+    x, up = tl.split(tl.reshape(pairs, (pairs.shape[0], pairs.shape[1] // 2, 2)))
+    return x / (1 + tl.exp(-x)) * up
 
 
 def rotation(rows: Tensor, frequencies: Tensor) -> Tensor:
