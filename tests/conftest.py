@@ -4,6 +4,8 @@ import pytest
 
 # Before anything imports Triton. TRITON_INTERPRET=0 runs tests/gpu on a GPU.
 os.environ.setdefault("TRITON_INTERPRET", "1")
+if os.environ["TRITON_INTERPRET"] == "1":
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or device "auto" would choose it
 
 
 @pytest.fixture(scope="session", autouse=True)

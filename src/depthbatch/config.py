@@ -74,8 +74,10 @@ class Settings:
         def those_of(kind: type) -> dict[str, Any]:
             return {f.name: flags[f.name] for f in dataclasses.fields(kind) if f.name in flags}
 
-        engine = EngineOptions(**those_of(EngineOptions))
-        return cls(engine, ServerOptions(**those_of(ServerOptions)), file, path, given)
+        server, engine = ServerOptions(**those_of(ServerOptions)), those_of(EngineOptions)
+        if server.needs_ray and engine.get("device", "auto") == "auto":
+            engine["device"] = "cpu"  # this machine's GPU says nothing of what replicas will find
+        return cls(EngineOptions(**engine), server, file, path, given)
 
 
 def read_config(path: Path | None) -> ConfigFile:

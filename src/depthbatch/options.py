@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
+from depthbatch import card
 from depthbatch.errors import ConfigError, RequestError
 from depthbatch.params import check_number
 
@@ -17,6 +18,11 @@ Speculation = Literal["auto", "on", "off"]
 
 WHOLE_BATCH_POLICIES = ("none", "static", "dynamic")  # a freed place waits for the batch to end
 
+_BY_DEVICE: Any = None
+_BATCH_SIZES = {
+    "cpu": {"max_num_seqs": 64, "max_num_batched_tokens": 256},
+    "cuda": {"max_num_seqs": 256, "max_num_batched_tokens": 2048},
+}
 _MOST_REPLICAS = 1024
 _CHOICES = {
     "device": Device,
@@ -38,7 +44,7 @@ _COUNTS = {
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     revision: str | None = None
-    device: Device = "auto"
+    device: Device = "auto"  # which is replaced by the one that it chooses
     dtype: DType = "auto"
     quantization: Literal["int8"] | None = None
     kernels: Kernels = "native"
@@ -46,8 +52,8 @@ class EngineOptions:
     deterministic: bool = False  # the CPU always is
     gpu_memory_utilization: float = 0.9
     policy: Policy = "depth"
-    max_num_seqs: int = 64
-    max_num_batched_tokens: int = 256
+    max_num_seqs: int = _BY_DEVICE
+    max_num_batched_tokens: int = _BY_DEVICE
     max_model_len: int | None = None
     kv_cache_tokens: int | None = None
     cache_memory_share: float = 0.5  # of what the weights leave; a CPU host has other work too
@@ -69,10 +75,16 @@ class EngineOptions:
                 raise ConfigError(f"{name} {value!r} is not implemented; choose from {known}")
         if self.quantization not in (None, "int8"):
             raise ConfigError(f"quantization {self.quantization!r} is not implemented; int8 is")
-        if self.quantization and (self.kernels != "native" or self.device not in ("auto", "cpu")):
-            raise ConfigError("quantization is implemented only in the CPU's native kernels")
+        if self.quantization and self.kernels != "native":
+            raise ConfigError("quantization is implemented only in the native kernels")
         if self.device == "cuda" and self.kernels == "reference":
             raise ConfigError("kernels 'reference' is not implemented on device 'cuda'")
+        if self.device == "auto":
+            on_gpu = self.kernels == "native" and card.has_usable_gpu()
+            object.__setattr__(self, "device", "cuda" if on_gpu else "cpu")
+        for name, size in _BATCH_SIZES[self.device].items():
+            if getattr(self, name) is _BY_DEVICE:
+                object.__setattr__(self, name, size)
         try:
             check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0.01, 1)
             for name, limit in _COUNTS.items():

@@ -51,6 +51,7 @@ class Request:
     workload: str = INTERACTIVE
     owner: str = ""  # the name of its API key
     scores_prompt: bool = False
+    forced: tuple[int, ...] = ()  # output that is given, and scored in place of being drawn
     grammar: str | None = None  # in llguidance's format
     overload: tuple[ExitRule, float] | None = None  # its usual rule, and the farthest threshold
 

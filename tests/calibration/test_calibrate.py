@@ -177,7 +177,6 @@ def test_the_command_writes_a_configuration_and_a_page(tmp_path):
         ("--thresholds 0.2,", "--thresholds must be a number"),
         ("--exit-criterion cosine", "allowed: gate-cdf"),
         ("--max-loss nan", "--max-loss is in nats"),
-        ("--set device=cuda", "calibrate is not implemented on device 'cuda'"),
         ("--set speculation=on", "cannot change speculation"),
     ],
 )

@@ -7,9 +7,12 @@ import pytest
 import torch
 import triton
 
-from depthbatch import LLM
+from depthbatch import LLM, card
+from depthbatch.config import Settings
 from depthbatch.errors import ConfigError
 from depthbatch.kernels.triton.backend import TritonBackend
+from depthbatch.options import EngineOptions
+from tests.gpu.support import ON_GPU
 from tests.support import GOLDEN
 
 MODEL = GOLDEN / "nanbeige"
@@ -19,7 +22,6 @@ MODEL = GOLDEN / "nanbeige"
     ("options", "message"),
     [
         ({"kernels": "reference"}, "kernels 'reference' is not implemented on device 'cuda'"),
-        ({"quantization": "int8"}, "quantization is implemented only in the CPU's"),
         ({"gpu_memory_utilization": 90}, "gpu_memory_utilization must be a number from 0.01 to 1"),
     ],
 )
@@ -45,14 +47,40 @@ def test_weights_that_do_not_fit_are_named(monkeypatch):
         LLM(MODEL, device="cuda")
 
 
-def test_auto_keeps_to_the_cpu_and_imports_no_triton_beside_a_gpu():
+@pytest.mark.parametrize(
+    ("flags", "chosen"),
+    [
+        ({}, ("cuda", 256, 2048)),
+        ({"max_num_seqs": 3}, ("cuda", 3, 2048)),
+        ({"device": "cpu"}, ("cpu", 64, 256)),
+        ({"kernels": "reference"}, ("cpu", 64, 256)),
+        ({"replicas": 2}, ("cpu", 64, 256)),
+        ({"replicas": 2, "device": "cuda"}, ("cuda", 256, 2048)),
+    ],
+    ids=str,
+)
+def test_the_device_and_its_batch_sizes_beside_a_gpu(monkeypatch, flags, chosen):
+    monkeypatch.setattr(card, "has_usable_gpu", lambda: True)
+    options = Settings.gather(None, flags).engine
+    assert (options.device, options.max_num_seqs, options.max_num_batched_tokens) == chosen
+
+
+def test_auto_finds_what_is_there():
+    assert EngineOptions().device == ("cuda" if ON_GPU else "cpu")
+
+
+def test_a_gpu_that_cannot_be_used_is_explained(monkeypatch, caplog):
+    monkeypatch.setattr(card, "_capability", lambda: 7)
+    assert not card.has_usable_gpu.__wrapped__()
+    assert "compute capability is under 8.0" in caplog.text
+
+
+def test_the_cpu_needs_no_triton():
     script = f"""
-import sys, torch
+import sys
 from depthbatch import LLM
-torch.cuda.device_count = lambda: 1
 sys.modules["llguidance"] = None  # a bare PyTorch image has none
 print(LLM({str(MODEL)!r}, kernels="reference")._loaded.summary, "triton" in sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "CPU threads" in done.stdout and done.stdout.endswith("False\n"), done
-    assert "--device cuda uses the GPU" in done.stderr

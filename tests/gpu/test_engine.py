@@ -1,6 +1,7 @@
 """Whole engines with `device="cuda"`. The interpreter is slow, so it gets a part of each case."""
 
 import dataclasses
+import json
 import re
 
 import numpy as np
@@ -8,10 +9,14 @@ import pytest
 import torch
 
 from depthbatch import LLM, SamplingParams
+from depthbatch.calibration.forcing import Scorer
+from depthbatch.calibration.passages import Passage
 from depthbatch.errors import ConfigError
 from depthbatch.kernels.triton import rows as words
+from depthbatch.planning.probe import Probe
 from depthbatch.runner.device.programs import Shape
 from tests.engine.test_guided import drive
+from tests.gpu.compile_ahead import SHAPES
 from tests.gpu.support import DEVICE, ON_GPU, needs_gpu
 from tests.models.test_goldens import assert_golden, golden_runs
 from tests.support import GOLDEN, MINI_PROMPTS, OURO_MINI, answer, edited_copy, run
@@ -159,6 +164,44 @@ def test_bfloat16_scores_text_as_the_reference_does():
         for llm in (load(OURO_MINI, **options | more) for more in ({}, REFERENCE))
     )
     assert 0 < np.abs(ours - reference).mean() < 0.03
+
+
+def losses_of(llm, passages, concurrency):
+    scores, _ = Scorer(llm._loaded, concurrency).score(passages, {})
+    return np.concatenate([each.losses for each in scores])
+
+
+def test_calibration_s_forced_tokens(tmp_path):
+    passages = [Passage((5, 6), (7, 200, 9)), Passage((8,), (3, 3))]
+    ours, reference = (losses_of(llm, passages, 2) for llm in tiny("one loop", tmp_path))
+    np.testing.assert_allclose(ours, reference, atol=1e-4)
+
+
+@needs_gpu
+@pytest.mark.parametrize("shape", ["ouro-1.4b", "llama-3.1-8b", "huginn-0125"])
+def test_real_widths_decode_as_the_reference_does(shape, tmp_path):
+    """Where kernels overlap, and products take each of their tiles."""
+    config = json.loads((SHAPES / f"{shape}.json").read_text()) | {"vocab_size": 5000}
+    config |= {"num_hidden_layers": 2, "total_ut_steps": 2, "mean_recurrence": 2}
+    config |= {f"n_layers_in_{part}": 1 for part in ("prelude", "recurrent_block", "coda")}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    texts = np.random.default_rng(0).integers(0, 5000, (140, 8)).tolist()
+    passages = [Passage(tuple(text[:5]), tuple(text[5:])) for text in texts]
+    options = {"dtype": "bfloat16", "max_num_seqs": 140, "max_num_batched_tokens": 700}
+    options |= {"random_weights": True, "prefix_caching": False, "max_model_len": 16}
+    expected = losses_of(load(tmp_path, **options | REFERENCE), passages[:4], 4)
+    for deterministic in (False, True):
+        llm = load(tmp_path, **options, deterministic=deterministic)
+        runs = [losses_of(llm, passages, streams) for streams in (1, 12, 30, 60, 100, 140)]
+        for losses in runs:
+            assert np.abs(losses[: len(expected)] - expected).mean() < 0.03
+            assert np.abs(losses - runs[0]).max() <= (0 if deterministic else 0.15)
+
+
+@needs_gpu
+def test_plan_times_every_stage(tmp_path):
+    ours, _ = tiny("huginn", tmp_path)
+    assert (Probe(ours._loaded, 100).measure(0).by_rows[:, 1:] > 0).all()
 
 
 def state_of(programs):

@@ -165,7 +165,6 @@ def test_the_command_plans_from_a_request_log(tmp_path):
         ("--windows -1", "from 0 to 600,000 ms"),
         ("--attainment 90", "at most 1"),
         ("--set polcy=none", "did you mean policy?"),
-        ("--set device=cuda", "plan is not implemented on device 'cuda'"),
         ("--config absent.toml", "absent.toml: cannot be read"),
         ("--workload bulk", "there is no workload 'bulk'; known: interactive, background"),
     ],

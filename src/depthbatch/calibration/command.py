@@ -48,8 +48,6 @@ class Calibration:
             raise BenchError(f"--set cannot change {min(taken)}: calibration sets it")
         given.setdefault("max_num_seqs", self.concurrency)
         options = EngineOptions(**given | _OWN)
-        if options.device == "cuda":
-            raise BenchError("calibrate is not implemented on device 'cuda'; it runs on the CPU")
         checkpoint = Checkpoint.open(self.model, options.revision)
         reader = Reader(self.prompts, checkpoint, self.own_words)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import time
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,12 +12,8 @@ from depthbatch.calibration.passages import Passage
 from depthbatch.engine.build import LoadedEngine
 from depthbatch.engine.requests import make_request
 from depthbatch.errors import EngineError
-from depthbatch.kernels.sampling import Samples
 from depthbatch.params import SamplingParams
 from depthbatch.protocol import Output, Request
-from depthbatch.runner.flight import Flight, Stages
-
-_DECISIVE_BIAS = 1e9
 
 
 class Scores(NamedTuple):
@@ -28,36 +24,11 @@ class Scores(NamedTuple):
     best_tokens: Ints  # what greedy decoding would have chosen in its place
 
 
-class _ForcedStages:
-    """Biases each draw to the passage's token. Logprobs are the model's own, from before that."""
-
-    def __init__(self, stages: Stages) -> None:
-        self.texts: dict[int, tuple[int, ...]] = {}  # by request
-        self._seated: dict[int, tuple[int, ...]] = {}
-        self._stages = stages
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stages, name)
-
-    def seat(self, seat: int, request: Request) -> None:
-        self._seated[seat] = self.texts[request.id]
-        self._stages.seat(seat, request)
-
-    def sample(self, rows: Flight) -> Samples:
-        places = zip(rows.seats.tolist(), rows.positions.tolist(), strict=True)
-        table = self._stages.sampling
-        table.bias_tokens[rows.seats, 0] = [self._seated[seat][at + 1] for seat, at in places]
-        table.bias_values[rows.seats, 0] = _DECISIVE_BIAS
-        return self._stages.sample(rows)
-
-
 class Scorer:
-    """Takes over an engine that has no prefix cache and no speculation."""
+    """For an engine that has no prefix cache and no speculation."""
 
     def __init__(self, loaded: LoadedEngine, concurrency: int) -> None:
-        self._stages = _ForcedStages(cast(Stages, loaded.stages))
-        self._loaded = dataclasses.replace(loaded, stages=cast(Any, self._stages))
-        self._concurrency = concurrency
+        self._loaded, self._concurrency = loaded, concurrency
         self._ids = itertools.count()
 
     def check(self, fields: dict[str, Any]) -> None:
@@ -72,17 +43,13 @@ class Scorer:
             repetition_penalty=1,
             ignore_eos=True,
             logprobs=1,
-            logit_bias={0: 0},  # the entry that each draw overwrites
         )
-        return make_request(next(self._ids), passage.prompt, params, self._loaded.info)
+        request = make_request(next(self._ids), passage.prompt, params, self._loaded.info)
+        return dataclasses.replace(request, forced=passage.scored)
 
     def score(self, passages: list[Passage], fields: dict[str, Any]) -> tuple[list[Scores], float]:
         """Each passage's scores under a request's `fields`, and the seconds that they all took."""
         requests = [self._request(passage, fields) for passage in passages]
-        self._stages.texts = {
-            request.id: passage.prompt + passage.scored
-            for request, passage in zip(requests, passages, strict=True)
-        }
         engine, waiting = self._loaded.engine, iter(requests)
         outputs: list[Output] = []
         began, free = time.perf_counter(), self._concurrency

@@ -57,7 +57,9 @@ def serve(
         str | None, _in("Replicas", "Join this cluster. Default: start a local Ray.")
     ] = None,
     revision: Annotated[str | None, _in("Model", "A branch, tag or commit on the hub.")] = None,
-    device: Annotated[str, _in("Model", "auto (the CPU), cpu or cuda.")] = EngineOptions.device,
+    device: Annotated[
+        str, _in("Model", "cpu, cuda, or auto for a GPU if any.")
+    ] = EngineOptions.device,
     dtype: Annotated[
         str, _in("Model", "Of weights and cache: auto, float32 or bfloat16.")
     ] = EngineOptions.dtype,
@@ -75,11 +77,11 @@ def serve(
         str, _in("Batching", "none, static, dynamic, continuous or depth.")
     ] = EngineOptions.policy,
     max_num_seqs: Annotated[
-        int, _in("Batching", "Requests that run at once.")
-    ] = EngineOptions.max_num_seqs,
+        int | None, _in("Batching", "Requests that run at once. Default: 64, or 256 on a GPU.")
+    ] = None,
     max_num_batched_tokens: Annotated[
-        int, _in("Batching", "Tokens in one step.")
-    ] = EngineOptions.max_num_batched_tokens,
+        int | None, _in("Batching", "Tokens in one step. Default: 256, or 2048 on a GPU.")
+    ] = None,
     max_model_len: Annotated[int | None, _in("Batching", "Prompt plus reply, at most.")] = None,
     kv_cache_tokens: Annotated[
         int | None, _in("Batching", "At full depth. Default: by the free memory.")

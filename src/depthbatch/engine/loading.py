@@ -43,21 +43,16 @@ def load_model(
     dtype = _choose_dtype(options, model, stored.dtype if stored else declared)
     threads = options.threads or host.usable_cores()
     if options.device == "cuda":
-        backend, where = _gpu_backend(getattr(torch, dtype))
+        backend, where = _gpu_backend(options, getattr(torch, dtype))
     else:
         if stored:
             _check_room(stored.count, options.quantization or dtype)
         backend, where = _backend(options, getattr(torch, dtype), threads), f"{threads} CPU threads"
-    if options.device == "auto" and _has_gpu():
-        logging.getLogger("depthbatch").warning(
-            "This machine has a GPU, but --device auto uses the CPU. --device cuda uses the GPU,"
-            " and is experimental: see docs/gpu.md."
-        )
-    with _torch_threads(threads), gpu_room_for(f"the weights in {dtype}"):
+    kind = options.quantization or dtype
+    with _torch_threads(threads), gpu_room_for(f"the weights in {kind}"):
         model.load(stored or RandomWeights(), backend)
     if stored:
         stored.check_all_used()
-    kind = options.quantization or dtype
     return LoadedModel(model, backend, f"{model.architecture} in {kind} on {where}")
 
 
@@ -101,19 +96,14 @@ def _torch_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _has_gpu() -> bool:
-    # Unlike `is_available`, this leaves CUDA unstarted.
-    return torch.cuda.device_count() > 0
-
-
-def _gpu_backend(dtype: torch.dtype) -> tuple[Backend, str]:
+def _gpu_backend(options: EngineOptions, dtype: torch.dtype) -> tuple[Backend, str]:
     if importlib.util.find_spec("triton") is None:
         raise ConfigError("device 'cuda' needs Triton, which comes with PyTorch's CUDA builds")
     from depthbatch.kernels.triton.backend import TritonBackend
     from depthbatch.kernels.triton.device import open_device
 
     device = open_device()
-    return TritonBackend(device, dtype), device.name
+    return TritonBackend(device, dtype, int8=options.quantization == "int8"), device.name
 
 
 def _backend(options: EngineOptions, dtype: torch.dtype, threads: int) -> Backend:

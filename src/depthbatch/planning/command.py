@@ -42,8 +42,6 @@ class Planning:
     def run(self, traffic: list[Traffic], given: dict[str, str]) -> tuple[Report, Findings]:
         self._check()
         demand, settings = Demand(traffic), engine_settings(engine_fields(given))
-        if settings.engine.device == "cuda":
-            raise BenchError("plan is not implemented on device 'cuda'; use bench to measure a GPU")
         machine = self._measure(settings, traffic)
         demand.find_groups(RequestMaker(machine.checkpoint, machine.info), machine.info)
         arrivals = demand.arrivals()

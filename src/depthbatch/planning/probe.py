@@ -2,17 +2,21 @@
 
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from depthbatch.arrays import Floats
 from depthbatch.engine.build import LoadedEngine
 from depthbatch.engine.requests import make_request
+from depthbatch.kernels.conditions import ALWAYS
 from depthbatch.params import SamplingParams
 from depthbatch.planning.costs import CODA, CORE, HEAD, PRELUDE, STAGES, Costs
 from depthbatch.runner.flight import Flight
 from depthbatch.runner.stages import ModelStages
+
+if TYPE_CHECKING:  # it imports Triton
+    from depthbatch.runner.device.stages import DeviceStages
 
 _SMALL_BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _LEAST_ROWS = 16  # a smaller batch is repeated, since it is over so soon
@@ -36,7 +40,8 @@ class Probe:
 
     def __init__(self, loaded: LoadedEngine, usual_context: int) -> None:
         self._loaded, layout = loaded, loaded.layout
-        self._stages = cast(ModelStages, loaded.stages)
+        greedy = SamplingParams(max_tokens=1, temperature=0)
+        self._request = make_request(0, [0], greedy, loaded.info)
         self._seats = min(layout.seats, layout.rows)
         doubles = [64 << power for power in range(layout.rows.bit_length())]
         sizes = {min(size, layout.rows) for size in (*_SMALL_BATCHES, *doubles)}
@@ -71,8 +76,7 @@ class Probe:
                 self._seconds.setdefault(batch, []).append(self._time(batch))
 
     def _seat(self) -> None:
-        stages, info = self._loaded.stages, self._loaded.info
-        request = make_request(0, [0], SamplingParams(max_tokens=1, temperature=0), info)
+        stages, request = self._loaded.stages, self._request
         for seat in range(self._seats):
             stages.seat(seat, request)
             stages.sampling.seat(seat, request.sampling, 0, (), 1)
@@ -102,7 +106,9 @@ class Probe:
         return Flight.new(seats, positions, np.arange(len(seats)), np.ones_like(seats))
 
     def _run(self, rows: Flight, batch: _Batch) -> Floats:
-        stages, seconds = self._stages, np.zeros(len(STAGES))
+        stages, seconds = self._loaded.stages, np.zeros(len(STAGES))
+        if not isinstance(stages, ModelStages):
+            return self._run_on_device(stages, rows, batch)
         calls: dict[int, Callable[[Flight], Any]] = {PRELUDE: stages.prelude, CORE: stages.core}
         if self._loaded.layout.outer_planes:
             calls[CODA] = stages.coda
@@ -113,6 +119,25 @@ class Probe:
             call(rows)
             seconds[stage] = time.perf_counter() - began
         return seconds
+
+    def _run_on_device(self, stages: "DeviceStages", rows: Flight, batch: _Batch) -> Floats:
+        """By the device's own clock, since a launch returns at once."""
+        outer, before = self._loaded.layout.outer_planes, _metered(stages)
+        always, no_slots = np.full(len(rows), ALWAYS), np.zeros(len(rows), np.int64)
+        stages.begin_step()
+        for seat in range(batch.seats):
+            stages.seat(seat, self._request)
+            stages.send_seat(
+                seat, stages.table[seat, : outer + 1, : batch.start + batch.rows], 1, 0
+            )
+        stages.prelude(rows, always, no_slots, None)
+        stages.core(rows, always, no_slots)
+        if outer:
+            stages.coda(rows, always)
+        if batch.rows == 1:
+            stages.sample(rows, always)
+        stages.end_step()()
+        return _metered(stages) - before
 
     def _costs(self) -> Costs:
         mean = {batch: np.mean(times, axis=0) for batch, times in self._seconds.items()}
@@ -133,3 +158,8 @@ class Probe:
             beyond = np.maximum(counts / sizes[-1], 1)
             by_rows[stage] = np.interp(counts, [0, *sizes], [0, *times]).clip(0) * beyond
         return Costs(by_rows, stream_context, prompt_context, host=0.0)
+
+
+def _metered(stages: "DeviceStages") -> Floats:
+    meters = stages.meters
+    return np.array([meters[name].seconds if name in meters else 0.0 for name in STAGES])

@@ -86,9 +86,9 @@ class BaseRunner:
         self._seats.seat(seat, request)
         self._seats.table[seat, :planes, :cached] = join.cached_slots
         sampling = self._seats.sampling
-        sampling.seat(
-            seat, request.sampling, request.seed, request.stop_tokens, len(request.prompt)
-        )
+        given = len(request.prompt) + len(request.forced)
+        sampling.seat(seat, request.sampling, request.seed, request.stop_tokens, given)
+        sampling.tokens[seat, len(request.prompt) : given] = request.forced
         sampling.tokens[seat, : len(join.tokens)] = join.tokens
         self._settled_depths[seat, : len(join.settled_depths)] = join.settled_depths
         at.cursor[seat], at.settled[seat] = cached, len(join.settled_depths)

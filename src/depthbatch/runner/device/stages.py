@@ -81,7 +81,7 @@ class DeviceStages:
         self.sampling.settings["masked"][seat] = request.grammar is not None
         self._seats.send(
             seat,
-            length,
+            max(length, len(request.prompt) + len(request.forced)),
             criterion=CRITERIA[rule.criterion] if rule else 0,
             threshold=rule.threshold if rule else 0,
             min_depth=rule.min_depth if rule else 0,
