@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -13,27 +14,35 @@ from depthbatch import host
 
 COUNTERS = ("passes", "rows", "seconds")  # of a stage
 PROBE_BYTES = 1 << 30  # far more than any cache holds
-PROBE_SECONDS = 0.06
+PROBE_SECONDS = 0.03
 
 
 @functools.cache
-def _probe() -> NDArray[np.int64]:
-    return np.ones(min(PROBE_BYTES, host.free_memory() // 8) // 8, np.int64)
+def _probe() -> NDArray[np.float32]:
+    """On huge pages, as the weights are."""
+    count = min(PROBE_BYTES, host.free_memory() // 8) // 4
+    memory = host.lazy_zeros((count,), np.float32, huge_pages=True)
+    memory[:] = 1
+    return memory
 
 
 def read_bandwidth(threads: int) -> float:
-    """Bytes a second that `threads` threads read together, with NumPy's vector instructions."""
+    """Bytes a second that `threads` threads read together, in the way that suits them best."""
+    from depthbatch.kernels.cpu.bandwidth import PATTERNS, reader  # Numba is slow to import
+
     parts = np.array_split(_probe(), threads)
-    return max(_read_together(parts) for _ in range(2))  # a disturbance can only lower it
+    return max(_read_together(parts, reader(), pattern) for pattern in PATTERNS)
 
 
-def _read_together(parts: list[NDArray[np.int64]]) -> float:
+def _read_together(
+    parts: list[NDArray[np.float32]], reader: Callable[..., float], pattern: tuple[int, int]
+) -> float:
     start = time.perf_counter()
 
-    def read(part: NDArray[np.int64]) -> int:
+    def read(part: NDArray[np.float32]) -> int:
         passes = 0
         while not passes or time.perf_counter() < start + PROBE_SECONDS:
-            part.max()
+            reader(part.ctypes.data, part.nbytes, *pattern)
             passes += 1
         return passes * part.nbytes
 
