@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from depthbatch.kernels.cpu.backend import CpuBackend
+from depthbatch.kernels.cpu.linear import count_pairs
+from depthbatch.kernels.cpu.target import PANEL
 from depthbatch.kernels.interface import Attention, CacheShape, Rows
 from depthbatch.kernels.reference.backend import ReferenceBackend
 
@@ -56,6 +58,23 @@ def test_gated_linear(dtype, scale):
         return lambda ops, x: [ops.linear(x, matrix)]
 
     check_rowwise(dtype, define, [45])
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("panels", [16, 17])
+def test_a_single_row_gets_the_same_bits_from_pairs_of_panels(dtype, panels, int8):
+    width = panels * PANEL
+
+    def define(backend):
+        gated = backend.gated_matrix(noise(width // 2, 600, seed=1), noise(width // 2, 600))
+        plain = backend.matrix(noise(width, width // 2), noise(width))
+        return lambda ops, x, add: [ops.linear(ops.linear(x, gated), plain, add=add)]
+
+    assert count_pairs(panels, threads=2) == 8
+    stage = build(CpuBackend(dtype, 2, int8), define, [600, width])
+    x, add = noise(2, 600).numpy(), noise(2, width).numpy()
+    expected = stage(plain_rows(2), x, add)[0].copy()
+    np.testing.assert_array_equal(stage(plain_rows(1), x[1:], add[1:])[0], expected[1:])
 
 
 @pytest.mark.parametrize("width", [3, 50, 576])

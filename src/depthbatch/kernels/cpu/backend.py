@@ -24,7 +24,7 @@ class CpuBackend:
     def __init__(self, dtype: torch.dtype, threads: int, int8: bool = False) -> None:
         self._item_size = dtype.itemsize
         self._packer = Packer(torch.int8 if int8 else dtype)
-        self._pool = ThreadPool(threads)
+        self._threads, self._pool = threads, ThreadPool(threads)
         self._sampler: _Sampler | None = None
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None) -> PackedMatrix:
@@ -46,7 +46,8 @@ class CpuBackend:
     def compile(
         self, stage: Callable[..., Sequence[Buffer]], input_widths: Sequence[int], max_rows: int
     ) -> Stage:
-        recorder, inputs = Recorder(self.cache), [Buffer(width) for width in input_widths]
+        recorder = Recorder(self.cache, self._threads)
+        inputs = [Buffer(width) for width in input_widths]
         return RecordedStage(recorder, inputs, stage(recorder, *inputs), max_rows, self._pool)
 
     def sample(self, logits: Floats, table: SamplingTable, seats: Ints, positions: Ints) -> Samples:

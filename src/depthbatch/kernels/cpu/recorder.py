@@ -60,10 +60,10 @@ class Batch:
 class Recorder:
     """`Ops` that write down what they are asked for."""
 
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: Cache, threads: int) -> None:
         self.operations: list[dict[str, Any]] = []
         self.scratch_floats = linear.SCRATCH_FLOATS
-        self._cache = cache
+        self._cache, self._threads = cache, threads
         self._grouped = False
 
     def embed(self, table: PackedMatrix, scale: float = 1.0) -> Buffer:
@@ -86,7 +86,7 @@ class Recorder:
     def linear(self, x: Buffer, matrix: PackedMatrix, add: Buffer | None = None) -> Buffer:
         if matrix.scales is not None:
             x = self._quantize(x)
-        out = Buffer(matrix.outputs)
+        out, panels = Buffer(matrix.outputs), len(matrix.data) // 2
         self._record(
             program.LINEAR,
             x=x,
@@ -94,7 +94,8 @@ class Recorder:
             inputs=matrix.data.shape[1],
             weights=matrix.data,
             item_size=matrix.data.element_size(),
-            panels=len(matrix.data) // 2,
+            panels=panels,
+            pairs=linear.count_pairs(panels, self._threads),
             gated=matrix.gated,
             scales=matrix.scales,
             bias=matrix.bias,

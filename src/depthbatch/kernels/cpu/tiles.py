@@ -1,4 +1,4 @@
-"""The innermost loops: a few rows times a strip or two of columns, summed in registers.
+"""The innermost loops: a few rows times a few strips of columns, summed in registers.
 
 Each output is one chain of multiply-adds in order of input. A tile's shape decides only which
 chains run side by side, so a row gets the same bits in any batch.
@@ -50,16 +50,21 @@ _Locate = Callable[[ir.Value, int, int], ir.Value]
 
 
 def _emit_tiles(
-    b: ir.IRBuilder, common: list[ir.Value], sizes: list[int], locate: _Locate, adds: ir.Value
+    b: ir.IRBuilder,
+    common: list[ir.Value],
+    sizes: list[int],
+    shapes: list[tuple[int, int]],
+    locate: _Locate,
+    adds: ir.Value,
 ) -> None:
     """Emit a loop for each shape and element size, and a jump to the one asked for."""
     rows, strips, item_size, x, x_stride, inputs, out, out_stride = common
     done = b.append_basic_block()
-    choice = b.add(b.add(b.mul(item_size, I64(32)), b.mul(strips, I64(8))), rows)
+    choice = b.add(b.add(b.mul(item_size, I64(64)), b.mul(strips, I64(8))), rows)
     switch = b.switch(choice, done)
-    for size, (height, width) in product(sizes, _SHAPES):
+    for size, (height, width) in product(sizes, shapes):
         block = b.append_basic_block()
-        switch.add_case(I64(size * 32 + width * 8 + height), block)
+        switch.add_case(I64(size * 64 + width * 8 + height), block)
         b.position_at_end(block)
         x_rows = [b.gep(x, [b.mul(x_stride, I64(r))]) for r in range(height)]
         places = [
@@ -153,8 +158,7 @@ def _emit_prefetches(b: ir.IRBuilder, address: ir.Value, size: int) -> None:
 _COMMON = INT, INT, INT, FLOAT_POINTER, INT, INT, FLOAT_POINTER, INT
 
 
-@instruction(VOID, *_COMMON, types.boolean, INT, INT, INT, INT)
-def _packed_tile(b: ir.IRBuilder, *values: Any) -> None:
+def _emit_packed(shapes: list[tuple[int, int]], b: ir.IRBuilder, *values: Any) -> None:
     *common, adds, weights, strip_bytes, ahead, ahead_step = values
 
     def locate(index: ir.Value, strip: int, item_size: int) -> ir.Value:
@@ -163,7 +167,17 @@ def _packed_tile(b: ir.IRBuilder, *values: Any) -> None:
         _emit_prefetches(b, b.add(b.add(ahead, start), b.mul(index, ahead_step)), width)
         return b.add(b.add(weights, start), b.mul(index, I64(width)))
 
-    _emit_tiles(b, common, [1, 2, 4], locate, adds)
+    _emit_tiles(b, common, [1, 2, 4], shapes, locate, adds)
+
+
+@instruction(VOID, *_COMMON, types.boolean, INT, INT, INT, INT)
+def _packed_tile(b: ir.IRBuilder, *values: Any) -> None:
+    _emit_packed(_SHAPES, b, *values)
+
+
+@instruction(VOID, *_COMMON, types.boolean, INT, INT, INT, INT)
+def _row_tile(b: ir.IRBuilder, *values: Any) -> None:
+    _emit_packed([(1, 4)], b, *values)
 
 
 @instruction(VOID, *_COMMON, INT, INT32_POINTER, INT, INT, INT32_POINTER)
@@ -178,7 +192,7 @@ def _gathered_tile(b: ir.IRBuilder, *values: Any) -> None:
         _emit_prefetches(b, address(ahead_base, ahead_slots), STRIP * item_size)
         return address(base, slots)
 
-    _emit_tiles(b, common, [2, 4], locate, cgutils.true_bit)
+    _emit_tiles(b, common, [2, 4], _SHAPES, locate, cgutils.true_bit)
 
 
 @kernel
@@ -202,6 +216,21 @@ def multiply_packed(
         rows, strips, item_size, x, x_stride, inputs, out, out_stride,
         adds, weights, strip_bytes, ahead, ahead_step,
     )  # fmt: skip
+
+
+@kernel
+def multiply_row(
+    item_size: int,
+    x: Pointer,
+    inputs: int,
+    out: Pointer,
+    weights: int,
+    strip_bytes: int,
+    ahead: int,
+    ahead_step: int,
+) -> None:
+    """`multiply_packed` for one row and four strips."""
+    _row_tile(1, 4, item_size, x, 0, inputs, out, 0, False, weights, strip_bytes, ahead, ahead_step)
 
 
 @kernel
