@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -6,6 +7,12 @@ import pytest
 os.environ.setdefault("TRITON_INTERPRET", "1")
 if os.environ["TRITON_INTERPRET"] == "1":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or device "auto" would choose it
+# Torch's threads spin while they wait for each other, and the other test process needs the core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks torch, Transformers and Ray
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,6 +4,10 @@ import json
 import shutil
 from pathlib import Path
 
+from typer.testing import CliRunner
+
+from depthbatch.cli.main import app
+
 DATA = Path(__file__).parent / "data"
 GOLDEN = DATA / "golden"
 OURO_MINI = DATA / "ouro-mini"
@@ -18,6 +22,13 @@ APPLE = 11977  # " apple"
 
 def run(llm, prompts, params):
     return llm.generate(prompts, params, progress=False)
+
+
+def run_command(*arguments, exit_code=0):
+    """`depthbatch`, in this process."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == exit_code, result.output
+    return result
 
 
 def answer(result):

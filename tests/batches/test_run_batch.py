@@ -4,16 +4,14 @@ import subprocess
 import sys
 
 import pytest
-from typer.testing import CliRunner
 
-from depthbatch.cli.main import app
 from depthbatch.config import Settings
 from depthbatch.errors import ConfigError
 from depthbatch.server.batches.feeder import Feeder
 from depthbatch.server.batches.offline import open_job
 from tests.batches.support import CHAT, Echo, ids, jsonl, numbered, parse, request
 from tests.server.running import wait_for
-from tests.support import HI, OURO_MINI
+from tests.support import HI, OURO_MINI, run_command
 
 
 @pytest.fixture
@@ -155,6 +153,5 @@ def test_bad_input_is_refused_before_any_model_loads(paths, data, output, cause)
     source = paths[0]
     if data:
         source.write_bytes(data)
-    arguments = ["run-batch", "-i", str(source), "-o", str(source.parent / output)]
-    result = CliRunner().invoke(app, arguments)
-    assert (result.exit_code, cause in result.output) == (1, True), result.output
+    result = run_command("run-batch", "-i", source, "-o", source.parent / output, exit_code=1)
+    assert cause in result.output

@@ -1,14 +1,19 @@
 import asyncio
+import gc
 import json
 import threading
 
 import pytest
-import typer
 from aiohttp import web
-from typer.testing import CliRunner
 
 from depthbatch.bench.mock import Behaviour, Mock
-from depthbatch.cli.bench import bench as bench_command
+from tests.support import run_command
+
+
+@pytest.fixture(autouse=True)
+def no_thaw(monkeypatch):
+    """A run would thaw all that the tests import, and the next spend half a second on it."""
+    monkeypatch.setattr(gc, "unfreeze", lambda: None)
 
 
 @pytest.fixture
@@ -41,15 +46,12 @@ def mock(serve):
 @pytest.fixture
 def bench(tmp_path):
     """Runs the command on words and further arguments. The result also holds the JSON `report`."""
-    app = typer.Typer()
-    app.command()(bench_command)
 
     def run(words, *arguments, exit_code=0):
         path = tmp_path / "report.json"
         path.unlink(missing_ok=True)
-        arguments = ["--json", str(path), *words.split(), *map(str, arguments)]
-        result = CliRunner().invoke(app, arguments, catch_exceptions=False)
-        assert result.exit_code == exit_code, result.output
+        arguments = "--json", path, *words.split(), *arguments
+        result = run_command("bench", *arguments, exit_code=exit_code)
         result.report = json.loads(path.read_text()) if path.exists() else None
         return result
 

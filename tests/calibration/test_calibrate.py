@@ -3,8 +3,6 @@ import math
 
 import numpy as np
 import pytest
-import typer
-from typer.testing import CliRunner
 
 from depthbatch.calibration.choice import choose
 from depthbatch.calibration.forcing import Scorer, Scores
@@ -14,23 +12,17 @@ from depthbatch.calibration.replies import with_replies
 from depthbatch.calibration.report import build_report, describe
 from depthbatch.calibration.sweep import Trial
 from depthbatch.checkpoint import Checkpoint
-from depthbatch.cli.calibrate import calibrate
 from depthbatch.config import Settings
 from depthbatch.engine.build import build_engine
 from depthbatch.options import EngineOptions
 from depthbatch.text.tokenizer import Tokenizer
-from tests.support import DATA, GOLDEN, OURO_MINI
+from tests.support import DATA, GOLDEN, OURO_MINI, run_command
 
 PROMPTS = DATA / "ouro-mini-prompts.jsonl"
 
 
 def run_calibrate(words, *arguments, model=OURO_MINI, exit_code=0):
-    app = typer.Typer()
-    app.command()(calibrate)
-    arguments = [str(model), *words.split(), *map(str, arguments)]
-    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
-    assert result.exit_code == exit_code, result.output
-    return result
+    return run_command("calibrate", model, *words.split(), *arguments, exit_code=exit_code)
 
 
 def engine_of(model):

@@ -1,10 +1,7 @@
 import json
 
 import pytest
-import typer
-from typer.testing import CliRunner
 
-from depthbatch.cli.plan import plan
 from depthbatch.config import Settings
 from depthbatch.planning.config import config_lines
 from depthbatch.planning.findings import describe
@@ -16,7 +13,7 @@ from depthbatch.planning.workers import workers
 from depthbatch.timeline.record import Record
 from depthbatch.workloads import BUILT_IN, Workload
 from tests.planning.helpers import machine, study, traffic
-from tests.support import OURO_MINI
+from tests.support import OURO_MINI, run_command
 
 SHORT = {"input_tokens": "8", "output_tokens": "10"}
 
@@ -38,12 +35,7 @@ def sizing_of(stream):
 
 
 def run_plan(words, *arguments, exit_code=0):
-    app = typer.Typer()
-    app.command()(plan)
-    arguments = [str(OURO_MINI), *words.split(), *map(str, arguments)]
-    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
-    assert result.exit_code == exit_code, result.output
-    return result
+    return run_command("plan", OURO_MINI, *words.split(), *arguments, exit_code=exit_code)
 
 
 def test_the_fleet_meets_the_targets_and_its_cost_follows_from_its_size():

@@ -12,7 +12,7 @@ import pytest
 from depthbatch.server.batches.database import open_database
 from depthbatch.state import holding
 from tests.server.running import command, serving, wait_for
-from tests.support import GOLDEN, HI, HI_REPLY, OURO_MINI, edited_copy
+from tests.support import GOLDEN, HI, OURO_MINI, edited_copy
 
 ENDLESS = {"prompt": [5], "max_tokens": 8000, "ignore_eos": True}
 LONG_PROMPT = {"prompt": list(range(100, 8100)), "max_tokens": 100}
@@ -54,8 +54,9 @@ def test_a_client_that_leaves_the_queue(server, stream):
 def test_a_chat_answers_while_a_long_prompt_is_read(server):
     with server.send_and_hold("completions", LONG_PROMPT | {"max_tokens": 1}):
         wait_for(lambda: server.load()["running"] == 1)
-        reply = server.post("chat/completions", {"messages": HI, "temperature": 0}).json()
-        assert reply["choices"][0]["message"]["content"] == HI_REPLY
+        chat = {"messages": HI, "temperature": 0, "max_tokens": 3}
+        reply = server.post("chat/completions", chat).json()
+        assert reply["choices"][0]["message"]["content"] == "Hello! How"
         assert server.load()["running"] == 1
     server.wait_until_idle()
 
