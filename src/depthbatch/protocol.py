@@ -81,6 +81,10 @@ class LaneLoad(NamedTuple):
     waiting: int = 0
     room: int = 0  # for how many more there is a seat at once
 
+    def capacity(self, max_queue: int) -> int:
+        """How many requests it may have open now, running and queued."""
+        return self.running + self.room + max_queue
+
 
 class StepTrace(NamedTuple):
     """A step's times, and an entry for each row of its core."""

@@ -84,9 +84,9 @@ class Simulation:
         self.served[record] = Served(request.workload, request.depth)
         record.input_tokens = len(request.prompt)
         most = self._machine.info.workloads[request.workload].max_queue
-        if self._scheduler.waiting >= most:
+        if self._scheduler.waiting >= most:  # or it cannot be full, and loads are dear to count
             load = self._scheduler.lane_loads()[request.workload]
-            if load.waiting >= load.room + most and load.waiting + load.running:
+            if load.running + load.waiting >= max(1, load.capacity(most)):
                 self._schedule.finish(record, record.sent, "refused", "the queue is full")
                 return
         self._open[request.id] = record

@@ -23,13 +23,11 @@ from depthbatch.server.access import Access
 from depthbatch.server.batches import attach as batches
 from depthbatch.server.gate import guarded
 from depthbatch.server.listen import Endpoint
-from depthbatch.server.observe.attach import add_explain_routes
-from depthbatch.server.observe.journal import Journal
+from depthbatch.server.observe.attach import request_log
 from depthbatch.server.observe.recording import make_record
 from depthbatch.server.routes import bare_app
 from depthbatch.server.visit import Visit
 from depthbatch.server.wire import JsonResponse
-from depthbatch.timeline.logfiles import log_folder
 from depthbatch.timeline.record import Record
 
 _ONE_REPLICA = re.compile(r"/replicas/([^/]+)(/.*)")
@@ -41,7 +39,6 @@ async def running_front(
 ) -> AsyncIterator[Endpoint]:
     options, name = settings.server, settings.server.served_model_name or model
     access, app = Access(settings.file, options.api_key), bare_app()
-    journal = Journal(log_folder(state_dir), options.request_log_mb << 20, options.log_stdout)
 
     def log(visit: Visit, record: Record | None = None) -> None:
         journal.add(record or make_record(visit, name, options.log_text))
@@ -58,16 +55,14 @@ async def running_front(
     fleet = Fleet(replicas, log)
     relay = Relay(fleet, settings.engine.share_prefixes)
     runner = FleetRunner(relay, options.most_replicas * settings.engine.max_num_seqs)
-    add_explain_routes(app, journal)
-    _add_fleet_routes(app, fleet, relay)
-    try:
-        async with batches.attach(app, runner, state_dir, name):
-            app.router.default = relay
-            outer = _naming_replicas(guarded(app, access, log_unless_relayed, options))
-            yield Endpoint(outer, access, fleet.close, keep_workloads)
-    finally:
-        await fleet.wait_for_records()
-        journal.close()
+    async with contextlib.AsyncExitStack() as stack:
+        journal = stack.enter_context(request_log(app, state_dir, options))
+        stack.push_async_callback(fleet.wait_for_records)
+        _add_fleet_routes(app, fleet, relay)
+        await stack.enter_async_context(batches.attach(app, runner, state_dir, name))
+        app.router.default = relay
+        outer = _naming_replicas(guarded(app, access, log_unless_relayed, options))
+        yield Endpoint(outer, access, fleet.close, keep_workloads)
 
 
 def _add_fleet_routes(app: FastAPI, fleet: Fleet, relay: Relay) -> None:

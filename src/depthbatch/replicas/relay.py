@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import weakref
 
 from starlette.requests import Request
@@ -17,6 +18,7 @@ from depthbatch.server.batches.backlog import Order
 from depthbatch.server.batches.results import Answer
 from depthbatch.server.reply import until_client_leaves
 from depthbatch.server.routes import take_body
+from depthbatch.server.service import spare_the_loop
 from depthbatch.server.visit import Visit, new_request_id
 from depthbatch.server.wire import describe_error, error_response, event
 
@@ -47,13 +49,9 @@ class Relay(Response):
         call = Call(visit.id, visit.caller, visit.route, visit.body, began=visit.began)
         call.client_seconds = visit.client_seconds
         if call.is_completion:
-            marked = visit.body, "" if self._shares_prefixes else visit.caller.name
-            is_quick = len(visit.body) <= _QUICK_BYTES
-            call.marks = (
-                prefix_marks(*marked)
-                if is_quick
-                else await asyncio.to_thread(prefix_marks, *marked)
-            )
+            owner = "" if self._shares_prefixes else visit.caller.name
+            mark = functools.partial(prefix_marks, visit.body, owner)
+            call.marks = await spare_the_loop(mark, len(visit.body), _QUICK_BYTES)
         return call
 
     async def _reply(

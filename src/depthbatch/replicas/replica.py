@@ -4,28 +4,25 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from ray import serve
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from depthbatch.config import Settings
-from depthbatch.engine.messages import Step
 from depthbatch.errors import RequestError
 from depthbatch.replicas.cluster import keep_replica_on_loopback
 from depthbatch.replicas.messages import REPLICA_HEADER, Call, Declined, Parcel, Status
 from depthbatch.server.access import Caller
-from depthbatch.server.observe import attach as observe
-from depthbatch.server.observe.recording import make_record
+from depthbatch.server.observe.attach import watching
+from depthbatch.server.observe.journal import RecentRecords
+from depthbatch.server.observe.observer import Observer
 from depthbatch.server.routes import make_app
 from depthbatch.server.run import running_service
-from depthbatch.server.site import Site
 from depthbatch.server.visit import Visit
 from depthbatch.server.wire import error_response
-from depthbatch.text.choice import Choice
 from depthbatch.timeline.record import Record
 from depthbatch.workloads import BACKGROUND
 
@@ -67,23 +64,20 @@ class Replica:
         self._name = serve.get_replica_context().replica_id.unique_id
         self._exchanges: dict[Visit, _Exchange] = {}
         self._stack = contextlib.AsyncExitStack()
-        service = await self._stack.enter_async_context(running_service(model, settings))
-        hub, app, no_folder = service.hub, make_app(service), Path("/nonexistent")
-        self._site = Site(
-            app, hub, service, service.access, settings.server, no_folder, service.model_name
-        )
-        await self._stack.enter_async_context(observe.attach(self._site))
-        hub.watchers.append(self)
+        self._service = await self._stack.enter_async_context(running_service(model, settings))
+        self._app, with_text = make_app(self._service), settings.server.log_text
+        observer = Observer(self._service, RecentRecords(), with_text, self._pass_on)
+        await self._stack.enter_async_context(watching(self._app, observer))
 
     async def __del__(self) -> None:
         await self._stack.aclose()
 
     async def check_health(self) -> None:
-        if (engine := self._site.hub.engine).failed_starts >= _MOST_FAILED_STARTS:
+        if (engine := self._service.hub.engine).failed_starts >= _MOST_FAILED_STARTS:
             raise RuntimeError(engine.failure)
 
     async def status(self) -> Status:
-        engine = self._site.hub.engine
+        engine = self._service.hub.engine
         return Status(self._name, engine.failure, engine.load.running, engine.load.waiting)
 
     async def metrics(self) -> tuple[str, bytes]:
@@ -98,7 +92,7 @@ class Replica:
                 exchange.hung_up.set()
 
     async def answer(self, call: Call) -> AsyncIterator[Parcel | Declined]:
-        if call.is_completion and (reason := self._site.hub.engine.failure):
+        if call.is_completion and (reason := self._service.hub.engine.failure):
             yield Declined(self._name, reason)
             return
         visit = Visit(call.id, call.path, call.caller, time.monotonic() - call.age)
@@ -117,12 +111,9 @@ class Replica:
             work.cancel()
             del self._exchanges[visit]
 
-    def on_step(self, step: Step, choices: Mapping[int, Choice]) -> None:
-        pass
-
-    def on_end(self, visit: Visit) -> None:
+    def _pass_on(self, visit: Visit, record: Record) -> None:
         if exchange := self._exchanges.get(visit):
-            exchange.record = make_record(visit, self._site.model_name, self._site.options.log_text)
+            exchange.record = record
             exchange.has_news.set()
 
     async def _run(self, visit: Visit, exchange: _Exchange) -> None:
@@ -135,7 +126,7 @@ class Replica:
             "headers": call.headers,
             "state": {"visit": visit, "caller": call.caller},
         }
-        app: ASGIApp = self._batch_line if call.is_batch_line else self._site.app
+        app: ASGIApp = self._batch_line if call.is_batch_line else self._app
         if call.only not in (None, self._name):
             message = "there is no such replica; /health lists them"
             visit.error = RequestError(message, code="replica_not_found", status=404)
@@ -146,13 +137,13 @@ class Replica:
                 await app(scope, exchange.receive, exchange.send)
         finally:
             if call.is_completion and not call.is_batch_line:
-                self._site.hub.end(visit)
+                self._service.hub.end(visit)
             exchange.has_news.set()
 
     async def _batch_line(self, scope: Scope, receive: Receive, send: Send) -> None:
         visit = scope["state"]["visit"]
         visit.body = (await receive())["body"]
-        work = asyncio.create_task(self._site.service.complete(visit, BACKGROUND))
+        work = asyncio.create_task(self._service.complete(visit, BACKGROUND))
         tasks = [work, asyncio.ensure_future(receive())]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

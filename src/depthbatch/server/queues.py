@@ -28,7 +28,7 @@ class Queues:
                 " most, running and queued (max_queue): send several requests",
                 "n",
             )
-        capacity, waiting = load.running + load.room + workload.max_queue, by_key.total()
+        capacity, waiting = load.capacity(workload.max_queue), by_key.total()
         # One key may fill the queue, but the others still get their part of one.
         part = capacity // len(by_key.keys() | {request.owner})
         if waiting and waiting + count > capacity and by_key[request.owner] + count > part:

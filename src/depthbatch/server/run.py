@@ -22,10 +22,10 @@ from depthbatch.server.batches.runner import ServiceRunner
 from depthbatch.server.gate import guarded
 from depthbatch.server.hub import Hub
 from depthbatch.server.listen import Endpoint, answer_on, claimed
-from depthbatch.server.observe import attach as observe
+from depthbatch.server.observe.attach import request_log, watching
+from depthbatch.server.observe.observer import Observer
 from depthbatch.server.routes import make_app
 from depthbatch.server.service import Service
-from depthbatch.server.site import Site
 from depthbatch.text.template import ChatTemplate
 from depthbatch.text.tokenizer import Tokenizer
 
@@ -74,8 +74,9 @@ async def _running_endpoint(
             service.intake.info = info
             hub.engine.set_workloads(file.workloads)
 
-        site = Site(make_app(service), hub, service, access, options, state_dir, service.model_name)
-        jobs = batches.attach(site.app, ServiceRunner(service), state_dir, service.model_name)
-        async with observe.attach(site), jobs:
-            app = guarded(site.app, access, hub.end, options)
-            yield Endpoint(app, access, hub.close, set_workloads)
+        app = make_app(service)
+        with request_log(app, state_dir, options) as journal:
+            jobs = batches.attach(app, ServiceRunner(service), state_dir, service.model_name)
+            async with watching(app, Observer(service, journal, options.log_text)), jobs:
+                outer = guarded(app, access, hub.end, options)
+                yield Endpoint(outer, access, hub.close, set_workloads)

@@ -60,7 +60,7 @@ class Service:
             body = parse_body(visit.body, ChatBody if is_chat else CompletionBody)
             return body, body.sampling()
 
-        body, params = await _do(parse, len(visit.body))
+        body, params = await spare_the_loop(parse, len(visit.body))
         visit.streamed = bool(body.stream)
         alias = self.model_alias(body.model)
         if forced and requested_workload:
@@ -75,7 +75,7 @@ class Service:
         if body.may_need_a_grammar:
             visit.prompts = await asyncio.wrap_future(_GRAMMAR_THREADS.submit(work))
         else:
-            visit.prompts = await _do(work, len(visit.body) * body.prompt_count)
+            visit.prompts = await spare_the_loop(work, len(visit.body) * body.prompt_count)
         _check_logprob_count(visit.choices)
         for choice in visit.choices:
             choice.request = dataclasses.replace(choice.request, owner=visit.caller.name)
@@ -119,9 +119,11 @@ async def whole_response(format: Format) -> JsonResponse:
     return await asyncio.to_thread(lambda: JsonResponse(format.whole()))  # tens of megabytes
 
 
-async def _do(work: Callable[[], Result], size: int) -> Result:
+async def spare_the_loop(
+    work: Callable[[], Result], size: int, quick: int = _QUICK_BYTES
+) -> Result:
     """Large work goes to a thread, so that streams keep moving."""
-    return work() if size <= _QUICK_BYTES else await asyncio.to_thread(work)
+    return work() if size <= quick else await asyncio.to_thread(work)
 
 
 def _check_logprob_count(choices: list[Choice]) -> None:

@@ -2,37 +2,46 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.responses import HTMLResponse
 
+from depthbatch.options import ServerOptions
 from depthbatch.server.observe.board import board
 from depthbatch.server.observe.journal import Journal
 from depthbatch.server.observe.metrics import Metrics
 from depthbatch.server.observe.observer import Observer
 from depthbatch.server.observe.page import build_page
-from depthbatch.server.site import Site
 from depthbatch.server.wire import JsonResponse
+from depthbatch.timeline.logfiles import log_folder
 from depthbatch.timeline.moments import parse_range
 
 
 @contextlib.asynccontextmanager
-async def attach(site: Site) -> AsyncIterator[None]:
-    observer = Observer(site)
-    site.hub.watchers.append(observer)
-    add_explain_routes(site.app, observer.journal)
-    _add_live_routes(site.app, observer)
+async def watching(app: FastAPI, observer: Observer) -> AsyncIterator[None]:
+    """The metrics and the live page of one engine."""
+    observer.service.hub.watchers.append(observer)
+    _add_live_routes(app, observer)
     beating = asyncio.create_task(observer.pulse.run())
     try:
         yield
     finally:
         beating.cancel()
-        observer.journal.close()
 
 
-def add_explain_routes(app: FastAPI, journal: Journal) -> None:
+@contextlib.contextmanager
+def request_log(app: FastAPI, state_dir: Path, options: ServerOptions) -> Iterator[Journal]:
+    """The request log, and the routes that explain from it."""
+    journal = Journal(log_folder(state_dir), options.request_log_mb << 20, options.log_stdout)
+    _add_explain_routes(app, journal)
+    with contextlib.closing(journal):
+        yield journal
+
+
+def _add_explain_routes(app: FastAPI, journal: Journal) -> None:
     @app.get("/v1/requests")
     async def many(request: Request, since: str = "", until: str = "") -> Response:
         span = parse_range(since, until)

@@ -20,15 +20,15 @@ def board(observer: Observer, key: str, slowest_of: str) -> Json:
     listed = [record for record in recent if record.timings and slowest_of in ("", record.workload)]
     prompt_tokens = sum(record.prompt_tokens for record in recent if record.completion_tokens)
     cached_tokens = sum(record.cached_tokens for record in recent if record.completion_tokens)
-    site = observer.site
-    info, options = site.service.intake.info, site.service.engine_options
+    service = observer.service
+    info, options = service.intake.info, service.engine_options
     return {
-        "model": site.model_name,
+        "model": service.model_name,
         "policy": options.policy,
         "places": options.max_num_seqs,
         "max_depth": info.max_depth,
         "can_exit_early": bool(info.exit_criteria),
-        "failure": site.hub.engine.failure,
+        "failure": service.hub.engine.failure,
         "running": load.running,
         "waiting": load.waiting,
         "pulse": observer.pulse.history(),

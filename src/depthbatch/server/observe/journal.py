@@ -23,19 +23,33 @@ _STDOUT = 1  # not sys.stdout, whose lock a blocked thread would hold at exit
 _SEE_ALL = "", OPERATOR  # on a server with no keys, every caller's name is empty
 
 
-class Journal:
-    def __init__(self, folder: Path, limit_bytes: int, to_stdout: bool) -> None:
-        self._folder = folder
+class RecentRecords:
+    """All that a replica keeps, since the log is the front's."""
+
+    def __init__(self) -> None:
         self._recent: deque[Record] = deque(maxlen=_RECENT)
+        self.outlets: list[Outlet] = []
+
+    def add(self, record: Record) -> None:
+        self._recent.append(dataclasses.replace(record, text=None) if record.text else record)
+
+    def recent(self, key: str) -> list[Record]:
+        """The last to end comes first."""
+        return list(_visible(reversed(self._recent), key))
+
+
+class Journal(RecentRecords):
+    def __init__(self, folder: Path, limit_bytes: int, to_stdout: bool) -> None:
+        super().__init__()
+        self._folder = folder
         self._searching = asyncio.Lock()  # one search at a time leaves the threads to requests
-        self.outlets = []
         if limit_bytes:
             self.outlets.append(Outlet("disk", LogWriter(folder, limit_bytes).write))
         if to_stdout:
             self.outlets.append(Outlet("stdout", functools.partial(write_whole, _STDOUT)))
 
     def add(self, record: Record) -> None:
-        self._recent.append(dataclasses.replace(record, text=None) if record.text else record)
+        super().add(record)
         if self.outlets:
             line = record.to_line()
             for outlet in self.outlets:
@@ -44,10 +58,6 @@ class Journal:
     def close(self) -> None:
         for outlet in self.outlets:
             outlet.close()
-
-    def recent(self, key: str) -> list[Record]:
-        """The last to end comes first."""
-        return list(_visible(reversed(self._recent), key))
 
     async def explain_named(self, names: Sequence[str], key: str) -> Json:
         recent = self.recent(key)

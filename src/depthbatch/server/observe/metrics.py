@@ -48,7 +48,7 @@ _USUAL_REFUSALS = 400, 429  # shown from the start, since a rate misses a new se
 
 class Metrics:
     def __init__(self, observer: Observer) -> None:
-        self._observer, self._model = observer, observer.site.model_name
+        self._observer, self._model = observer, observer.service.model_name
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
