@@ -12,6 +12,7 @@ from depthbatch.replicas.router import PrefixRouter
 from depthbatch.server.connection import MAX_CONNECTIONS
 
 _TARGET_FILL = 0.8  # of a replica's seats, counting the requests that wait for one
+_SHRINK_AFTER_SECONDS = 600  # a removed replica takes its prefix cache with it
 
 
 def replicas_of(model: str, settings: Settings) -> serve.Application:
@@ -22,6 +23,7 @@ def replicas_of(model: str, settings: Settings) -> serve.Application:
             "min_replicas": count["num_replicas"],
             "max_replicas": options.most_replicas,
             "target_ongoing_requests": _TARGET_FILL * engine.max_num_seqs,
+            "downscale_delay_s": _SHRINK_AFTER_SECONDS,
         }
         count = {"autoscaling_config": scaling}
     routing: dict[str, Any] = {
