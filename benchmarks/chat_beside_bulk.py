@@ -43,7 +43,8 @@ def bench(url, case, seed):
         flags = "--url", url, "--scenario", scenario, "--json", report, "--seed", str(seed)
         if case == "held-back":  # or a chat that starves would keep the run going
             flags += "--timeout", "60"
-        subprocess.run(["depthbatch", "bench", *flags], check=True, stdout=subprocess.DEVNULL)
+        command = [sys.executable, "-m", "depthbatch", "bench", *flags]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         [run] = json.loads(report.read_text())["runs"]
     return run["requests"]
 

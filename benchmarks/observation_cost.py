@@ -13,7 +13,6 @@ import itertools
 import json
 import math
 import os
-import re
 import runpy
 import statistics
 import subprocess
@@ -22,6 +21,8 @@ import tempfile
 import time
 import urllib.request
 from pathlib import Path
+
+from serving import launched
 
 KINDS = "bare", "watched"
 FOLDER = "OBSERVATION_COST_FOLDER"  # where each process leaves its CPU seconds, by kind
@@ -105,23 +106,18 @@ def engine():
 def measure(folder, model, *flags):
     os.environ[FOLDER] = str(folder)
     config, report = folder / "config.toml", folder / "report.json"
-    config.write_text('state_dir = "."\nspeculation = "off"\n[workloads.bare]\n[workloads.watched]')
-    serve = [sys.executable, __file__, "front", "serve", model, "--port=0", f"--config={config}"]
-    with subprocess.Popen(serve, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            url = next(filter(None, (re.search(r"Ready at (.*)/v1", s) for s in server.stderr)))[1]
-            complete(url, max_tokens=16)  # of neither kind, so that neither pays for a cold start
-            variants = [f"--variant=body.workload={name}" for name in KINDS]
-            bench = ["bench", f"--url={url}", f"--json={report}", *variants, *flags]
-            with subprocess.Popen([sys.executable, "-m", "depthbatch", *bench]) as load:
-                paths = itertools.cycle([["dashboard/data", "metrics"], *[["dashboard/data"]] * 4])
-                while load.poll() is None:
-                    for path in next(paths):
-                        urllib.request.urlopen(f"{url}/{path}").read()
-                    time.sleep(1)
-            complete(url, max_tokens=1)  # closes the last round's count
-        finally:
-            server.terminate()
+    config.write_text('speculation = "off"\n[workloads.bare]\n[workloads.watched]')
+    with launched(model, folder, f"--config={config}", program=(__file__, "front")) as (url, _):
+        complete(url, max_tokens=16)  # of neither kind, so that neither pays for a cold start
+        variants = [f"--variant=body.workload={name}" for name in KINDS]
+        bench = ["bench", f"--url={url}", f"--json={report}", *variants, *flags]
+        with subprocess.Popen([sys.executable, "-m", "depthbatch", *bench]) as load:
+            paths = itertools.cycle([["dashboard/data", "metrics"], *[["dashboard/data"]] * 4])
+            while load.poll() is None:
+                for path in next(paths):
+                    urllib.request.urlopen(f"{url}/{path}").read()
+                time.sleep(1)
+        complete(url, max_tokens=1)  # closes the last round's count
     summarize(folder, json.loads(report.read_text())["runs"])
 
 

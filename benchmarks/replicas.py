@@ -20,7 +20,7 @@ from collections import Counter
 from pathlib import Path
 
 import aiohttp
-import psutil
+from serving import launched
 
 HERE = Path(__file__).resolve().parent
 MINI = HERE.parent / "tests/data/ouro-mini"
@@ -29,19 +29,23 @@ PROMPTS = [json.loads(line)["prompt"] for line in LINES]
 REPLICA = "x-depthbatch-replica"
 SEATS, ROUNDS, ROUND_SECONDS = 8, 3, 8
 CONVERSATIONS, AT_ONCE, TURNS = 20, 8, 5
+# The environment must be set before Ray is imported, so the delay is changed as the front deploys.
+SHRINKING_SOON = """
+from depthbatch.replicas import run
+deployed = run._deployed
 
+def soon(*arguments):
+    from depthbatch.replicas import deployment
+    deployment._SHRINK_AFTER_SECONDS = 20
+    return deployed(*arguments)
 
-@contextlib.contextmanager
-def process_of(command, **options):
-    with subprocess.Popen(command, **options) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
+run._deployed = soon
+import depthbatch.__main__
+"""
 
 
 @contextlib.asynccontextmanager
-async def serving(*flag_lines, step_ms=None):
+async def serving(*flag_lines, step_ms=None, **launch):
     """A server for each line of flags, as (address, process)."""
     environment = dict(os.environ)
     if step_ms:
@@ -49,19 +53,12 @@ async def serving(*flag_lines, step_ms=None):
         paths = str(HERE / "sleeping_runner"), os.environ.get("PYTHONPATH")
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     with contextlib.ExitStack() as stack:
-        started, servers = [], []
-        for flags in flag_lines:
+        servers = []
+        for line in flag_lines:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            command = [sys.executable, "-m", "depthbatch", "serve", MINI, "--port", "0"]
-            command += ["--state-dir", folder, "--threads", "1", "--speculation", "off"]
-            log = stack.enter_context((folder / "log").open("w"))
-            process = process_of([*command, *flags.split()], stderr=log, env=environment)
-            started.append((stack.enter_context(process), folder / "log"))
-        for process, log in started:
-            while not (ready := re.search(r"Ready at (\S+)/v1", log.read_text())):
-                assert process.poll() is None, log.read_text()
-                await asyncio.sleep(0.2)
-            servers.append((ready[1], psutil.Process(process.pid)))
+            flags = "--threads=1", "--speculation=off", *line.split()
+            server = launched(MINI, folder, *flags, env=environment, **launch)
+            servers.append(stack.enter_context(server))
         yield servers
 
 
@@ -202,8 +199,9 @@ async def kill(http):
 
 
 async def autoscale(http):
-    async with serving(f"--max-replicas 3 --max-num-seqs {SEATS}", step_ms=25) as [(url, _)]:
-        for clients, seconds in (SEATS // 2, 45), (3 * SEATS, 100):
+    flags = f"--max-replicas 3 --max-num-seqs {SEATS}"
+    async with serving(flags, step_ms=50, program=("-c", SHRINKING_SOON)) as [(url, _)]:
+        for clients, seconds in (SEATS // 2, 40), (3 * SEATS, 90), (SEATS // 2, 80):
             async with load(http, url, clients) as tally:
                 for second in range(5, seconds + 1, 5):
                     before = tally["tokens"]
@@ -214,6 +212,7 @@ async def autoscale(http):
                         f"{health['waiting']} waiting, {(tally['tokens'] - before) / 5} tokens/s",
                         flush=True,
                     )
+            print({key: count for key, count in tally.items() if isinstance(key, tuple)})
 
 
 def free_port():
@@ -228,7 +227,8 @@ async def vllm_router(http):
         command = ["vllm-router", "--worker-urls", *urls, "--policy", "cache_aware"]
         command += ["--host", "127.0.0.1", "--port", port, "--log-level", "error"]
         command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
-        with process_of(command) as router:
+        with subprocess.Popen(command) as router, contextlib.ExitStack() as stack:
+            stack.callback(router.terminate)
             url, tally = f"http://127.0.0.1:{port}", Counter()
             while not tally:
                 assert router.poll() is None

@@ -3,17 +3,16 @@
 import asyncio
 import contextlib
 import json
-import re
 import resource
-import subprocess
-import sys
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 import psutil
+from serving import launched
 
 DATA = Path(__file__).parents[1] / "tests/data"
 TINY = DATA / "golden/ouro"
@@ -124,32 +123,14 @@ async def serving(folder: Path, config: str, model: Path = TINY) -> AsyncIterato
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 20_000), hard))
     folder.mkdir()
-    (folder / "config.toml").write_text(f'port = 0\nstate_dir = "state"\n{config}')
-    command = [
-        sys.executable,
-        "-m",
-        "depthbatch",
-        "serve",
-        model,
-        "--config",
-        folder / "config.toml",
-    ]
-    with (log := folder / "log").open("w") as file:
-        process = psutil.Popen(command, stderr=file, stdin=subprocess.DEVNULL)
-    try:
-        while not (ready := re.search(r"Ready at .*:(\d+)/v1", log.read_text())):
-            if process.poll() is not None:
-                sys.exit(log.read_text())
-            await asyncio.sleep(0.2)
-        url, connector = f"http://127.0.0.1:{ready[1]}", aiohttp.TCPConnector(limit=0)
-        async with aiohttp.ClientSession(url, connector=connector) as http:
-            yield Server(process, int(ready[1]), folder / "state", http)
+    (folder / "config.toml").write_text(config)
+    with launched(model, folder, "--config", folder / "config.toml") as (url, process):
+        async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as http:
+            yield Server(process, urlsplit(url).port, folder, http)
         process.terminate()
         check(process.wait(60) == 0, "the server ended with status 0")
-        check("Traceback" not in log.read_text(), "its log has no traceback", log.read_text())
-    finally:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
+    log = (folder / "log").read_text()
+    check("Traceback" not in log, "its log has no traceback", log)
 
 
 failures: list[str] = []

@@ -9,19 +9,20 @@ import contextlib
 import http.client
 import json
 import random
-import re
 import statistics
-import subprocess
-import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import psutil
 import torch
 import transformers
+from serving import launched
 
 from depthbatch import LLM, SamplingParams
 from depthbatch.checkpoint import Checkpoint
@@ -75,17 +76,14 @@ def generate_batch(model: Any, prompts: Prompts) -> int:
 
 @contextlib.contextmanager
 def server(model: str) -> Iterator[tuple[int, psutil.Process]]:
-    command = [sys.executable, "-m", "depthbatch", "serve", model, "--port=0", "--speculation=off"]
     began = time.perf_counter()
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            lines = (re.search(r"Ready at .*:(\d+)/v1", line) for line in process.stderr)
-            port = int(next(filter(None, lines))[1])
-            fetch(port, "/health")
-            print(f"Ready in {time.perf_counter() - began:.1f} s, with the kernels cached")
-            yield port, psutil.Process(process.pid)
-        finally:
-            process.terminate()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        launched(model, Path(folder), "--speculation=off") as (url, process),
+    ):
+        fetch(port := urlsplit(url).port, "/health")
+        print(f"Ready in {time.perf_counter() - began:.1f} s, with the kernels cached")
+        yield port, process
 
 
 def race(contenders: dict[str, Contender], streams: int, rounds: int) -> None:
