@@ -154,6 +154,20 @@ def test_bulk_advances_under_chat_that_never_ends(seats):
     assert 2 <= bulk_finished(0.1) < bulk_finished(0.3)
 
 
+def test_no_step_stays_short_for_a_workload_that_a_reload_dropped():
+    def longest_step(*reloads):
+        rig = two_classes(layout(rows=64))
+        for workloads in reloads:
+            rig.scheduler.set_workloads(workloads)
+        for index in range(8):
+            rig.submit([index] * 100, 2)
+        rig.drain()
+        return max(map(len, rig.stages.core_calls))
+
+    with_urgent = only() | {"urgent": Workload(priority=-1)}
+    assert longest_step(with_urgent) < longest_step(with_urgent, only()) == 64
+
+
 def test_short_requests_pass_long_ones_and_long_ones_do_not_starve():
     rig = Rig(layout(seats=1))
     long = [rig.submit([1] * 50, 50) for _ in range(3)]

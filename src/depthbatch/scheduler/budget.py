@@ -41,9 +41,10 @@ class Budget:
         batch, predict = Batch(), self._costs.predict
         limit = math.inf
         active = [lane for lane in lanes if lane.seated]
+        highest = next(lane for lane in lanes if lane.is_named or lane.seated)
         for priority, group in itertools.groupby(active, lambda lane: lane.workload.priority):
             tier = list(group)
-            own_limit = min(self._longest_step(lane, lanes[0]) for lane in tier)
+            own_limit = min(self._longest_step(lane, highest) for lane in tier)
             if batch.lead is None:
                 self._fill(batch, tier, own_limit, may_open_spans, len(tier) == len(active))
                 batch.lead = priority if batch.work.rows else None

@@ -16,6 +16,7 @@ from depthbatch.workloads import Workload
 class Lane:
     def __init__(self, name: str, workload: Workload, policy: Policy, seats: int) -> None:
         self.name, self.workload = name, workload
+        self.is_named = True  # until a reload drops it
         self.line = WaitingLine()
         self.seated: dict[Job, None] = {}
         self.seats = np.zeros(seats, np.bool_)

@@ -115,6 +115,8 @@ class Scheduler:
         for name, workload in workloads.items():
             lane = Lane(name, workload, self._policy, self._layout.seats)
             self._lanes.setdefault(name, lane).workload = workload
+        for name, lane in self._lanes.items():
+            lane.is_named = name in workloads
         self._ranked = sorted(self._lanes.values(), key=lambda lane: lane.workload.priority)
         self._room_changed = True  # while False, a full cache is spared a prefix search a step
 
@@ -124,7 +126,8 @@ class Scheduler:
         if len(request.prompt) + request.max_tokens > self._layout.max_length:
             raise ValueError(f"request {request.id} can never fit")
         if request.workload not in self._lanes:  # a reload dropped it on its way here
-            self.set_workloads({request.workload: Workload()})
+            named = {name: lane.workload for name, lane in self._lanes.items() if lane.is_named}
+            self.set_workloads(named | {request.workload: Workload()})
         now = self._clock()
         self._room_changed = True
         self._jobs[request.id] = job = Job.new(request, now if arrived is None else arrived)
