@@ -47,7 +47,7 @@ class Outcomes:
                 alone = machine.costs.alone(
                     cached, inputs, outputs, served.depth, served.mean_depth
                 )
-                measured["added"] = max(0, measured["e2e"] - 1000 * alone)
+                measured["added"] = max(0, round(measured["e2e"] - 1000 * alone, 3))
             times = [measured.get(name, math.nan) if ok else math.nan for name in LATENCIES]
             head = group, inputs, outputs, record.stream in paced, ok
             rows.append((*head, met, record.scheduled, record.ended, *times))

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from pathlib import Path
 
-from depthbatch.errors import ConfigError
+from depthbatch.errors import ConfigError, RequestError
 from depthbatch.timeline.explanations import Json, explain_many
 from depthbatch.timeline.logfiles import LogReader, log_folder
 from depthbatch.timeline.lookup import explain_named
@@ -21,6 +21,10 @@ def from_folder(state_dir: Path, names: Sequence[str], span: Span) -> tuple[Json
         if names:
             return explain_named(names, log.with_id), log.unreadable
         return explain_many(log.between(*span), *span), log.unreadable
+    except RequestError as error:
+        if error.code != "request_not_found":
+            raise
+        raise ConfigError(f"{error}. This is the log in {folder}") from None
     except OSError as error:
         raise ConfigError(
             f"cannot read a request log at {error.filename}: {error.strerror}. Give the server's"
