@@ -12,6 +12,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import openai
 from serving import serving
 
 TOKENS = 48
@@ -84,7 +85,10 @@ def beside(client, name, work):
             if future.done():
                 break
         assert future.done(), "the stream ended first"
-    future.result()
+    try:
+        future.result()
+    except openai.BadRequestError as error:  # a busy machine can pass the limit on compile time
+        print(f"{name} was refused: {error.message}")
     gaps = [1000 * (after - before) for before, after in itertools.pairwise(times)]
     print(
         f"{name:26} took {times[-1] - times[0]:5.2f} s; a stream's gaps:"
