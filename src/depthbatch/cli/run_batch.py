@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,6 +9,7 @@ import typer
 
 from depthbatch.cli.serve import serve, settings_of
 from depthbatch.errors import ConfigError, EngineError
+from depthbatch.logs import log_to_stderr
 from depthbatch.options import EngineOptions
 
 if TYPE_CHECKING:
@@ -40,8 +40,7 @@ def run_batch(
     from depthbatch.server.batches.disk import StorageError, storage_errors
     from depthbatch.server.batches.offline import open_job
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("depthbatch").setLevel(logging.INFO)
+    log_to_stderr()
     try:
         settings = settings_of(context)
         with storage_errors(), open_job(input_file, output_file, model, settings) as job:

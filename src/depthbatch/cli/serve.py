@@ -1,12 +1,12 @@
 """`depthbatch serve`."""
 
-import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from depthbatch.errors import ConfigError, EngineError
+from depthbatch.logs import log_to_stderr
 from depthbatch.options import EngineOptions, ServerOptions
 
 if TYPE_CHECKING:
@@ -121,8 +121,7 @@ def serve(
     from depthbatch.replicas import run as several
     from depthbatch.server import run as one
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("depthbatch").setLevel(logging.INFO)
+    log_to_stderr()
     try:
         settings = settings_of(context)
         (several if settings.server.needs_ray else one).serve(model, settings)

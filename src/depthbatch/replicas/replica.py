@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from depthbatch.config import Settings
 from depthbatch.errors import RequestError
+from depthbatch.logs import log_to_stderr
 from depthbatch.replicas.cluster import keep_replica_on_loopback
 from depthbatch.replicas.messages import REPLICA_HEADER, Call, Declined, Parcel, Status
 from depthbatch.server.access import Caller
@@ -59,8 +59,7 @@ class _Exchange:
 class Replica:
     async def __init__(self, model: str, settings: Settings) -> None:  # type: ignore[misc]
         keep_replica_on_loopback()
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-        logging.getLogger("depthbatch").setLevel(logging.INFO)
+        log_to_stderr()
         self._name = serve.get_replica_context().replica_id.unique_id
         self._exchanges: dict[Visit, _Exchange] = {}
         self._stack = contextlib.AsyncExitStack()
