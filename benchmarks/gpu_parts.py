@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -53,7 +54,12 @@ def load(shape: str, beside: LoadedEngine | None = None, **options) -> LoadedEng
     options = usual | options
     if SMOKE:
         config |= TINY
-        options |= {"max_num_seqs": 2, "max_num_batched_tokens": 4, "kv_cache_tokens": 64}
+        options |= {
+            "max_num_seqs": 2,
+            "max_num_batched_tokens": 4,
+            "max_model_len": 64,
+            "kv_cache_tokens": 64,
+        }
     settings = EngineOptions(
         device="cuda",
         dtype="float32" if SMOKE else "bfloat16",
@@ -131,14 +137,16 @@ def kernel_times(call) -> list[dict]:
     ]
 
 
-def throughput(shape: str, inputs: int, outputs: int) -> LoadedEngine:
+def throughput(shape: str, inputs: int, outputs: int, **options) -> LoadedEngine:
     counts, card = list(TARGETS[shape]["H100"])[: 1 if SMOKE else None], open_device().name
     targets = next((each for name, each in TARGETS[shape].items() if name in card), {})
-    cache = max(counts) * (inputs + outputs + 16)
-    usual = load(shape, kv_cache_tokens=cache)
-    # Alone first, so that these survive a fault in the other engine.
+    options["kv_cache_tokens"] = max(counts) * (inputs + outputs + 16)
+    usual = load(shape, **options)
+    loose = load(shape, usual, deterministic=False, **options)
     for count in counts:
-        [run] = interleaved(lambda n=count: burst(usual, n, inputs, outputs))
+        run, other = interleaved(
+            *(partial(burst, engine, count, inputs, outputs) for engine in (usual, loose))
+        )
         report(
             work=f"{shape}, {inputs} in, {outputs} out",
             card=card,
@@ -147,18 +155,12 @@ def throughput(shape: str, inputs: int, outputs: int) -> LoadedEngine:
             target=targets.get(count),
             idle_share=run["idle_share"],
             idle_target=0.03,
-            details=run,
+            cost_of_determinism=1 - run["tokens_per_s"] / other["tokens_per_s"],
+            details=[run, other],
         )
-    fixed = load(shape, usual, kv_cache_tokens=cache, deterministic=True)
-    for count in counts[:1] + counts[2:]:
-        plain, same = interleaved(
-            *(lambda e=engine, n=count: burst(e, n, inputs, outputs) for engine in (usual, fixed))
-        )
-        cost = 1 - same["tokens_per_s"] / plain["tokens_per_s"]
-        report(work="--deterministic", streams=count, cost=cost, target=0.15, details=[plain, same])
-    for engine, count in itertools.product((usual, fixed), {counts[0], counts[-1]}):
-        times = kernel_times(lambda e=engine, n=count: burst(e, n, inputs, 16))
-        report(work="profile", streams=count, deterministic=engine is fixed, details=times)
+    for count in {counts[0], counts[-1]}:
+        times = kernel_times(partial(burst, usual, count, inputs, 16))
+        report(work="profile", streams=count, details=times)
     return usual
 
 
@@ -167,16 +169,32 @@ def ouro() -> None:
 
 
 def llama() -> None:
-    loaded = throughput("llama-3.1-8b", 512, 128)
-    one, many, drawn = interleaved(
-        lambda: burst(loaded, 1, 8, 64),
-        lambda: burst(loaded, 32, 8, 64),
-        lambda: burst(loaded, 32, 8, 64, temperature=0.7, top_k=20, top_p=0.8, seed=0),
+    loaded = throughput("llama-3.1-8b", 512, 128, max_model_len=16384)
+    one, many, drawn, long = interleaved(
+        partial(burst, loaded, 1, 8, 64),
+        partial(burst, loaded, 32, 8, 64),
+        partial(burst, loaded, 32, 8, 64, temperature=0.7, top_k=20, top_p=0.8, seed=0),
+        partial(burst, loaded, 1, 16000, 32),
     )
     speed, streams = "decoding_tokens_per_s", 2 if SMOKE else 32
     ratio = streams * one[speed] / many[speed]
     report(work=f"a step of {streams} streams over one of 1", ratio=ratio, target=1.2)
     report(work="a step with top-k and top-p over a greedy one", ratio=many[speed] / drawn[speed])
+    report(work="a step at 16,000 tokens over a short one", ratio=one[speed] / long[speed])
+
+
+def int8() -> None:
+    sizes = {"max_num_seqs": 32, "kv_cache_tokens": 32 * 656}
+    engines = [load("llama-3.1-8b", quantization=kind, **sizes) for kind in (None, "int8")]
+    for count in (1, 32):
+        wide, narrow = interleaved(*(partial(burst, each, count, 512, 128) for each in engines))
+        report(
+            work="llama-3.1-8b in int8, 512 in, 128 out",
+            streams=count,
+            tokens_per_s=narrow["tokens_per_s"],
+            over_bfloat16=narrow["tokens_per_s"] / wide["tokens_per_s"],
+            details=[wide, narrow],
+        )
 
 
 def exits() -> None:
@@ -184,7 +202,7 @@ def exits() -> None:
         options = {"max_num_seqs": 64, "kv_cache_tokens": 64 * 96}
         full = load(shape, **options)
         early = load(shape, full, replay_depths=[1] if SMOKE else depths, **options)
-        deep, shallow = interleaved(*(lambda e=e: burst(e, 64, 8, 64) for e in (full, early)))
+        deep, shallow = interleaved(*(partial(burst, e, 64, 8, 64) for e in (full, early)))
         gain = shallow["decoding_tokens_per_s"] / deep["decoding_tokens_per_s"]
         possible = possible_gain(deep["decoding"], shallow["decoding"])
         report(
@@ -192,6 +210,7 @@ def exits() -> None:
             gain=gain,
             share_of_attainable=gain / possible["attainable"],
             target=0.9,
+            idle_share=shallow["idle_share"],
             details=[possible, deep, shallow],
         )
         del full, early
@@ -225,7 +244,7 @@ def machine() -> None:
 
 def tests() -> None:
     chosen = ["tests/gpu/test_sampler.py", "-k", "finite"] if SMOKE else ["tests/gpu"]
-    workers = ["-n", "8"] if importlib.util.find_spec("xdist") and not SMOKE else []
+    workers = ["-n", "auto"] if importlib.util.find_spec("xdist") and not SMOKE else []
     with tempfile.NamedTemporaryFile() as file:
         command = [sys.executable, "-m", "pytest", "-q", "--tb=short", f"--junitxml={file.name}"]
         code = subprocess.call([*command, *workers, *chosen])
@@ -241,5 +260,7 @@ def tests() -> None:
     sys.exit(code)
 
 
+PARTS = machine, tests, ouro, llama, exits, memory, int8
+
 if __name__ == "__main__":
-    {part.__name__: part for part in (machine, ouro, llama, tests, exits, memory)}[sys.argv[1]]()
+    {part.__name__: part for part in PARTS}[sys.argv[1]]()

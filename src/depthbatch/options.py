@@ -49,7 +49,7 @@ class EngineOptions:
     quantization: Literal["int8"] | None = None
     kernels: Kernels = "native"
     threads: int | None = None
-    deterministic: bool = False  # the CPU always is
+    deterministic: bool = True  # the CPU always is
     gpu_memory_utilization: float = 0.9
     policy: Policy = "depth"
     max_num_seqs: int = _BY_DEVICE

@@ -57,7 +57,8 @@ def compile_engine(capability, shape, settings):
 
     config = json.loads((SHAPES / f"{shape}.json").read_text()) | settings.pop("config", {})
     model, options = model_for(Config(config | {"num_hidden_layers": 2})), EngineOptions(**settings)
-    backend = TritonBackend(AbsentGpu(), getattr(torch, settings.get("dtype", "bfloat16")))
+    dtype = getattr(torch, settings.get("dtype", "bfloat16"))
+    backend = TritonBackend(AbsentGpu(), dtype, int8=bool(options.quantization))
     model.load(AbsentWeights(), backend)
     sizes = options.max_num_seqs, options.max_num_batched_tokens, 64, model.loops
     with mock.patch.object(triton.JITFunction, "run", only_compile):
@@ -78,7 +79,14 @@ def describe(kernel):
         "shared_bytes": kernel.metadata.shared,
         "uses": [
             word
-            for word in ("wgmma.mma", "mma.sync", "cp.async.cg", "ld.global.v4", "cos.approx")
+            for word in (
+                "wgmma.mma",
+                "mma.sync",
+                "cp.async.cg",
+                "cp.async.bulk",
+                "ld.global.v4",
+                "cos.approx",
+            )
             if word in ptx
         ],
     }

@@ -72,7 +72,13 @@ def test_the_start_of_a_golden(family):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(
     "options",
-    [{}, {"policy": "continuous"}, {"kv_cache_tokens": 100}, {"speculation": "on"}],
+    [
+        {},
+        {"policy": "continuous"},
+        {"kv_cache_tokens": 100},
+        {"speculation": "on"},
+        {"deterministic": False},
+    ],
     ids=str,
 )
 def test_all_goldens_cold_and_warm(family, options):
@@ -138,8 +144,8 @@ def test_a_grammar_through_exits(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", *["float32"] * ON_GPU])
-def test_deterministic_gives_the_same_bits_alone_together_and_preempted(dtype, tmp_path):
-    options = {"deterministic": True, "dtype": dtype, "prefix_caching": False}
+def test_the_same_bits_alone_together_and_preempted(dtype, tmp_path):
+    options = {"dtype": dtype, "prefix_caching": False}
     if ON_GPU:
         prompts, params = MINI_PROMPTS[:12], variants({"temperature": 1, "seed": 1}) * 12
         alone = load(OURO_MINI, **options)

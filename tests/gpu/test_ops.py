@@ -9,7 +9,8 @@ from depthbatch.kernels.reference.backend import ReferenceBackend
 from depthbatch.kernels.triton.attention import Tiling, write_tiles
 from depthbatch.kernels.triton.backend import Cache, Ops, TritonBackend
 from depthbatch.kernels.triton.matrix import Matrix
-from depthbatch.kernels.triton.product import choose_tile, product
+from depthbatch.kernels.triton.product import product
+from depthbatch.kernels.triton.tiles import choose_tile
 from tests.gpu.support import DEVICE, ON_GPU, distance, noise, records, send
 
 pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -106,12 +107,14 @@ def test_rotation_far_into_a_context(dtype):
 
 
 def test_a_product_in_fixed_order_has_the_same_bits_with_any_tile(dtype):
-    outputs, inputs, counts = (6144, 4096, [1, 17, 64, 100, 300]) if ON_GPU else (40, 32, [1, 17])
+    outputs, inputs, counts = (
+        (6144, 4096, [1, 17, 64, 100, 200, 300, 700]) if ON_GPU else (40, 32, [1, 17])
+    )
     x = noise(2048 if ON_GPU else 70, inputs).to(DEVICE.place, dtype)
     weight = noise(outputs, inputs, seed=1).to(DEVICE.place, dtype)
 
     def last(count):
-        tile = choose_tile(count, outputs, dtype, DEVICE.processors)
+        tile = choose_tile(count, outputs, inputs, dtype, DEVICE.processors)
         return product(x[-count:], Matrix(weight), torch.float32, tile)
 
     whole = last(len(x))
@@ -122,6 +125,7 @@ def test_a_product_in_fixed_order_has_the_same_bits_with_any_tile(dtype):
 
 SHAPES = [(6, 2, 10, None, False), (1, 1, 96, 70, True), (20, 1, 16, 5, False)]
 REAL_SHAPES = [(32, 8, 128, None, False), (55, 55, 96, None, False), (8, 4, 256, 300, True)]
+REAL_SHAPES += [(28, 4, 128, 1000, False), (9, 3, 64, None, False)]
 
 
 @pytest.mark.parametrize(
@@ -164,8 +168,9 @@ def test_attention_over_scattered_slots(dtype, query_heads, heads, size, window,
     rows = np.arange(length - fresh, length + 3)
     tall = 64 if dtype == torch.bfloat16 else 16
     whole = run(rows, tall)
-    for ours in (whole, run(rows, parts=16 if ON_GPU else 3)):
-        assert distance(ours, expected[rows]) < TOLERANCE[dtype]
+    assert distance(whole, expected[rows]) < TOLERANCE[dtype]
+    for lanes, parts in [(16, 16), (16, 3), (16, 1), (tall, 4)] if ON_GPU else [(16, 3)]:
+        assert torch.equal(run(rows, lanes, parts), whole)
     assert not cache.arrivals.any()
     for part in ([fresh - 1], [0, 2, fresh + 1]):  # as a resumed span does, with a gap
         assert torch.equal(run(rows[part], tall), whole[part])

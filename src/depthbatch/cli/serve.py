@@ -68,8 +68,8 @@ def serve(
     ] = None,
     threads: Annotated[int | None, _in("Model", "Default: the cores that we may use.")] = None,
     deterministic: Annotated[
-        bool, _in("Model", "On a GPU too, the same bits in any batch.", "--deterministic")
-    ] = False,
+        bool, _in("Model", "The same bits in any batch. Without it, a GPU may use cuBLAS.")
+    ] = EngineOptions.deterministic,
     gpu_memory_utilization: Annotated[
         float, _in("Model", "The cache grows until this share of the GPU's memory is in use.")
     ] = EngineOptions.gpu_memory_utilization,

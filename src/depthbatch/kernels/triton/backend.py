@@ -14,11 +14,14 @@ from depthbatch.kernels.triton import attention, rowwise
 from depthbatch.kernels.triton.attention import Tiling
 from depthbatch.kernels.triton.device import Device
 from depthbatch.kernels.triton.matrix import Matrix
-from depthbatch.kernels.triton.product import choose_tile, product
+from depthbatch.kernels.triton.overlap import is_hopper
+from depthbatch.kernels.triton.product import product
 from depthbatch.kernels.triton.rows import TOKEN, indices
 from depthbatch.kernels.triton.rowwise import Scale
+from depthbatch.kernels.triton.store import store
+from depthbatch.kernels.triton.tiles import choose_tile
 
-_OWN_ROWS = 16
+_OWN_ROWS = 256  # up to which our product is faster than cuBLAS, on Hopper
 
 
 class TritonBackend:
@@ -54,8 +57,8 @@ class Cache:
         # Attention splits a sequence only while it has fewer programs than these.
         self.arrivals = table.new_zeros(2 * backend.device.processors)
 
-    def tiling(self, rows: int, runs: int, group: int, lanes: int, splits: bool) -> Tiling:
-        programs = len(self.arrivals) // self.data.shape[3] if splits else 0
+    def tiling(self, rows: int, runs: int, group: int, lanes: int) -> Tiling:
+        programs = len(self.arrivals) // self.data.shape[3]
         return Tiling.of(rows, runs, group, lanes, programs)
 
 
@@ -96,8 +99,11 @@ class Ops:
     def linear(self, x: _Value, matrix: Matrix, add: _Value | None = None) -> _Value:
         x, weight = self._operand(x), matrix.weight
         wide = self.wide_products or len(weight) == 1  # an exit gate's logit
-        if wide or self.fixed_order or matrix.scales is not None or len(x) <= _OWN_ROWS:
-            tile = choose_tile(len(x), len(weight), x.dtype, self.backend.device.processors)
+        is_faster = is_hopper() and len(x) <= _OWN_ROWS and x.dtype != torch.float32
+        if wide or is_faster or self.fixed_order or matrix.scales is not None:
+            tile = choose_tile(
+                len(x), len(weight), x.shape[1], x.dtype, self.backend.device.processors
+            )
             y = product(x, matrix, torch.float32 if wide else x.dtype, tile)
         else:
             y = functional.linear(x, weight, matrix.bias)
@@ -106,7 +112,7 @@ class Ops:
 
     def attention(self, qkv: _Value, rotation: Tensor, layer: Attention) -> Tensor:
         qkv, rows, cache = self._operand(qkv), self.rows, self.cache
-        attention.store(qkv, rotation, rows, cache.data, layer)
+        store(qkv, rotation, rows, cache.data, layer)
         return attention.attend(
             qkv, rows, cache.data, cache.table, layer, self.tiling, cache.arrivals
         )

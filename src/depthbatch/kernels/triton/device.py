@@ -94,7 +94,7 @@ class Gpu:
 
     def mark(self) -> Mark:
         event = torch.cuda.Event(enable_timing=True)
-        event.record()
+        event.record(torch.cuda.current_stream(self.place))  # finding the device takes longer
         return event
 
     def capture(self, programs: Programs) -> Programs:

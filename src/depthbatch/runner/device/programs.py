@@ -91,14 +91,12 @@ class Programs:
                 continue
             for size in buckets(head_rows if stage == "head" else layout.rows):
                 for has_prompts in (False, True) if attends and size > MAX_CHAIN else (False,):
-                    # The same tiles and no split, if prompts and output must give the same bits.
-                    is_tall = (has_prompts or self._deterministic) and not is_float32
+                    is_tall = has_prompts and not is_float32
                     tilings[Shape(stage, size, has_prompts)] = self.cache.tiling(
                         size,
                         layout.seats if has_prompts else size,
                         group,
                         _PROMPT_LANES if is_tall else _DECODE_LANES,
-                        splits=not self._deterministic,
                     )
         return tilings
 
