@@ -51,7 +51,7 @@ def report(**result) -> None:
 def load(shape: str, beside: LoadedEngine | None = None, **options) -> LoadedEngine:
     config = json.loads((Path(__file__).parent / "shapes" / f"{shape}.json").read_text())
     usual = {"max_num_seqs": 256, "max_num_batched_tokens": 2048, "max_model_len": 1024}
-    options = usual | options
+    options = usual | {"speculation": "off"} | options
     if SMOKE:
         config |= TINY
         options |= {
@@ -65,7 +65,6 @@ def load(shape: str, beside: LoadedEngine | None = None, **options) -> LoadedEng
         dtype="float32" if SMOKE else "bfloat16",
         random_weights=True,
         prefix_caching=False,
-        speculation="off",
         **options,
     )
     began, workloads = time.perf_counter(), {INTERACTIVE: Workload(window_ms=0)}
@@ -216,6 +215,22 @@ def exits() -> None:
         del full, early
 
 
+def drafts() -> None:
+    """Drafts that hold as often as Ouro's published ones, and drafts that never hold."""
+    sizes = {"max_num_seqs": 16, "max_num_batched_tokens": 128, "kv_cache_tokens": 2048}
+    plain = load("ouro-1.4b", **sizes)
+    for rates in ([0.56, 0.86, 0.95], [0]):
+        auto = load("ouro-1.4b", plain, speculation="auto", replay_acceptance=rates, **sizes)
+        for count in (1, 16):
+            off, on = interleaved(*(partial(burst, e, count, 16, 64) for e in (plain, auto)))
+            report(
+                work=f"ouro-1.4b, speculation auto over off, replayed agreement of {rates}",
+                streams=count,
+                ratio=on["tokens_per_s"] / off["tokens_per_s"],
+                details=[off, on],
+            )
+
+
 def memory() -> None:
     """A cache of the default size, and a load that overfills it."""
     loaded, device = load("ouro-1.4b"), open_device()
@@ -260,7 +275,7 @@ def tests() -> None:
     sys.exit(code)
 
 
-PARTS = machine, tests, ouro, llama, exits, memory, int8
+PARTS = machine, tests, ouro, llama, exits, drafts, memory, int8
 
 if __name__ == "__main__":
     {part.__name__: part for part in PARTS}[sys.argv[1]]()

@@ -101,9 +101,8 @@ class Ops:
         wide = self.wide_products or len(weight) == 1  # an exit gate's logit
         is_faster = is_hopper() and len(x) <= _OWN_ROWS and x.dtype != torch.float32
         if wide or is_faster or self.fixed_order or matrix.scales is not None:
-            tile = choose_tile(
-                len(x), len(weight), x.shape[1], x.dtype, self.backend.device.processors
-            )
+            processors = self.backend.device.processors
+            tile = choose_tile(len(x), len(weight), x.shape[1], x.dtype, processors)
             y = product(x, matrix, torch.float32 if wide else x.dtype, tile)
         else:
             y = functional.linear(x, weight, matrix.bias)
