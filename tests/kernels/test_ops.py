@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from depthbatch.kernels.cpu.backend import CpuBackend
-from depthbatch.kernels.cpu.linear import count_pairs
-from depthbatch.kernels.cpu.target import PANEL
+from depthbatch.kernels.cpu.linear import count_twins
+from depthbatch.kernels.cpu.target import BFLOAT16_DOT, PANEL
 from depthbatch.kernels.interface import Attention, CacheShape, Rows
 from depthbatch.kernels.reference.backend import ReferenceBackend
 
@@ -29,10 +29,13 @@ def plain_rows(count):
     return Rows(np.arange(count) * 7 % 101, np.arange(count) * 41, np.zeros(count, int))
 
 
-def check_rowwise(dtype, define, widths, tolerance=2e-5):
+def check_rowwise(dtype, define, widths, tolerance=2e-5, multiplies=False):
     """Close to the reference; and the same bits whatever the batch or the number of threads."""
     inputs = [noise(200, width, seed=i).numpy() for i, width in enumerate(widths)]
-    [expected] = build(ReferenceBackend(dtype), define, widths)(plain_rows(200), *inputs)
+    seen = list(inputs)
+    if multiplies and BFLOAT16_DOT:
+        seen[0] = torch.tensor(seen[0]).to(dtype).float().numpy()
+    [expected] = build(ReferenceBackend(dtype), define, widths)(plain_rows(200), *seen)
     [whole] = build(CpuBackend(dtype, 1), define, widths)(plain_rows(200), *inputs)
     np.testing.assert_allclose(whole, expected, atol=tolerance, rtol=tolerance)
     stage = build(CpuBackend(dtype, 3), define, widths)
@@ -48,7 +51,7 @@ def test_linear_with_bias_and_residual(dtype, outputs, inputs):
         matrix = backend.matrix(noise(outputs, inputs) / inputs**0.5, noise(outputs))
         return lambda ops, x, add: [ops.linear(x, matrix, add=add)]
 
-    check_rowwise(dtype, define, [inputs, outputs])
+    check_rowwise(dtype, define, [inputs, outputs], multiplies=True)
 
 
 @pytest.mark.parametrize("scale", [0.2, 20])
@@ -57,12 +60,12 @@ def test_gated_linear(dtype, scale):
         matrix = backend.gated_matrix(noise(70, 45, seed=1) * scale, noise(70, 45) / 50 / scale)
         return lambda ops, x: [ops.linear(x, matrix)]
 
-    check_rowwise(dtype, define, [45])
+    check_rowwise(dtype, define, [45], multiplies=True)
 
 
 @pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize("panels", [16, 17])
-def test_a_single_row_gets_the_same_bits_from_pairs_of_panels(dtype, panels, int8):
+def test_a_single_row_gets_the_same_bits_from_twin_panels(dtype, panels, int8):
     width = panels * PANEL
 
     def define(backend):
@@ -70,11 +73,27 @@ def test_a_single_row_gets_the_same_bits_from_pairs_of_panels(dtype, panels, int
         plain = backend.matrix(noise(width, width // 2), noise(width))
         return lambda ops, x, add: [ops.linear(ops.linear(x, gated), plain, add=add)]
 
-    assert count_pairs(panels, threads=2) == 8
+    assert count_twins(panels, threads=2) == 8
     stage = build(CpuBackend(dtype, 2, int8), define, [600, width])
     x, add = noise(2, 600).numpy(), noise(2, width).numpy()
     expected = stage(plain_rows(2), x, add)[0].copy()
     np.testing.assert_array_equal(stage(plain_rows(1), x[1:], add[1:])[0], expected[1:])
+
+
+def test_an_odd_last_input_is_not_paired_with_what_its_memory_last_held(dtype):
+    def define(backend):
+        wide, narrow = (backend.vector(torch.ones(width)) for width in (40, 33))
+        matrix = backend.matrix(noise(5, 33))
+
+        def stage(ops, broken, x):
+            ops.norm(broken, wide, 1e-6)
+            return [ops.linear(ops.norm(x, narrow, 1e-6), matrix)]
+
+        return stage
+
+    stage = build(CpuBackend(dtype, 1), define, [40, 33])
+    [y] = stage(plain_rows(2), np.full((2, 40), np.nan, np.float32), noise(2, 33).numpy())
+    assert np.isfinite(y).all()
 
 
 @pytest.mark.parametrize("width", [3, 50, 576])
@@ -138,7 +157,8 @@ def test_attention_over_scattered_slots(dtype, query_heads, heads, size, window,
 
     whole = in_chunks(CpuBackend(dtype, 2), length)
     # In bfloat16, a key that differs in its last float32 bit can round the other way.
-    tolerance = 2e-5 if dtype == torch.float32 else 5e-3
+    # Dot products round the queries and the weights too.
+    tolerance = 2e-5 if dtype == torch.float32 else 1e-2 if BFLOAT16_DOT else 5e-3
     np.testing.assert_allclose(whole, in_chunks(ReferenceBackend(dtype), length), atol=tolerance)
     for chunk in (1, 7, 65):
         np.testing.assert_array_equal(in_chunks(CpuBackend(dtype, 2), chunk), whole)

@@ -16,7 +16,8 @@ from depthbatch.kernels.cpu.jit import (
     kernel,
     longs,
 )
-from depthbatch.kernels.cpu.slots import gather_keys, head_address
+from depthbatch.kernels.cpu.pairs import in_pairs, store_pairs
+from depthbatch.kernels.cpu.slots import gather_keys, head_address, key_words
 from depthbatch.kernels.cpu.target import LANES, STRIP
 from depthbatch.kernels.cpu.tiles import add_gathered, multiply_packed, strips_at_once, tile_height
 from depthbatch.kernels.cpu.vectors import (
@@ -31,6 +32,7 @@ from depthbatch.kernels.cpu.vectors import (
     maximum,
     splat,
     store,
+    store_bfloat16,
 )
 
 BLOCK = 64  # keys; part of the arithmetic, so changing it changes the last bits of answers
@@ -71,7 +73,7 @@ def run_attention(op: Record, task: int, scratch: int) -> None:
     positions = longs(batch.positions, first)
     table = op.table + 4 * longs(batch.planes, first)[0] * op.table_stride
     shared, size = op.query_heads // op.heads, op.padded_size
-    count = rows * shared
+    count, paired = rows * shared, in_pairs(op.item_size)
 
     keys = scratch
     queries = keys + 4 * BLOCK * size
@@ -87,6 +89,12 @@ def run_attention(op: Record, task: int, scratch: int) -> None:
         scaled, total = floats(queries, query * size), floats(sums, query * size)
         for i in range(op.size):
             scaled[i] = x[i] * scale
+        for i in range(op.size, size):
+            scaled[i] = ZERO
+        if paired:  # in strips, so that its pairs are the keys'
+            for i in range(0, size, STRIP):
+                place = queries + 4 * query * size + 2 * i
+                store_bfloat16(place, load(scaled, i), load(scaled, i + LANES))
         for i in range(0, size, LANES):
             store(total, i, splat(ZERO))
         peaks[query], totals[query] = -INFINITY, ZERO
@@ -95,7 +103,7 @@ def run_attention(op: Record, task: int, scratch: int) -> None:
     for start in range(max(0, positions[0] + 1 - op.window) // BLOCK * BLOCK, end, BLOCK):
         length = min(BLOCK, end - start)
         gather_keys(op, head, ints(table, start), length, keys)
-        _score(count, queries, op.size, size, keys, length, scores)
+        _score(op, count, queries, keys, length, scores)
         for row in range(rows):
             last = positions[row] - start
             for query in range(row * shared, (row + 1) * shared):
@@ -104,6 +112,9 @@ def run_attention(op: Record, task: int, scratch: int) -> None:
                     weights, last + 1 - op.window, last + 1, length, peaks[query], totals[query],
                     total, size,
                 )  # fmt: skip
+                if paired:
+                    for i in range(0, length, LANES):
+                        store_pairs(scores + 4 * query * BLOCK, i, load(weights, i))
         upcoming = ints(table, min(start + BLOCK, end - length))
         _add_values(op, head, ints(table, start), upcoming, length, count, scores, sums)
 
@@ -116,11 +127,10 @@ def run_attention(op: Record, task: int, scratch: int) -> None:
 
 
 @kernel
-def _score(
-    count: int, queries: int, size: int, padded_size: int, keys: int, length: int, scores: int
-) -> None:
+def _score(op: Record, count: int, queries: int, keys: int, length: int, scores: int) -> None:
     all_strips, step = ceil_div(length, STRIP), strips_at_once(count)
-    strip_bytes = 4 * padded_size * STRIP
+    size = key_words(op)
+    strip_bytes = 4 * size * STRIP
     for strip in range(0, all_strips, step):
         query = 0
         while query < count:
@@ -128,9 +138,9 @@ def _score(
             multiply_packed(
                 height,
                 min(step, all_strips - strip),
-                4,
-                floats(queries, query * padded_size),
-                padded_size,
+                2 if in_pairs(op.item_size) else 4,
+                floats(queries, query * op.padded_size),
+                op.padded_size,
                 size,
                 floats(scores, query * BLOCK + strip * STRIP),
                 BLOCK,

@@ -12,7 +12,7 @@ from numba.core import cgutils, types
 from numba.core.typing.templates import ConcreteTemplate, infer_global
 from numba.extending import lower_builtin
 
-from depthbatch.kernels.cpu.target import LANES
+from depthbatch.kernels.cpu.target import BFLOAT16_DOT, LANES
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -33,7 +33,7 @@ def kernel(function: Function) -> Function:
 
 def source_digest() -> int:
     """A number that changes with anything that shapes the kernels' code."""
-    digest = hashlib.sha256(str(LANES).encode())
+    digest = hashlib.sha256(str((LANES, BFLOAT16_DOT)).encode())
     package = Path(__file__).parents[2]
     sources = [*package.glob("kernels/*.py"), *package.glob("kernels/cpu/*.py")]
     for source in [*sorted(sources), package / "params.py"]:

@@ -11,11 +11,17 @@ from depthbatch.kernels.cpu.jit import (
     record_at,
 )
 from depthbatch.kernels.cpu.target import LANES, PANEL, STRIP, TILE_ROWS
-from depthbatch.kernels.cpu.tiles import multiply_packed, multiply_row, strips_at_once, tile_height
+from depthbatch.kernels.cpu.tiles import (
+    COLUMN_BYTES,
+    multiply_packed,
+    multiply_row,
+    strips_at_once,
+    tile_height,
+)
 from depthbatch.kernels.cpu.vectors import ONE, ZERO, exp, load, splat, store
 
 LINEAR = arguments(
-    "x x_stride inputs weights item_size panels pairs gated scales bias add out out_stride",
+    "x x_stride inputs weights item_size panels twins gated scales bias add out out_stride",
 )
 linear_at = record_at(LINEAR)
 
@@ -23,45 +29,45 @@ linear_at = record_at(LINEAR)
 BLOCK_ROWS = 8 * TILE_ROWS
 _PART_INPUTS = 1024  # so that a part's weights stay close at hand between passes
 _NEAR_BYTES = 8192, 1024  # how far ahead a lone pass prefetches, reading one strip or two
-_PAIR_NEAR_BYTES = 384  # and reading four
-_LEAST_PAIRS = 4  # for each thread, or pairing would leave some idle
+_TWIN_NEAR_BYTES = 384  # and reading four
+_LEAST_TWINS = 4  # for each thread, or twinning would leave some idle
 SCRATCH_FLOATS = BLOCK_ROWS * PANEL
 
 
-def count_pairs(panels: int, threads: int) -> int:
-    """How many pairs of panels are one task each when a batch has a single row."""
-    return panels // 2 if panels // 2 >= _LEAST_PAIRS * threads else 0
+def count_twins(panels: int, threads: int) -> int:
+    """How many tasks take two panels each when a batch has a single row."""
+    return panels // 2 if panels // 2 >= _LEAST_TWINS * threads else 0
 
 
 @kernel
-def _pairs(op: Record) -> int:
-    return int(op.pairs) if batch_at(op.batch).rows == 1 else 0
+def _twins(op: Record) -> int:
+    return int(op.twins) if batch_at(op.batch).rows == 1 else 0
 
 
 @kernel
 def linear_tasks(op: Record) -> int:
-    return int(op.panels * ceil_div(batch_at(op.batch).rows, BLOCK_ROWS) - _pairs(op))
+    return int(op.panels * ceil_div(batch_at(op.batch).rows, BLOCK_ROWS) - _twins(op))
 
 
 @kernel
 def run_linear(op: Record, task: int, scratch: int) -> None:
-    pairs = _pairs(op)
-    if task < pairs:
-        _run_pair(op, 2 * task, scratch)
+    twins = _twins(op)
+    if task < twins:
+        _run_twins(op, 2 * task, scratch)
     else:
-        block, panel = divmod(task + pairs, op.panels)
+        block, panel = divmod(task + twins, op.panels)
         _run_panel(op, block, panel, scratch)
 
 
 @kernel
-def _run_pair(op: Record, panel: int, scratch: int) -> None:
+def _run_twins(op: Record, panel: int, scratch: int) -> None:
     """Two panels for a single row: memory serves a core faster in four streams than in two."""
     input_bytes = _input_bytes(op)
     strip_bytes = op.inputs * input_bytes
     weights = op.weights + 2 * panel * strip_bytes
     multiply_row(
         op.item_size, floats(op.x, 0), op.inputs, floats(scratch, 0),
-        weights, strip_bytes, weights + _PAIR_NEAR_BYTES, input_bytes,
+        weights, strip_bytes, weights + _TWIN_NEAR_BYTES, input_bytes,
     )  # fmt: skip
     for index in range(2):
         _finish(op, panel + index, 0, 1, scratch + 4 * PANEL * index)
@@ -90,7 +96,7 @@ def _run_panel(op: Record, block: int, panel: int, scratch: int) -> None:
 
 @kernel
 def _input_bytes(op: Record) -> int:
-    return int(STRIP * max(2, op.item_size))  # for int8, an input is a pair
+    return int(STRIP * COLUMN_BYTES[op.item_size])
 
 
 @kernel

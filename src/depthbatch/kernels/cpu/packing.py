@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from depthbatch.host import lazy_zeros
 from depthbatch.kernels.cpu.integers import LARGEST_WEIGHT
-from depthbatch.kernels.cpu.target import LANES, PANEL, STRIP
+from depthbatch.kernels.cpu.target import BFLOAT16_DOT, LANES, PANEL, STRIP
 
 _ARENA_BYTES = 256 << 20
 _PIECE_WEIGHTS = 1 << 20  # quantized at once, so that their floats stay in cache
@@ -17,12 +17,13 @@ _PIECE_WEIGHTS = 1 << 20  # quantized at once, so that their floats stay in cach
 
 @dataclass(frozen=True)
 class PackedMatrix:
-    data: Tensor  # [strip][input][STRIP], padded with zero columns to whole panels
+    # [strip][input][STRIP], or [strip][pair][STRIP][2], padded with zero columns to whole panels
+    data: Tensor
     inputs: int
     outputs: int
     gated: bool  # each strip holds a vector of gates, then the vector that they gate
     bias: Tensor | None
-    scales: Tensor | None  # for int8, of each column; its data is [strip][pair][STRIP][2]
+    scales: Tensor | None  # for int8, of each column
 
     @property
     def nbytes(self) -> int:
@@ -57,6 +58,8 @@ class Packer:
     def _pack(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
         if self.dtype == torch.int8:
             return self._pack_integers(low, high)
+        if self.dtype == torch.bfloat16 and BFLOAT16_DOT:
+            return self._pack_pairs(low, high), None
         strips, _, inputs = low.shape
         data = self._allocate(strips * inputs * STRIP).view(strips, inputs, STRIP)
         for index, half in enumerate((low, high)):
@@ -67,10 +70,18 @@ class Packer:
             place.copy_(half.transpose(1, 2))
         return data, None
 
+    def _pack_pairs(self, low: Tensor, high: Tensor) -> Tensor:
+        strips, _, inputs = low.shape
+        data = self._allocate_pairs(strips, inputs)
+        places = data.view(torch.int32)[..., 0].split(LANES, 2)
+        for place, half in zip(places, (low, high), strict=True):
+            even = functional.pad(half, (0, 1)) if inputs % 2 else half
+            place.copy_(even.to(self.dtype).view(torch.int32).transpose(1, 2))
+        return data
+
     def _pack_integers(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
         strips, _, inputs = low.shape
-        pairs = round_up(inputs, 2) // 2
-        data = self._allocate(strips * pairs * STRIP * 2).view(strips, pairs, STRIP, 2)
+        data = self._allocate_pairs(strips, inputs)
         scales = torch.empty(strips, STRIP)
         step = max(1, _PIECE_WEIGHTS // (inputs * STRIP))
         for piece in (slice(first, first + step) for first in range(0, strips, step)):
@@ -82,6 +93,9 @@ class Packer:
             words = columns.to(torch.int8).view(torch.int16).transpose(1, 2)
             data[piece].view(torch.int16)[..., 0] = words
         return data, scales
+
+    def _allocate_pairs(self, strips: int, inputs: int) -> Tensor:
+        return self._allocate(strips * round_up(inputs, 2) * STRIP).view(strips, -1, STRIP, 2)
 
     def _allocate(self, count: int) -> Tensor:
         size = count * self.dtype.itemsize

@@ -6,20 +6,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from depthbatch.kernels.cpu import attention, integers, linear, rowwise, sampler, slots
+from depthbatch.kernels.cpu import attention, integers, linear, pairs, rowwise, sampler, slots
 from depthbatch.kernels.cpu.jit import batch_at, kernel, longs
 from depthbatch.kernels.cpu.linear import linear_at
 from depthbatch.kernels.cpu.rowwise import rowwise_at
 from depthbatch.kernels.cpu.sampler import sample_at
 from depthbatch.kernels.cpu.slots import attention_at
 
-END, LINEAR, EMBED, ROTATION, NORM, QUANTIZE, GROUPING, CACHE_WRITE, ATTENTION, SAMPLE = range(10)
+END, LINEAR, SAMPLE, GROUPING, CACHE_WRITE, ATTENTION = range(6)
+EMBED, ROTATION, NORM, QUANTIZE, PAIRING = range(6, 11)
 CELL_BYTES = 256
 
 _RECORDS = {
     LINEAR: linear.LINEAR,
     SAMPLE: sampler.SAMPLE,
-    **dict.fromkeys((EMBED, ROTATION, NORM, QUANTIZE), rowwise.ROWWISE),
+    **dict.fromkeys((EMBED, ROTATION, NORM, QUANTIZE, PAIRING), rowwise.ROWWISE),
     **dict.fromkeys((GROUPING, CACHE_WRITE, ATTENTION), slots.ATTENTION),
 }
 
@@ -60,6 +61,8 @@ def run_task(op: int, task: int, scratch: int) -> None:
         rowwise.run_norm(rowwise_at(op), task)
     elif kind == QUANTIZE:
         integers.run_quantize(rowwise_at(op), task)
+    elif kind == PAIRING:
+        pairs.run_pairing(rowwise_at(op), task)
     elif kind == CACHE_WRITE:
         slots.run_cache_write(attention_at(op), task, scratch)
     elif kind == GROUPING:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from depthbatch.arrays import Floats, Ints
 from depthbatch.host import lazy_zeros
-from depthbatch.kernels.cpu import attention, integers, linear, program
+from depthbatch.kernels.cpu import attention, integers, linear, pairs, program
 from depthbatch.kernels.cpu.jit import BATCH
 from depthbatch.kernels.cpu.packing import PackedMatrix, round_up
 from depthbatch.kernels.cpu.target import PANEL
@@ -85,7 +85,9 @@ class Recorder:
 
     def linear(self, x: Buffer, matrix: PackedMatrix, add: Buffer | None = None) -> Buffer:
         if matrix.scales is not None:
-            x = self._quantize(x)
+            x = self._narrow(program.QUANTIZE, x, integers.quantized_width(x.width))
+        elif matrix.data.ndim == 4:
+            x = self._narrow(program.PAIRING, x, pairs.paired_width(x.width))
         out, panels = Buffer(matrix.outputs), len(matrix.data) // 2
         self._record(
             program.LINEAR,
@@ -95,7 +97,7 @@ class Recorder:
             weights=matrix.data,
             item_size=matrix.data.element_size(),
             panels=panels,
-            pairs=linear.count_pairs(panels, self._threads),
+            twins=linear.count_twins(panels, self._threads),
             gated=matrix.gated,
             scales=matrix.scales,
             bias=matrix.bias,
@@ -138,11 +140,9 @@ class Recorder:
         self.scratch_floats = max(self.scratch_floats, needed)
         return out
 
-    def _quantize(self, x: Buffer) -> Buffer:
-        out = Buffer(integers.quantized_width(x.width))
-        self._record(
-            program.QUANTIZE, x=x, x_stride=x.stride, width=x.width, out=out, stride=out.stride
-        )
+    def _narrow(self, kind: int, x: Buffer, words: int) -> Buffer:
+        out = Buffer(words)
+        self._record(kind, x=x, x_stride=x.stride, width=x.width, out=out, stride=out.stride)
         return out
 
     def _rowwise(self, kind: int, width: int, **arguments: Any) -> Buffer:

@@ -17,7 +17,7 @@ from depthbatch.kernels.cpu.jit import (
     octets,
     record_at,
 )
-from depthbatch.kernels.cpu.target import LANES, STRIP
+from depthbatch.kernels.cpu.target import BFLOAT16_DOT, LANES, STRIP
 from depthbatch.kernels.cpu.vectors import ONE, ZERO, fma, lane_sum, load, splat
 
 ROWWISE = arguments("x x_stride weights item_size scales width add out stride", "scale epsilon")
@@ -52,6 +52,12 @@ def run_embed(op: Record, task: int) -> None:
             scale = floats(op.scales, strip * STRIP + column)[0]
             for i in range(op.width):
                 out[i] = np.float32(pairs[i // 2 * 2 * STRIP + i % 2]) * scale
+        elif BFLOAT16_DOT:
+            words = ints(op.weights, strip * ceil_div(op.width, 2) * STRIP + column)
+            bits = ints(op.out, row * op.stride)
+            for i in range(op.width):
+                word = words[i // 2 * STRIP]
+                bits[i] = word & -65536 if i % 2 else word << 16
         else:
             words = ints(op.weights, strip * op.width * LANES + column % LANES)
             bits = ints(op.out, row * op.stride)

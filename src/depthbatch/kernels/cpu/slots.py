@@ -26,6 +26,7 @@ from depthbatch.kernels.cpu.jit import (
     longs,
     record_at,
 )
+from depthbatch.kernels.cpu.pairs import in_pairs
 from depthbatch.kernels.cpu.rowwise import normalize, task_rows
 from depthbatch.kernels.cpu.target import LANES, STRIP
 from depthbatch.kernels.cpu.vectors import (
@@ -131,7 +132,7 @@ def _emit_transposed(
 
 
 @instruction(VOID, FLOAT_POINTER, INT, INT32_POINTER, INT, INT)
-def _turn_float32(b: ir.IRBuilder, out: ir.Value, *source: Any) -> None:
+def _turn_words(b: ir.IRBuilder, out: ir.Value, *source: Any) -> None:
     for i, words in enumerate(_emit_transposed(b, *source)):
         emit_store(b, b.gep(out, [I64(i * STRIP)]), words)
 
@@ -149,9 +150,15 @@ def _skip(b: ir.IRBuilder, pointer: ir.Value, count: ir.Value) -> ir.Value:
 
 
 @kernel
+def key_words(op: Record) -> int:
+    """The length of a gathered key, and of a query."""
+    return int(op.padded_size // 2 if in_pairs(op.item_size) else op.padded_size)
+
+
+@kernel
 def gather_keys(op: Record, head: int, slots: Pointer, length: int, out: int) -> None:
-    """Lay a block's keys out as packed float32 weights, a key to a column, and fetch its values."""
-    size, slot_bytes = op.padded_size, op.padded_size * op.item_size
+    """Lay a block's keys out as packed weights, a key to a column, and fetch its values."""
+    size, slot_bytes = key_words(op), op.padded_size * op.item_size
     keys, values = head_address(op, head, 0), head_address(op, head, 1)
     for key in range(0, ceil_div(length, STRIP) * STRIP, LANES):
         for ahead in range(key, min(key + LANES, length)):
@@ -161,9 +168,9 @@ def gather_keys(op: Record, head: int, slots: Pointer, length: int, out: int) ->
         source = min(key, length - 1)
         lanes, last = _skip(slots, source), length - 1 - source
         at = key // STRIP * size * STRIP + key % STRIP
-        if op.item_size == 2:
+        if slot_bytes < 4 * size:
             for i in range(0, size, STRIP):
                 _turn_bfloat16(floats(out, at + i * STRIP), keys + 2 * i, lanes, last, slot_bytes)
         else:
             for i in range(0, size, LANES):
-                _turn_float32(floats(out, at + i * STRIP), keys + 4 * i, lanes, last, slot_bytes)
+                _turn_words(floats(out, at + i * STRIP), keys + 4 * i, lanes, last, slot_bytes)

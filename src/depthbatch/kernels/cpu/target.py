@@ -39,6 +39,20 @@ _FEATURE, _INSTRUCTION = {
 }[LANES]
 PAIR_PRODUCT = _INSTRUCTION if _FEATURE in _FEATURES else None
 
+HAS_DOT_INSTRUCTION = LANES == 16 and "+avx512bf16" in _FEATURES
+
+
+def _bfloat16_dot() -> bool:
+    """By default only on AMD's processors, which alone have SSE4a: see docs/architecture.md."""
+    default = HAS_DOT_INSTRUCTION and "+sse4a" in _FEATURES
+    chosen = os.environ.get("DEPTHBATCH_BFLOAT16_DOT", str(int(default)))
+    if chosen not in ("0", "1"):
+        raise ConfigError(f"DEPTHBATCH_BFLOAT16_DOT must be 0 or 1, not {chosen!r}")
+    return chosen == "1"
+
+
+BFLOAT16_DOT = _bfloat16_dot()
+
 # A tile's sums must stay in registers, of which AVX2 has 16, and AVX-512 and NEON 32.
 TILE_ROWS = 6
 PANEL_TILE_ROWS = 2 if LANES == 8 else TILE_ROWS

@@ -28,7 +28,8 @@ from depthbatch.kernels.cpu.jit import (
     instruction,
     kernel,
 )
-from depthbatch.kernels.cpu.target import LANES, PANEL_TILE_ROWS, STRIP, TILE_ROWS
+from depthbatch.kernels.cpu.pairs import emit_dot, emit_paired, in_pairs
+from depthbatch.kernels.cpu.target import BFLOAT16_DOT, LANES, PANEL_TILE_ROWS, STRIP, TILE_ROWS
 from depthbatch.kernels.cpu.vectors import (
     CACHE_LINE,
     FLOATS,
@@ -45,8 +46,11 @@ from depthbatch.kernels.cpu.vectors import (
 _SHAPES = [(rows, 1) for rows in range(1, TILE_ROWS + 1)]
 _SHAPES += [(rows, 2) for rows in range(1, PANEL_TILE_ROWS + 1)]
 
-# Given (input index, strip, bytes an element), emit the address of that strip's columns.
-_Locate = Callable[[ir.Value, int, int], ir.Value]
+# Given (input index, strip, bytes an element), emit the two vectors of that strip's columns.
+_Read = Callable[[ir.Value, int, int], list[ir.Value]]
+
+# By the size of an element. Where inputs go in pairs, a pair counts as one input.
+COLUMN_BYTES = 0, 2, 4 if BFLOAT16_DOT else 2, 0, 4
 
 
 def _emit_tiles(
@@ -54,7 +58,7 @@ def _emit_tiles(
     common: list[ir.Value],
     sizes: list[int],
     shapes: list[tuple[int, int]],
-    locate: _Locate,
+    read: _Read,
     adds: ir.Value,
 ) -> None:
     """Emit a loop for each shape and element size, and a jump to the one asked for."""
@@ -71,30 +75,35 @@ def _emit_tiles(
             [b.gep(out, [b.add(b.mul(out_stride, I64(r)), I64(v))]) for v in _vectors(width)]
             for r in range(height)
         ]
-        emit = _emit_integer_tile if size == 1 else functools.partial(_emit_float_tile, size)
-        emit(b, x_rows, inputs, places, locate, adds)
+        columns = functools.partial(_emit_columns, read, width, size)
+        if size == 1:
+            _emit_integer_tile(b, x_rows, inputs, places, columns, adds)
+        else:
+            multiply_add = emit_dot if BFLOAT16_DOT and size == 2 else emit_fma
+            _emit_float_tile(b, x_rows, inputs, places, columns, adds, multiply_add)
         b.branch(done)
     b.position_at_end(done)
 
 
+def _emit_columns(read: _Read, strips: int, item_size: int, index: ir.Value) -> list[ir.Value]:
+    return [vector for strip in range(strips) for vector in read(index, strip, item_size)]
+
+
 def _emit_float_tile(
-    size: int,
     b: ir.IRBuilder,
     x_rows: list[ir.Value],
     inputs: ir.Value,
     places: list[list[ir.Value]],
-    locate: _Locate,
+    columns: Callable[[ir.Value], list[ir.Value]],
     adds: ir.Value,
+    multiply_add: Callable[..., ir.Value],
 ) -> None:
     sums = [
         [cgutils.alloca_once_value(b, b.select(adds, emit_load(b, at), FLOATS(0.0))) for at in row]
         for row in places
     ]
     with cgutils.for_range(b, inputs) as loop:
-        columns = []
-        for strip in range(len(places[0]) // 2):
-            columns += _emit_strip(b, locate(loop.index, strip, size), size)
-        _emit_products(b, x_rows, loop.index, columns, sums, emit_splat, emit_fma)
+        _emit_products(b, x_rows, loop.index, columns(loop.index), sums, emit_splat, multiply_add)
     for place, total in zip(chain(*places), chain(*sums), strict=True):
         emit_store(b, place, b.load(total))
 
@@ -104,7 +113,7 @@ def _emit_integer_tile(
     x_rows: list[ir.Value],
     pairs: ir.Value,
     places: list[list[ir.Value]],
-    locate: _Locate,
+    columns: Callable[[ir.Value], list[ir.Value]],
     adds: ir.Value,
 ) -> None:
     """A pair of inputs is one word of `x`, and its weights take the room of one bfloat16."""
@@ -113,11 +122,8 @@ def _emit_integer_tile(
         end = b.add(first, I64(SUM_PAIRS))
         end = b.select(b.icmp_signed("<", end, pairs), end, pairs)
         with cgutils.for_range(b, end, start=first) as loop:
-            columns = []
-            for strip in range(len(places[0]) // 2):
-                address = locate(loop.index, strip, 2)
-                columns += [emit_weight_pairs(b, b.add(address, I64(2 * v))) for v in _vectors(1)]
-            _emit_products(b, x_rows, loop.index, columns, sums, emit_input_pair, emit_add_pairs)
+            weights = columns(loop.index)
+            _emit_products(b, x_rows, loop.index, weights, sums, emit_input_pair, emit_add_pairs)
         goes_on = b.or_(adds, b.icmp_signed(">", count, I64(0)))
         for place, total in zip(chain(*places), chain(*sums), strict=True):
             before = b.select(goes_on, emit_load(b, place), FLOATS(0.0))
@@ -144,8 +150,8 @@ def _vectors(strips: int) -> range:
     return range(0, strips * STRIP, LANES)
 
 
-def _emit_strip(b: ir.IRBuilder, address: ir.Value, item_size: int) -> list[ir.Value]:
-    if item_size == 2:
+def _emit_strip(b: ir.IRBuilder, address: ir.Value, column_bytes: int) -> list[ir.Value]:
+    if column_bytes == 2:
         return emit_widen(b, emit_load(b, emit_address(b, address), WORDS))
     return [emit_load(b, emit_address(b, b.add(address, I64(4 * v)))) for v in _vectors(1)]
 
@@ -161,13 +167,16 @@ _COMMON = INT, INT, INT, FLOAT_POINTER, INT, INT, FLOAT_POINTER, INT
 def _emit_packed(shapes: list[tuple[int, int]], b: ir.IRBuilder, *values: Any) -> None:
     *common, adds, weights, strip_bytes, ahead, ahead_step = values
 
-    def locate(index: ir.Value, strip: int, item_size: int) -> ir.Value:
-        width = STRIP * item_size
+    def read(index: ir.Value, strip: int, item_size: int) -> list[ir.Value]:
+        width = STRIP * COLUMN_BYTES[item_size]
         start = b.mul(strip_bytes, I64(strip))
         _emit_prefetches(b, b.add(b.add(ahead, start), b.mul(index, ahead_step)), width)
-        return b.add(b.add(weights, start), b.mul(index, I64(width)))
+        address = b.add(b.add(weights, start), b.mul(index, I64(width)))
+        if item_size == 1:
+            return [emit_weight_pairs(b, b.add(address, I64(2 * v))) for v in _vectors(1)]
+        return _emit_strip(b, address, COLUMN_BYTES[item_size])
 
-    _emit_tiles(b, common, [1, 2, 4], shapes, locate, adds)
+    _emit_tiles(b, common, [1, 2, 4], shapes, read, adds)
 
 
 @instruction(VOID, *_COMMON, types.boolean, INT, INT, INT, INT)
@@ -180,9 +189,9 @@ def _row_tile(b: ir.IRBuilder, *values: Any) -> None:
     _emit_packed([(1, 4)], b, *values)
 
 
-@instruction(VOID, *_COMMON, INT, INT32_POINTER, INT, INT, INT32_POINTER)
+@instruction(VOID, *_COMMON, INT, INT32_POINTER, INT, INT, INT, INT32_POINTER)
 def _gathered_tile(b: ir.IRBuilder, *values: Any) -> None:
-    *common, base, slots, slot_bytes, ahead_base, ahead_slots = values
+    *common, base, slots, last, slot_bytes, ahead_base, ahead_slots = values
 
     def locate(index: ir.Value, strip: int, item_size: int) -> ir.Value:
         def address(start: ir.Value, table: ir.Value) -> ir.Value:
@@ -192,7 +201,16 @@ def _gathered_tile(b: ir.IRBuilder, *values: Any) -> None:
         _emit_prefetches(b, address(ahead_base, ahead_slots), STRIP * item_size)
         return address(base, slots)
 
-    _emit_tiles(b, common, [2, 4], _SHAPES, locate, cgutils.true_bit)
+    def read(index: ir.Value, strip: int, item_size: int) -> list[ir.Value]:
+        if not (BFLOAT16_DOT and item_size == 2):
+            return _emit_strip(b, locate(index, strip, item_size), item_size)
+        first = b.add(index, index)
+        # An odd last slot pairs with itself, at a weight of zero.
+        second = b.add(first, b.zext(b.icmp_signed("<", first, last), I64))
+        addresses = [emit_address(b, locate(each, strip, 2)) for each in (first, second)]
+        return emit_paired(b, *(emit_load(b, address, WORDS) for address in addresses))
+
+    _emit_tiles(b, common, [2, 4], _SHAPES, read, cgutils.true_bit)
 
 
 @kernel
@@ -250,9 +268,10 @@ def add_gathered(
     ahead_slots: Pointer,
 ) -> None:
     """`out += x @ values`, where input i's values lie in `slots[i]`. Prefetches other slots."""
+    steps = (inputs + 1) // 2 if in_pairs(item_size) else inputs
     _gathered_tile(
-        rows, strips, item_size, x, x_stride, inputs, out, out_stride,
-        base, slots, slot_bytes, ahead_base, ahead_slots,
+        rows, strips, item_size, x, x_stride, steps, out, out_stride,
+        base, slots, inputs - 1, slot_bytes, ahead_base, ahead_slots,
     )  # fmt: skip
 
 

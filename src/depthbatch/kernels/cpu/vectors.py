@@ -63,6 +63,12 @@ def emit_widen(b: ir.IRBuilder, words: ir.Value) -> list[ir.Value]:
     return [b.bitcast(half, FLOATS) for half in halves]
 
 
+def emit_rounded(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """Words whose high halves are the nearest bfloat16, with ties to even."""
+    bits = b.bitcast(x, WORDS)
+    return b.add(b.add(bits, WORDS(0x7FFF)), b.and_(b.lshr(bits, WORDS(16)), WORDS(1)))
+
+
 def emit_address(b: ir.IRBuilder, address: ir.Value) -> ir.Value:
     return b.inttoptr(address, I8.as_pointer())
 
@@ -111,13 +117,9 @@ def store(b: ir.IRBuilder, pointer: ir.Value, index: ir.Value, value: ir.Value) 
 
 @instruction(VOID, INT, VECTOR, VECTOR)
 def store_bfloat16(b: ir.IRBuilder, address: ir.Value, low: ir.Value, high: ir.Value) -> None:
-    """Store a strip, rounding to the nearest and ties to even."""
-
-    def rounded(x: ir.Value) -> ir.Value:
-        bits = b.bitcast(x, WORDS)
-        return b.add(b.add(bits, WORDS(0x7FFF)), b.and_(b.lshr(bits, WORDS(16)), WORDS(1)))
-
-    words = b.or_(b.lshr(rounded(low), WORDS(16)), b.and_(rounded(high), WORDS(-65536)))
+    """Store a strip."""
+    low, high = emit_rounded(b, low), emit_rounded(b, high)
+    words = b.or_(b.lshr(low, WORDS(16)), b.and_(high, WORDS(-65536)))
     emit_store(b, emit_address(b, address), words)
 
 
