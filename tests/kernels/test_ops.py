@@ -12,7 +12,7 @@ from depthbatch.kernels.reference.backend import ReferenceBackend
 
 pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 
-ROW_COUNTS = [1, 2, 3, 5, 6, 7, 9, 13, 97, 200]
+ROW_COUNTS = [1, 2, 3, 5, 6, 7, 9, 13, 25, 97, 200]
 
 
 def noise(*shape, seed=0):

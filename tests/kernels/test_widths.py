@@ -1,23 +1,26 @@
 """The kernel tests again at the vector widths that this machine does not have."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from depthbatch.kernels.cpu.target import LANES
+from tests.kernels.targets import others
 
 HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize("lanes", sorted({4, 8, 16} - {LANES}))
-def test_other_vector_widths(lanes):
+@pytest.mark.parametrize(("lanes", "dot"), others())
+def test_other_vector_widths(lanes, dot):
+    environment = others()[lanes, dot]
+    program = "from depthbatch.kernels.cpu import target; print(target.LANES, target.BFLOAT16_DOT)"
+    chosen = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert chosen == f"{lanes} {dot}\n"
     files = [HERE / "test_ops.py", HERE / "test_int8.py", HERE / "test_sampler.py"]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *files],
-        env=os.environ | {"DEPTHBATCH_VECTOR_LANES": str(lanes)},
+        env=environment,
         capture_output=True,
         text=True,
     )

@@ -25,7 +25,6 @@ from depthbatch.kernels.cpu.vectors import (
     ONE,
     ZERO,
     exp,
-    first_lane,
     lane_max,
     lane_sum,
     load,
@@ -37,11 +36,12 @@ from depthbatch.kernels.cpu.vectors import (
 
 BLOCK = 64  # keys; part of the arithmetic, so changing it changes the last bits of answers
 TASK_QUERIES = 96
+_NO_PEAK = np.float32(-1e30)  # finite, since a query may see none of a block
 
 
 def scratch_floats(padded_size: int, queries_per_key: int) -> int:
     queries = max(TASK_QUERIES, queries_per_key)
-    return BLOCK * padded_size + queries * (2 * padded_size + BLOCK + 2)
+    return BLOCK * padded_size + queries * (2 * padded_size + BLOCK + LANES + 1)
 
 
 @kernel
@@ -79,8 +79,8 @@ def run_attention(op: Record, task: int, scratch: int) -> None:
     queries = keys + 4 * BLOCK * size
     sums = queries + 4 * count * size
     scores = sums + 4 * count * size
-    peaks = floats(scores, count * BLOCK)
-    totals = floats(scores, count * BLOCK + count)
+    totals = floats(scores, count * BLOCK)  # a vector each, summed across only at the end
+    peaks = floats(scores, count * (BLOCK + LANES))
 
     scale = ONE / np.sqrt(np.float32(op.size))
     for query in range(count):
@@ -97,7 +97,8 @@ def run_attention(op: Record, task: int, scratch: int) -> None:
                 store_bfloat16(place, load(scaled, i), load(scaled, i + LANES))
         for i in range(0, size, LANES):
             store(total, i, splat(ZERO))
-        peaks[query], totals[query] = -INFINITY, ZERO
+        store(totals, query * LANES, splat(ZERO))
+        peaks[query] = _NO_PEAK
 
     end = positions[rows - 1] + 1
     for start in range(max(0, positions[0] + 1 - op.window) // BLOCK * BLOCK, end, BLOCK):
@@ -105,23 +106,17 @@ def run_attention(op: Record, task: int, scratch: int) -> None:
         gather_keys(op, head, ints(table, start), length, keys)
         _score(op, count, queries, keys, length, scores)
         for row in range(rows):
-            last = positions[row] - start
+            after = positions[row] + 1 - start
             for query in range(row * shared, (row + 1) * shared):
-                weights, total = floats(scores, query * BLOCK), floats(sums, query * size)
-                peaks[query], totals[query] = _soften(
-                    weights, last + 1 - op.window, last + 1, length, peaks[query], totals[query],
-                    total, size,
-                )  # fmt: skip
-                if paired:
-                    for i in range(0, length, LANES):
-                        store_pairs(scores + 4 * query * BLOCK, i, load(weights, i))
+                _mask(floats(scores, query * BLOCK), after - op.window, after)
+        _soften(op, count, scores, peaks, totals, sums)
         upcoming = ints(table, min(start + BLOCK, end - length))
         _add_values(op, head, ints(table, start), upcoming, length, count, scores, sums)
 
     for query in range(count):
         row, index = divmod(query, shared)
         out = floats(op.out, (first + row) * op.out_stride + (head * shared + index) * op.size)
-        total, inverse = floats(sums, query * size), ONE / totals[query]
+        total, inverse = floats(sums, query * size), ONE / lane_sum(load(totals, query * LANES))
         for i in range(op.size):
             out[i] = total[i] * inverse
 
@@ -154,45 +149,42 @@ def _score(op: Record, count: int, queries: int, keys: int, length: int, scores:
 
 
 @kernel
+def _mask(scores: Pointer, begin: int, end: int) -> None:
+    for i in range(min(begin, BLOCK)):
+        scores[i] = -INFINITY
+    for i in range(max(end, 0), BLOCK):
+        scores[i] = -INFINITY
+
+
+@kernel
 def _soften(
-    scores: Pointer,
-    begin: int,
-    end: int,
-    length: int,
-    peak: np.float32,
-    total: np.float32,
-    sums: Pointer,
-    size: int,
-) -> tuple[np.float32, np.float32]:
-    """Turn the scores of keys `begin` to `end` into weights, and the others into exact zeros.
-
-    Returns the new peak and total, and rescales `sums` to that peak.
-    """
-    width = ceil_div(length, LANES) * LANES
-    if end <= 0 or begin >= length:
-        for i in range(0, width, LANES):
-            store(scores, i, splat(ZERO))
-        return peak, total
-    for i in range(begin):
-        scores[i] = -INFINITY
-    for i in range(end, width):
-        scores[i] = -INFINITY
-
-    highest = splat(peak)
-    for i in range(0, width, LANES):
-        highest = maximum(highest, load(scores, i))
-    new_peak = lane_max(highest)
-    if new_peak != peak:
-        decay = exp(splat(peak - new_peak))
-        total *= first_lane(decay)
-        for i in range(0, size, LANES):
-            store(sums, i, load(sums, i) * decay)
-    added = splat(ZERO)
-    for i in range(0, width, LANES):
-        weights = exp(load(scores, i) - splat(new_peak))
-        store(scores, i, weights)
-        added = added + weights
-    return new_peak, total + lane_sum(added)
+    op: Record, count: int, scores: int, peaks: Pointer, totals: Pointer, sums: int
+) -> None:
+    """Turn each query's scores into weights, and rescale its sums if its peak rises."""
+    for query in range(count):
+        row, highest = floats(scores, query * BLOCK), splat(peaks[query])
+        for i in range(0, BLOCK, LANES):
+            highest = maximum(highest, load(row, i))
+        top = lane_max(highest)
+        if top != peaks[query]:
+            decay, own = exp(splat(peaks[query] - top)), floats(sums, query * op.padded_size)
+            for i in range(0, op.padded_size, LANES):
+                store(own, i, load(own, i) * decay)
+            store(totals, query * LANES, load(totals, query * LANES) * decay)
+            peaks[query] = top
+    # A loop of its own, so that no query's exponentials wait for its peak.
+    paired = in_pairs(op.item_size)
+    for query in range(count):
+        row, peak = floats(scores, query * BLOCK), splat(peaks[query])
+        total = load(totals, query * LANES)
+        for i in range(0, BLOCK, LANES):
+            weights = exp(load(row, i) - peak)
+            total = total + weights
+            if paired:
+                store_pairs(scores + 4 * query * BLOCK, i, weights)
+            else:
+                store(row, i, weights)
+        store(totals, query * LANES, total)
 
 
 @kernel

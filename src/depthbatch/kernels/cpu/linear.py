@@ -28,6 +28,8 @@ linear_at = record_at(LINEAR)
 # A task's rows stay in the second-level cache while the panels pass by.
 BLOCK_ROWS = 8 * TILE_ROWS
 _PART_INPUTS = 1024  # so that a part's weights stay close at hand between passes
+_FEW_ROWS = 4 * TILE_ROWS
+_FEW_ROWS_PART_BYTES = 16 << 10  # memory is then the limit, and short parts keep it evenly busy
 _NEAR_BYTES = 8192, 1024  # how far ahead a lone pass prefetches, reading one strip or two
 _TWIN_NEAR_BYTES = 384  # and reading four
 _LEAST_TWINS = 4  # for each thread, or twinning would leave some idle
@@ -85,7 +87,8 @@ def _run_panel(op: Record, block: int, panel: int, scratch: int) -> None:
         return
 
     # Sums are float32 in registers and in memory alike, so cutting the inputs changes no bit.
-    parts = 1 if rows <= TILE_ROWS else ceil_div(op.inputs, _PART_INPUTS)
+    most = _FEW_ROWS_PART_BYTES // (2 * _input_bytes(op)) if rows <= _FEW_ROWS else _PART_INPUTS
+    parts = 1 if rows <= TILE_ROWS else ceil_div(op.inputs, most)
     length = ceil_div(op.inputs, parts)
     if op.scales:  # integer sums become floats at fixed places
         length = ceil_div(length, SUM_PAIRS) * SUM_PAIRS

@@ -133,11 +133,6 @@ def lane_max(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return _emit_fold(b, x, _emit_maximum)
 
 
-@instruction(FLOAT, VECTOR)
-def first_lane(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
-    return b.extract_element(x, I32(0))
-
-
 @instruction(VECTOR, VECTOR, VECTOR, VECTOR)
 def where_at_least(b: ir.IRBuilder, x: ir.Value, limit: ir.Value, value: ir.Value) -> ir.Value:
     """`value` in the lanes where `x >= limit`, and zero in the others."""

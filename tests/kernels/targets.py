@@ -1,0 +1,27 @@
+"""Settings that compile the kernels for other processors. Run as a script, it compiles them all."""
+
+import os
+import subprocess
+import sys
+
+from llvmlite import binding
+
+from depthbatch.kernels.cpu.target import BFLOAT16_DOT, LANES
+
+
+def others():
+    """The environment for each kind of processor that this one is not."""
+    targets = {}
+    for lanes, dot in sorted({(4, False), (8, False), (16, True)} - {(LANES, BFLOAT16_DOT)}):
+        forced = {"DEPTHBATCH_VECTOR_LANES": str(lanes), "DEPTHBATCH_BFLOAT16_DOT": str(int(dot))}
+        if lanes == 8 and binding.get_host_cpu_features().get("avx2"):
+            # The very instructions of an AVX2 machine, and the width that we choose for them.
+            forced = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+sse2,+avx,+avx2,+fma"}
+        targets[lanes, dot] = os.environ | forced
+    return targets
+
+
+if __name__ == "__main__":
+    program = "from depthbatch.kernels.cpu.threads import ThreadPool; ThreadPool(1)"
+    for environment in [os.environ, *others().values()]:  # in turn, as they share a cache
+        subprocess.check_call([sys.executable, "-c", program], env=environment)
