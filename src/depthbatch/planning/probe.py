@@ -149,6 +149,12 @@ class Probe:
             return slopes
 
         stream_context, prompt_context = slope(self._streams), slope(self._prompt)
+        # A slope that reads too high must not make a long prompt cheaper than a smaller batch.
+        plain = [batch for batch in self._plain if batch.rows == 1][-1]
+        for batch in self._plain:
+            if batch.context:
+                most = (mean[batch] - mean[plain]).clip(0) / batch.context
+                prompt_context = np.minimum(prompt_context, most)
         counts = np.arange(self._loaded.layout.rows + 1)
         by_rows = np.zeros((len(STAGES), len(counts)))
         for stage in range(len(STAGES)):
