@@ -152,10 +152,11 @@ def test_attention_over_scattered_slots(dtype, query_heads, heads, size, window,
     cache.data.fill_(np.nan)
     cache.arrivals = cache.arrivals.new_zeros(heads * (length + 9))
 
-    def run(rows, lanes=16, parts=1, attends=True):
+    def run(rows, lanes=16, parts=1, crowded=False, attends=True):
         at, line = positions[rows], lines[rows]
         batch = records(len(rows), 2, position=at, line=line, slot=table[line, at])
-        tiling = Tiling.of(len(batch), 2, query_heads // heads, lanes, 0)._replace(parts=parts)
+        tiling = Tiling.of(len(batch), 2, query_heads // heads, lanes, 0)
+        tiling = tiling._replace(parts=parts, crowded=crowded)
         bounds = np.flatnonzero(np.diff(line, prepend=-1, append=-1))
         if attends:
             write_tiles(batch, bounds[:-1], np.diff(bounds), tiling)
@@ -169,8 +170,8 @@ def test_attention_over_scattered_slots(dtype, query_heads, heads, size, window,
     tall = 64 if dtype == torch.bfloat16 else 16
     whole = run(rows, tall)
     assert distance(whole, expected[rows]) < TOLERANCE[dtype]
-    for lanes, parts in [(16, 16), (16, 3), (16, 1), (tall, 4)] if ON_GPU else [(16, 3)]:
-        assert torch.equal(run(rows, lanes, parts), whole)
+    for way in [(16, 16), (16, 3), (16, 1), (16, 1, True), (tall, 4)] if ON_GPU else [(16, 3)]:
+        assert torch.equal(run(rows, *way), whole)
     assert not cache.arrivals.any()
     for part in ([fresh - 1], [0, 2, fresh + 1]):  # as a resumed span does, with a gap
         assert torch.equal(run(rows[part], tall), whole[part])

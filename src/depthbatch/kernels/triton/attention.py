@@ -26,18 +26,34 @@ _BLOCK_BYTES = 16 << 10  # of keys
 _BITS_OF_ONE = tl.constexpr(0x3F800000)
 
 
+class _Launch(NamedTuple):
+    """No choice here changes a bit of the result."""
+
+    warps: int
+    stages: int
+    turned: bool  # warps share out the left operand's rows, so put the keys there if lanes are few
+
+
+_TALL = _Launch(4, 3, False)
+_LOW = _Launch(4, 3, True)  # with one stage, Triton 3.6's code for Hopper makes an illegal access
+_SPLIT = _Launch(4, 5, True)  # a key's address is itself loaded: this keeps two blocks on their way
+_CROWDED = _Launch(2, 3, False)  # small, so that many programs fit on a processor
+
+
 class Tiling(NamedTuple):
     lanes: int
     rows: int  # in a tile, at most
     tiles: int  # at most
     parts: int  # at most; a short sequence has one
+    crowded: bool  # there are several waves of programs
 
     @classmethod
     def of(cls, rows: int, runs: int, group: int, lanes: int, programs: int) -> "Tiling":
         """For `rows` in at most `runs` runs, split to make up to `programs` for each key head."""
         lanes = max(lanes, triton.next_power_of_2(group))
         tiles = min(rows, runs + rows // (lanes // group))
-        return cls(lanes, lanes // group, tiles, max(1, min(_MOST_PARTS, programs // tiles)))
+        parts = max(1, min(_MOST_PARTS, programs // tiles))
+        return cls(lanes, lanes // group, tiles, parts, tiles > 2 * programs)
 
 
 def write_tiles(records: Ints, firsts: Ints, counts: Ints, tiling: Tiling) -> None:
@@ -70,15 +86,14 @@ def attend(
     parts = min(tiling.parts, most_spans)
     sums = tiling.tiles * heads * most_spans if parts > 1 else 1
     partial = qkv.new_empty(sums, tiling.lanes, width + 4, dtype=torch.float32)
-    # A key's address is itself loaded, so it takes five stages to keep two blocks on their way.
-    # With many programs it is better to fit more of them on a processor.
-    stages = 5 if tiling.lanes < 64 and parts > 1 else 3
+    low = _SPLIT if parts > 1 else _CROWDED if tiling.crowded else _LOW
+    launch = low if tiling.lanes < 64 else _TALL
     _attend[(heads * tiling.tiles, parts)](
         qkv, rows, keys, values, slots, out, partial, arrivals,
         length, min(layer.window or length, length), most_spans,
         math.log2(math.e) / math.sqrt(size),
-        layer.query_heads // heads, heads, size, tiling.lanes, block, width,
-        num_warps=4, num_stages=stages, launch_pdl=overlaps(),
+        layer.query_heads // heads, heads, size, tiling.lanes, block, width, launch.turned,
+        num_warps=launch.warps, num_stages=launch.stages, launch_pdl=overlaps(),
         enable_fp_fusion=False,  # or the two places that merge might round differently
     )  # fmt: skip
     return out
@@ -90,7 +105,7 @@ def _attend(
     out: tl.tensor, partial: tl.tensor, arrivals: tl.tensor,
     length: tl.tensor, window: tl.tensor, most_spans: tl.tensor, scale: tl.tensor,
     GROUP: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
-    LANES: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr,
+    LANES: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, TURNED: tl.constexpr,
 ) -> None:  # fmt: skip
     job = tl.program_id(0)  # the heads of a tile are neighbours, as they are in a slot
     part = tl.program_id(1)
@@ -123,7 +138,7 @@ def _attend(
         own_peak, own_mass, own_total = _sum_up(
             query, position, keys + head * SIZE, values + head * SIZE, line,
             tl.maximum(spans.start_of(span), low), tl.minimum(spans.start_of(span + 1), end),
-            window, scale, HEADS, SIZE, BLOCK,
+            window, scale, HEADS, SIZE, BLOCK, TURNED,
         )  # fmt: skip
         if parts == 1:
             peak, mass, total = spans.merge(peak, mass, total, own_peak, own_mass, own_total)
@@ -155,7 +170,7 @@ def _attend(
 def _sum_up(
     query: tl.tensor, position: tl.tensor, keys: tl.tensor, values: tl.tensor, line: tl.tensor,
     begin: tl.tensor, end: tl.tensor, window: tl.tensor, scale: tl.tensor,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, TURNED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     across = tl.arange(0, query.shape[1])[None, :]
     peak, mass, total = spans.empty(query.shape[0], query.shape[1])
@@ -168,22 +183,21 @@ def _sum_up(
         key = tl.load(keys + at, present, 0.0)
         value = tl.load(values + at, present, 0.0)
         distance = position[:, None] - seen[None, :]
-        scores = _dot(query, key.T, None) * scale
+        scores = _dot(query, key.T, None, TURNED) * scale
         scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         fade = tl.exp2(peak - higher)
         weights = tl.exp2(scores - higher[:, None])
         mass = mass * fade + _sum_in_any_order(weights)
         total *= fade[:, None]
-        total = _dot(weights.to(value.dtype), value, total)
+        total = _dot(weights.to(value.dtype), value, total, TURNED)
         peak = higher
     return peak, mass, total
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """Warps share out the left operand's rows. With few lanes, they would all do the same work."""
-    if a.shape[0] < 64:
+def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TURNED: tl.constexpr) -> tl.tensor:
+    if TURNED:
         total = tl.dot(b.T, a.T, None if total is None else total.T, input_precision="ieee").T
     else:
         total = tl.dot(a, b, total, input_precision="ieee")
