@@ -1,6 +1,6 @@
 """The CPU back end. Weights and cache have the chosen type; arithmetic is float32.
 
-With `int8`, the products with weights are made in integers instead.
+Products are made on pairs of bfloat16 where that is faster, and with `int8` in integers.
 """
 
 from collections.abc import Callable, Sequence

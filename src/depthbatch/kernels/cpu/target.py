@@ -43,7 +43,7 @@ HAS_DOT_INSTRUCTION = LANES == 16 and "+avx512bf16" in _FEATURES
 
 
 def _bfloat16_dot() -> bool:
-    """By default only on AMD's processors, which alone have SSE4a: see docs/architecture.md."""
+    """By default only on AMD's processors, known by SSE4a. Intel's are unmeasured."""
     default = HAS_DOT_INSTRUCTION and "+sse4a" in _FEATURES
     chosen = os.environ.get("DEPTHBATCH_BFLOAT16_DOT", str(int(default)))
     if chosen not in ("0", "1"):

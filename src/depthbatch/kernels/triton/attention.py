@@ -35,7 +35,7 @@ class _Launch(NamedTuple):
 
 
 _TALL = _Launch(4, 3, False)
-_LOW = _Launch(4, 3, True)  # with one stage, Triton 3.6's code for Hopper makes an illegal access
+_LOW = _Launch(4, 3, True)  # with one stage it faults on Hopper in Triton 3.6, for no known cause
 _SPLIT = _Launch(4, 5, True)  # a key's address is itself loaded: this keeps two blocks on their way
 _CROWDED = _Launch(2, 3, False)  # small, so that many programs fit on a processor
 
