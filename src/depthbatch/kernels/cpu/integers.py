@@ -8,6 +8,7 @@ import numpy as np
 from llvmlite import ir
 
 from depthbatch.kernels.cpu.jit import I8, I32, INT, VOID, Record, call, floats, instruction, kernel
+from depthbatch.kernels.cpu.pairs import paired_width
 from depthbatch.kernels.cpu.rowwise import task_rows
 from depthbatch.kernels.cpu.target import LANES, PAIR_PRODUCT
 from depthbatch.kernels.cpu.vectors import (
@@ -65,8 +66,8 @@ def _store_rounded(b: ir.IRBuilder, address: ir.Value, x: ir.Value) -> None:
 
 
 def quantized_width(inputs: int) -> int:
-    """In words: whole vectors of 16-bit inputs, then their scale."""
-    return -(-inputs // LANES) * LANES // 2 + 1
+    """In words: the inputs, then their scale."""
+    return paired_width(inputs) + 1
 
 
 @kernel

@@ -69,7 +69,7 @@ def in_pairs(item_size: int) -> bool:
 
 
 def paired_width(inputs: int) -> int:
-    """In words."""
+    """In words: whole vectors of 16-bit inputs."""
     return -(-inputs // LANES) * LANES // 2
 
 

@@ -168,7 +168,7 @@ def gather_keys(op: Record, head: int, slots: Pointer, length: int, out: int) ->
         source = min(key, length - 1)
         lanes, last = _skip(slots, source), length - 1 - source
         at = key // STRIP * size * STRIP + key % STRIP
-        if slot_bytes < 4 * size:
+        if op.item_size == 2 and not in_pairs(op.item_size):
             for i in range(0, size, STRIP):
                 _turn_bfloat16(floats(out, at + i * STRIP), keys + 2 * i, lanes, last, slot_bytes)
         else:
