@@ -8,11 +8,13 @@ from llvmlite import binding
 
 from depthbatch.kernels.cpu.target import BFLOAT16_DOT, LANES
 
+KINDS = {(4, False), (8, False), (16, False), (16, True)}  # lanes, and bfloat16 dot products
+
 
 def others():
     """The environment for each kind of processor that this one is not."""
     targets = {}
-    for lanes, dot in sorted({(4, False), (8, False), (16, True)} - {(LANES, BFLOAT16_DOT)}):
+    for lanes, dot in sorted(KINDS - {(LANES, BFLOAT16_DOT)}):
         forced = {"DEPTHBATCH_VECTOR_LANES": str(lanes), "DEPTHBATCH_BFLOAT16_DOT": str(int(dot))}
         if lanes == 8 and binding.get_host_cpu_features().get("avx2"):
             # The very instructions of an AVX2 machine, and the width that we choose for them.
