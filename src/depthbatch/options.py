@@ -55,6 +55,7 @@ class EngineOptions:
     max_num_seqs: int = _BY_DEVICE
     max_num_batched_tokens: int = _BY_DEVICE
     max_model_len: int | None = None
+    clamp_max_tokens: bool = False
     kv_cache_tokens: int | None = None
     cache_memory_share: float = 0.5  # of what the weights leave; a CPU host has other work too
     prefix_caching: bool = True

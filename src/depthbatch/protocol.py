@@ -33,6 +33,7 @@ class ModelInfo:
     defaults: SamplingParams
     workloads: Workloads = field(default_factory=lambda: BUILT_IN)
     default_workload: str = INTERACTIVE
+    clamps_max_tokens: bool = False  # to the room that the prompt leaves, in place of a refusal
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +51,9 @@ class Request:
     sampling: SamplingParams = field(default_factory=SamplingParams)
     workload: str = INTERACTIVE
     owner: str = ""  # the name of its API key
+    priority: int = 0  # lower goes first, among the waiting requests of one owner and workload
+    cache_salt: str = ""  # it shares prefixes only with requests of the same salt
+    parent_id: int | None = None  # shared by all the choices and prompts of one call
     scores_prompt: bool = False
     forced: tuple[int, ...] = ()  # output that is given, and scored in place of being drawn
     grammar: str | None = None  # in llguidance's format

@@ -83,6 +83,9 @@ def serve(
         int | None, _in("Batching", "Tokens in one step. Default: 256, or 2048 on a GPU.")
     ] = None,
     max_model_len: Annotated[int | None, _in("Batching", "Prompt plus reply, at most.")] = None,
+    clamp_max_tokens: Annotated[
+        bool, _in("Batching", "Lower a max_tokens that would not fit.", "--clamp-max-tokens")
+    ] = False,
     kv_cache_tokens: Annotated[
         int | None, _in("Batching", "At full depth. Default: by the free memory.")
     ] = None,

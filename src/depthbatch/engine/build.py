@@ -118,6 +118,7 @@ def _describe(
         eos_tokens=eos_tokens(config, generation),
         turn_ends=model.turn_ends,
         defaults=default_params(generation, options, model.loops),
+        clamps_max_tokens=options.clamp_max_tokens,
     )
     if max(options.replay_depths or [0]) > info.max_depth:
         raise ConfigError(f"replay_depths must be from 1 to {info.max_depth} for this model")

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import functools
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -39,13 +39,15 @@ class Service:
     access: Access
     model_name: str
     engine_options: EngineOptions
+    other_names: Sequence[str] = ()  # that the model answers to
 
     def model_alias(self, name: str | None) -> str | None:
         """Check a model's name, and give the workload that follows it after a colon."""
-        if not name or name == self.model_name:
+        names = self.model_name, *self.other_names
+        if not name or name in names:
             return None
         model, _, workload = name.rpartition(":")
-        if model != self.model_name:
+        if model not in names:
             message = f"there is no model {reprlib.repr(name)}; this server has {self.model_name!r}"
             raise RequestError(message, "model", "model_not_found", 404)
         return workload
