@@ -70,6 +70,7 @@ class ChatTemplate:
         messages: Sequence[Mapping[str, Any]],
         variables: Mapping[str, Any],
         tools: Sequence[Any] | None = None,
+        reply: bool = True,
     ) -> str:
         name = "tool_use" if tools and "tool_use" in self._templates else "default"
         if (template := self._templates.get(name)) is None:
@@ -85,7 +86,7 @@ class ChatTemplate:
         given = {**self.special_tokens, "documents": None, **variables}
         try:
             return template.render(
-                given | {"messages": messages, "add_generation_prompt": True, "tools": tools}
+                given | {"messages": messages, "add_generation_prompt": reply, "tools": tools}
             )
         except Exception as error:  # a template is a program, and fails in any way
             message = f"the model's chat template refused these messages: {error}"

@@ -61,18 +61,22 @@ class ToolPrompt:
         self._takes_system = "probe_system" in self._try([system, _USER])
 
     def render(
-        self, messages: list[Message], tools: Tools | None, variables: Mapping[str, Any]
+        self,
+        messages: list[Message],
+        tools: Tools | None,
+        variables: Mapping[str, Any],
+        reply: bool = True,
     ) -> str:
         if tools and self._takes_tools:
             return self._template.render(
-                messages, {**variables, **_ASK_FOR_JSON}, tools.definitions
+                messages, {**variables, **_ASK_FOR_JSON}, tools.definitions, reply
             )
         if tools or not self._takes_calls_alone:
             messages = _calls_as_text(messages)
         if tools:
             lines = "\n".join(map(_json, tools.definitions))
             messages = self._instructed(messages, _INSTRUCTIONS.format(tools=lines))
-        return self._template.render(messages, variables)
+        return self._template.render(messages, variables, None, reply)
 
     def _instructed(self, messages: list[Message], instructions: str) -> list[Message]:
         first, *rest = messages
