@@ -18,6 +18,8 @@ _SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
     WEIGHT_INDEX,
 ]
 
@@ -59,22 +61,26 @@ class Checkpoint:
         return content
 
     def weight_files(self) -> list[Path]:
+        """The index's shards, or the single file. Merging shards often leaves the index behind."""
         places = self.read_json(WEIGHT_INDEX).get("weight_map", {})
         if not isinstance(places, dict) or not all(
             isinstance(name, str) and _WEIGHT_FILE.fullmatch(name) for name in places.values()
         ):
             raise ConfigError(f"weight_map in {WEIGHT_INDEX} must name files in the model's folder")
-        names, folder = sorted(set(places.values())) or [WEIGHTS], self.folder
-        if self.hub_name and not all(os.path.isfile(folder / name) for name in names):
-            # A snapshot is named for its commit. The branch may have moved on since.
-            folder = _download(self.hub_name, folder.name, names)
-        for name in names:
-            if not os.path.isfile(folder / name):
-                raise ConfigError(
-                    f"{self.hub_name or folder} has no {name}. Only safetensors weights are read;"
-                    " --random-weights needs none"
-                )
-        return [folder / name for name in names]
+        shards = sorted(set(places.values())) or [WEIGHTS]
+        for names in (shards, [WEIGHTS]):
+            if self.hub_name and self._missing(names):
+                # A snapshot is named for its commit. The branch may have moved on since.
+                _download(self.hub_name, self.folder.name, names)
+            if not self._missing(names):
+                return [self.folder / name for name in names]
+        raise ConfigError(
+            f"{self.hub_name or self.folder} has no {self._missing(shards)[0]}. Only safetensors"
+            " weights are read; --random-weights needs none"
+        )
+
+    def _missing(self, names: list[str]) -> list[str]:
+        return [name for name in names if not os.path.isfile(self.folder / name)]
 
 
 def _download(name: str, revision: str | None, files: list[str]) -> Path:

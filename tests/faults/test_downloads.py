@@ -20,6 +20,8 @@ def files_of(commit):
     return {
         "config.json": json.dumps({"commit": commit}).encode(),
         WEIGHTS: commit.encode() * 1000,
+        "chat_template.json": b"{}",
+        "additional_chat_templates/tool_use.jinja": b"",
         "modeling.py": b"raise SystemExit",
         "pytorch_model.bin": b"a pickle",
     }
@@ -104,10 +106,11 @@ def weights(checkpoint):
 
 def test_only_data_is_fetched_and_all_of_it_from_one_commit(hub):
     checkpoint = Checkpoint.open("ours/model")
-    assert hub.fetched == {"config.json"}
+    small = {"config.json", "chat_template.json", "additional_chat_templates/tool_use.jinja"}
+    assert hub.fetched == small
     hub.main = NEW
     assert weights(checkpoint) == files_of(OLD)[WEIGHTS]
-    assert hub.fetched == {"config.json", WEIGHTS}
+    assert hub.fetched == small | {WEIGHTS}
     assert Checkpoint.open("ours/model").read_json("config.json") == {"commit": NEW}
 
 

@@ -90,6 +90,16 @@ def test_missing_things_are_named(tmp_path):
         LLM(tmp_path)
 
 
+def test_an_index_left_from_before_the_shards_were_merged(tmp_path):
+    shards = {name: f"model-0000{i}-of-00002.safetensors" for i, name in enumerate("ab", 1)}
+    edited_copy(GOLDEN / "ouro", tmp_path, "model.safetensors.index.json", weight_map=shards)
+    merged, clean = (run(LLM(model), [7], GREEDY)[0] for model in (tmp_path, GOLDEN / "ouro"))
+    assert answer(merged) == answer(clean)
+    (tmp_path / "model.safetensors").rename(tmp_path / shards["a"])
+    with pytest.raises(ConfigError, match=f"has no {shards['b']}"):
+        LLM(tmp_path)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_as_editors_save_them(tmp_path, encoding):
     config = edited_copy(GOLDEN / "ouro", tmp_path) / "config.json"
