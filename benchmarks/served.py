@@ -87,7 +87,7 @@ class Server:
             while piece := await reply.content.read(256 if pause else -1):
                 data += piece
                 await asyncio.sleep(pause)
-        *events, last = (event.removeprefix(b"data: ") for event in data.split(b"\n\n")[:-1])
+        *events, last = (line[6:] for line in data.splitlines() if line.startswith(b"data: "))
         if last != b"[DONE]":
             return 503, json.loads(last)["error"]
         return 200, _joined([json.loads(event) for event in events])

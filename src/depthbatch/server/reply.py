@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
@@ -18,6 +18,7 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx gathers the stream
 ]
+KEEP_ALIVE_SECONDS = 12  # of silence, before a comment tells proxies that the stream is alive
 _BLOCKED_SECONDS = 0.005  # a quicker write did not wait for the client
 _QUICK_LOGPROBS = 256
 _TIMED_PARTS = "window", "queue", "prefill", "decode", "paused", "other", "total"
@@ -28,14 +29,16 @@ class Reply(Response):
         super().__init__()
         self._format, self._visit = format, format.visit
         self._updates, self._holds_headers = updates, holds_headers
+        self._silent_since: float | None = time.monotonic()  # None during a write
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def timed_send(message: Message) -> None:
-            began = time.monotonic()
+            began, self._silent_since = time.monotonic(), None
             try:
                 await send(message)
             finally:
-                if (seconds := time.monotonic() - began) > _BLOCKED_SECONDS:
+                self._silent_since = time.monotonic()
+                if (seconds := self._silent_since - began) > _BLOCKED_SECONDS:
                     self._visit.client_seconds += seconds
 
         reply = self._stream if self._visit.streamed else self._whole
@@ -65,6 +68,7 @@ class Reply(Response):
                 )
             await send({"type": "http.response.body", "body": data, "more_body": more})
 
+        comments = asyncio.create_task(self._keep_alive(write))
         try:
             if not self._holds_headers:
                 await write(b"")
@@ -90,6 +94,17 @@ class Reply(Response):
                 await write(event(describe_error(error)[0]), more=False)
             else:
                 await error_response(error)(scope, receive, send)
+        finally:
+            comments.cancel()
+
+    async def _keep_alive(self, write: Callable[[bytes], Awaitable[None]]) -> None:
+        """Its first comment also sends any headers that were held back for a 429."""
+        while True:
+            silence = time.monotonic() - self._silent_since if self._silent_since else 0
+            if silence < KEEP_ALIVE_SECONDS:
+                await asyncio.sleep(KEEP_ALIVE_SECONDS - silence)
+            else:
+                await write(b": keep-alive\n\n")
 
 
 async def until_client_leaves(work: Awaitable[None], receive: Receive) -> None:
