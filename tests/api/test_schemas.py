@@ -85,7 +85,7 @@ def chain(length):
     ids=lambda value: ascii(value)[:30],
 )
 def test_a_schema_that_cannot_be_used_is_refused_with_its_cause(mini, schema, cause):
-    body = {"messages": HI, "stream": True, "response_format": format_of(schema)}
+    body = {"messages": HI, "stream": True, "response_format": format_of(schema, strict=True)}
     response = mini.post("chat/completions", body)
     error = response.json()["error"]
     assert (response.status_code, error["param"]) == (400, "response_format")

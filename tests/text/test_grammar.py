@@ -6,7 +6,8 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from depthbatch.checkpoint import Checkpoint
-from depthbatch.text.grammar import read_response_format, write_grammar
+from depthbatch.text.constraints import read_constraint
+from depthbatch.text.grammar import write_grammar
 from depthbatch.text.reasoning import Thinking
 from depthbatch.text.tokenizer import Tokenizer
 from depthbatch.text.tools import HERMES, LLAMA, read_tools
@@ -15,7 +16,7 @@ from tests.support import OURO_MINI
 from tests.text.templates import with_tag_tokens
 
 NAMED = {"type": "function", "function": {"name": "g"}}
-OBJECT = {"type": "json_object"}
+OBJECT = {"response_format": {"type": "json_object"}}
 
 
 def tools(choice=None, parallel=None, strict=True):
@@ -43,8 +44,8 @@ def judge(folder):
     ours = Tokenizer(Checkpoint(folder))
     theirs = LLTokenizer((folder / "tokenizer.json").read_text())
 
-    def admits(text, response_format, shape):
-        grammar = write_grammar(read_response_format(response_format), shape, ours)
+    def admits(text, fields, shape):
+        grammar = write_grammar(read_constraint(fields or {}), shape, ours)
         matcher = LLMatcher(theirs, grammar, log_level=0)
         assert not matcher.is_error(), matcher.get_error()
         return matcher.consume_tokens(ours.encode(text, False, "")) and matcher.is_accepting()
@@ -60,7 +61,7 @@ def admits(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("response_format", "offered", "format", "good", "bad"),
+    ("fields", "offered", "format", "good", "bad"),
     [
         (OBJECT, None, HERMES, ["{}", '{\n  "a": [1, 2]\n}'], ["[]", "{  }", "{\n\n}", "{} "]),
         (None, tools("required"), HERMES, [F, f"{F}\n{G}"], ["", "Hi", WRONG, tagged("h", 1)]),
@@ -74,7 +75,7 @@ def admits(request, tmp_path_factory):
         (OBJECT, tools(), LLAMA, ['{"name": "Ann"}', '{"a": 1}', bare("f", 1)], ["Hi"]),
     ],
 )
-def test_answers_alone_and_after_reasoning(admits, response_format, offered, format, good, bad):
+def test_answers_alone_and_after_reasoning(admits, fields, offered, format, good, bad):
     openings = [
         (Thinking.OFF, ""),
         (Thinking.POSSIBLE, ""),
@@ -83,7 +84,7 @@ def test_answers_alone_and_after_reasoning(admits, response_format, offered, for
     ]
     for thinking, opening in openings:
         shape = TurnShape(thinking, offered, format)
-        admitted = [text for text in good + bad if admits(opening + text, response_format, shape)]
+        admitted = [text for text in good + bad if admits(opening + text, fields, shape)]
         assert admitted == good, opening
 
 
@@ -94,8 +95,8 @@ def test_a_reply_cannot_end_in_its_reasoning(admits):
 
 def test_a_schema_cannot_lift_the_cap_on_whitespace(admits):
     schema = {"type": "object", "x-guidance": {"whitespace_pattern": " +"}}
-    response_format = {"type": "json_schema", "json_schema": {"schema": schema}}
-    assert [admits(text, response_format, TurnShape()) for text in ("{ }", "{  }")] == [True, False]
+    fields = {"guided_json": schema}
+    assert [admits(text, fields, TurnShape()) for text in ("{ }", "{  }")] == [True, False]
 
 
 def test_llamas_own_token_may_open_a_call(tmp_path):

@@ -1,18 +1,17 @@
-"""Writes the llguidance grammar that holds a reply to a schema or to its tools, and checks it."""
+"""Writes the llguidance grammar that holds a reply to its constraint and tools, and checks it."""
 
 import json
 import re
-import reprlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from depthbatch.errors import RequestError
 from depthbatch.params import check_text
+from depthbatch.text.constraints import Constraint, read_constraint
 from depthbatch.text.reasoning import END_THINK, THINK, Thinking
 from depthbatch.text.tokenizer import Tokenizer
 from depthbatch.text.tools import CallFormat, Function, Tools
-from depthbatch.text.trial import grammar_problem
+from depthbatch.text.trial import try_grammar
 from depthbatch.text.turn import TurnShape
 
 MAX_SCHEMA_CHARACTERS = 256 << 10  # of all the schemas in one grammar, as compact JSON
@@ -26,73 +25,76 @@ _LLAMA_CALL_TOKEN = "<|python_tag|>"
 _TERMINALS = ["TEXT: /(?s:.+)/", r"NOT_AN_OBJECT: /[^{\s](?s:.*)/", r"GAP: /\n{1,2}/"]
 
 
-@dataclass(frozen=True)
-class Schema:
-    content: Mapping[str, Any]
-    strict: bool  # otherwise, keywords that can't be enforced are passed over
+Schema = Constraint
 
 
-def read_response_format(given: Any) -> Schema | None:
-    match given:
-        case None | {"type": "text"}:
-            return None
-        case {"type": "json_object"}:
-            return Schema({"type": "object"}, strict=True)
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema), **rest}}:
-            return Schema(schema, strict=rest.get("strict") is not False)
-        case {"type": "json_schema"}:
-            problem = "needs json_schema.schema, which must be an object"
-        case _:
-            problem = f"must have the type text, json_object or json_schema: {reprlib.repr(given)}"
-    raise RequestError(f"response_format {problem}", "response_format")
+def read_response_format(given: Any) -> Constraint | None:
+    return read_constraint({"response_format": given})
 
 
-def write_grammar(schema: Schema | None, shape: TurnShape, tokenizer: Tokenizer) -> str | None:
+class _Part(NamedTuple):
+    """What a client wrote of a grammar: a tool's schema, or the reply's constraint."""
+
+    name: str
+    param: str
+    rule: str
+
+
+def write_grammar(
+    constraint: Constraint | None, shape: TurnShape, tokenizer: Tokenizer
+) -> str | None:
     """None if the reply is free. It may wait some seconds for the grammar's trial."""
     tools = shape.tools
     if tools and tools.forced:
-        schema = None
-    if not (schema or (tools and tools.need_a_grammar)):
+        constraint = None
+    if not (constraint or (tools and tools.need_a_grammar)):
         return None
-    param = "response_format" if schema else "tools"
+    param = constraint.param if constraint else "tools"
     if not tokenizer.exists:
         raise RequestError(f"this model has no tokenizer.json, which {param} needs", param)
 
-    functions = tools.functions if tools else []
-    parts = {
-        f"tool {f.name}": _json_rule(_call_schema(f, shape.format), "tools") for f in functions
-    }
-    call = " | ".join(parts.values())
+    parts = [
+        _Part(f"the schema of tool {f.name}", "tools", _rule(_call_schema(f, shape.format)))
+        for f in (tools.functions if tools else [])
+    ]
     rules = [*_thought(shape.thinking, tokenizer), *_TERMINALS]
-    if schema:
-        parts["response_format"] = _json_rule(schema, "response_format")
-        rules.append(f"formatted: {parts['response_format']}")
     if tools:
-        rules += [f"call: {call}", *_answer(tools, shape.format, bool(schema), tokenizer)]
+        rules.append("call: " + " | ".join(part.rule for part in parts))
+        rules += _answer(tools, shape.format, bool(constraint), tokenizer)
     else:
         rules.append("answer: formatted")
+    if constraint:
+        name = f"the schema of {param}" if constraint.kind == "json" else param
+        parts.append(_Part(name, param, _rule(constraint)))
+        rules.append(f"formatted: {parts[-1].rule}")
 
     _check(parts, param)
     return "\n".join(rules)
 
 
-def _check(parts: Mapping[str, str], param: str) -> None:
-    if (size := sum(map(len, parts.values()))) > MAX_SCHEMA_CHARACTERS:
-        message = f"{param} has {size:,} characters of schema, and the limit is"
-        raise RequestError(f"{message} {MAX_SCHEMA_CHARACTERS:,}", param)
-    rules = {f"part{index}": rule for index, rule in enumerate(parts.values())}
+def _check(parts: Sequence[_Part], param: str) -> None:
+    _check_size(sum(len(part.rule) for part in parts), param)
+    rules = {f"part{index}": part.rule for index, part in enumerate(parts)}
     lines = [f"{name}: {rule}" for name, rule in rules.items()]
     grammar = "\n".join([*lines, "start: " + " | ".join(rules)])
     check_text(param, grammar)
-    if not (problem := grammar_problem(grammar)):
+    if not (problem := try_grammar(grammar).problem):
         return
-    names = [*parts]
-    if place := _PLACE.match(problem):
-        names, problem = [names[int(place[1]) - 1]], problem[place.end() :]
+    if place := _PLACE.match(problem):  # only the last part may have several lines
+        parts, problem = [parts[min(int(place[1]), len(parts)) - 1]], problem[place.end() :]
+    name, param, _ = parts[0] if len(parts) == 1 else ("the schema of these tools", "tools", "")
+    raise _unusable(name, param, problem)
+
+
+def _check_size(size: int, param: str) -> None:
+    if size > MAX_SCHEMA_CHARACTERS:
+        message = f"{param} has {size:,} characters of schema, and the limit is"
+        raise RequestError(f"{message} {MAX_SCHEMA_CHARACTERS:,}", param)
+
+
+def _unusable(name: str, param: str, problem: str) -> RequestError:
     problem = _QUOTATION.split(problem)[0][:400].strip()
-    name = names[0] if len(names) == 1 else "these tools"
-    param = name if name == "response_format" else "tools"
-    raise RequestError(f"the schema of {name} cannot be used: {problem}", param)
+    return RequestError(f"{name} cannot be used: {problem}", param)
 
 
 def _thought(thinking: Thinking, tokenizer: Tokenizer) -> Iterator[str]:
@@ -141,19 +143,37 @@ def _tag(tag: str, tokenizer: Tokenizer) -> str:
     return json.dumps(tag) if token is None else f"<[{token}]>"
 
 
-def _call_schema(function: Function, format: CallFormat) -> Schema:
+def _call_schema(function: Function, format: CallFormat) -> Constraint:
     # With an id of their own, the parameters' references still start from their own root.
     parameters = {"$id": "urn:depthbatch:parameters", **function.parameters}
     properties = {"name": {"const": function.name}, format.arguments_key: parameters}
     call = {"type": "object", "properties": properties, "required": [*properties]}
-    return Schema(call | {"additionalProperties": False}, function.strict)
+    return Constraint("json", call | {"additionalProperties": False}, "tools", function.strict)
 
 
-def _json_rule(schema: Schema, param: str) -> str:
-    options = {"whitespace_pattern": _WHITESPACE, "lenient": not schema.strict}
-    content = {**schema.content, "x-guidance": options}
+def _rule(constraint: Constraint) -> str:
+    """The right side of a rule in llguidance's Lark."""
+    content, param = constraint.content, constraint.param
+    if constraint.kind == "json":
+        return _json_rule(constraint)
+    if constraint.kind == "choice":  # as one terminal, since a rule may have only 2,000 branches
+        choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in content)
+        return f"%lark {{\nstart: CHOICE\nCHOICE: {choices}\n}}"
+    _check_size(len(content), param)
+    check_text(param, content)
+    lark, problem = try_grammar(content, constraint.kind)
+    if problem:
+        raise _unusable(param, param, problem)
+    return f"%lark {{\n{lark}\n}}"
+
+
+def _json_rule(schema: Constraint) -> str:
+    whitespace = _WHITESPACE if schema.whitespace is None else schema.whitespace
+    gaps = {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
+    content = {**schema.content, "x-guidance": {**gaps, "lenient": not schema.strict}}
     try:
         text = json.dumps(content, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
     except (ValueError, TypeError) as error:  # such as NaN
-        raise RequestError(f"{param} holds what is not JSON: {error}", param) from None
+        message = f"{schema.param} holds what is not JSON: {error}"
+        raise RequestError(message, schema.param) from None
     return f"%json {text}"

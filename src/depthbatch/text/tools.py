@@ -10,6 +10,7 @@ from depthbatch.errors import RequestError
 
 MAX_TOOLS = 512
 _NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
+_NAMED = '{"type": "function", "function": {"name": ...}}'
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -43,7 +44,9 @@ class Tools:
 
     @property
     def need_a_grammar(self) -> bool:
-        return self.forced or not self.parallel or any(f.strict for f in self.functions)
+        strict = any(function.strict for function in self.functions)
+        some_are_barred = len(self.functions) < len(self.definitions)
+        return self.forced or not self.parallel or strict or some_are_barred
 
 
 def read_tools(tools: Any, choice: Any, parallel: bool | None) -> Tools | None:
@@ -63,18 +66,33 @@ def read_tools(tools: Any, choice: Any, parallel: bool | None) -> Tools | None:
         return None
     if not tools:
         raise RequestError('without tools, tool_choice must be "none" or "auto"', "tool_choice")
-    if choice in (None, "auto", "required"):
-        return Tools(tools, [*functions.values()], choice == "required", parallel is not False)
     match choice:
+        case None | "auto" | "required":
+            mode, allowed = choice, functions
+        case {"type": "function"}:
+            return Tools(tools, [_named(choice, functions)], forced=True, parallel=False)
+        case {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as named},
+        }:
+            allowed = {f.name: f for f in (_named(entry, functions) for entry in named)}
+        case {"type": "allowed_tools"}:
+            problem = 'needs allowed_tools with a mode, "auto" or "required", and one or more tools'
+            raise RequestError(f"tool_choice {problem}", "tool_choice")
+        case _:
+            problem = f'must be "none", "auto", "required", allowed_tools or {_NAMED}'
+            raise RequestError(f"tool_choice {problem}, not {reprlib.repr(choice)}", "tool_choice")
+    return Tools(tools, [*allowed.values()], mode == "required", parallel is not False)
+
+
+def _named(entry: Any, functions: Mapping[str, Function]) -> Function:
+    match entry:
         case {"type": "function", "function": {"name": str(name)}}:
             if name in functions:
-                return Tools(tools, [functions[name]], forced=True, parallel=False)
+                return functions[name]
             problem = f"names {reprlib.repr(name)}, which is not in tools"
         case _:
-            problem = (
-                'must be "none", "auto", "required" or'
-                f' {{"type": "function", "function": {{"name": ...}}}}, not {reprlib.repr(choice)}'
-            )
+            problem = f"must name a function as {_NAMED}, not {reprlib.repr(entry)}"
     raise RequestError(f"tool_choice {problem}", "tool_choice")
 
 
@@ -92,5 +110,5 @@ def _function(tool: Any, where: str) -> Function:
             else:
                 return Function(name, {**parameters, "type": "object"}, bool(strict))
         case _:
-            problem = 'must be {"type": "function", "function": {"name": ...}}'
+            problem = f"must be {_NAMED}"
     raise RequestError(f"{where} {problem}", where)

@@ -14,6 +14,7 @@ import signal
 import subprocess
 import sys
 import threading
+from typing import Literal, NamedTuple
 
 MAX_COMPILE_SECONDS = 2  # of processor time
 _MEMORY_BYTES = 2 << 30
@@ -23,21 +24,26 @@ _TOO_COMPLEX = "it is too deep or too complex to compile"
 _idle: "queue.SimpleQueue[subprocess.Popen[bytes]]" = queue.SimpleQueue()
 
 
+class Trial(NamedTuple):
+    lark: str = ""  # what a regex or a client's grammar is in llguidance's Lark
+    problem: str = ""  # why it can't be used
+
+
 @functools.lru_cache(maxsize=64)
-def grammar_problem(grammar: str) -> str:
-    """Why a grammar can't be used, or "". It waits for the answer, so call it in a thread."""
+def try_grammar(text: str, kind: Literal["lark", "regex", "grammar"] = "lark") -> Trial:
+    """It waits for the answer, so call it in a thread."""
     child = _take_child()
     assert child.stdin and child.stdout
-    child.stdin.write(json.dumps(grammar).encode() + b"\n")
+    child.stdin.write(json.dumps([text, kind]).encode() + b"\n")
     child.stdin.flush()
     if answer := child.stdout.readline():
         _idle.put(child)
-        return str(json.loads(answer))
+        return Trial(*json.loads(answer))
     child.communicate()
     if child.returncode == -signal.SIGPROF:
-        return f"it takes over {MAX_COMPILE_SECONDS} seconds to compile"
+        return Trial(problem=f"it takes over {MAX_COMPILE_SECONDS} seconds to compile")
     if -child.returncode in (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT):
-        return _TOO_COMPLEX
+        return Trial(problem=_TOO_COMPLEX)
     # Not the grammar's fault, so not remembered.
     raise RuntimeError(f"the process that tries grammars ended with status {child.returncode}")
 
@@ -57,14 +63,25 @@ def _take_child() -> "subprocess.Popen[bytes]":
 
 
 def _answer_until_the_input_ends() -> None:
-    from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+    from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+    from llguidance.gbnf_to_lark import any_to_lark
 
     tokenizer, limits = LLTokenizer("byte"), LLParserLimits(verbose_errors=False)
     for line in sys.stdin.buffer:
         signal.setitimer(signal.ITIMER_PROF, MAX_COMPILE_SECONDS)
-        matcher = LLMatcher(tokenizer, json.loads(line), log_level=0, limits=limits)
-        matcher.compute_bitmask()  # shows a schema that nothing satisfies
-        print(json.dumps(matcher.get_error()), flush=True)
+        text, kind = json.loads(line)
+        try:
+            if kind == "regex":
+                text = f"start: /{regex_to_lark(text)}/" if text else 'start: ""'
+            elif kind == "grammar":
+                text = any_to_lark(text)
+        except Exception as error:  # the reader of GBNF raises nothing narrower
+            trial = Trial(problem=str(error))
+        else:
+            matcher = LLMatcher(tokenizer, text, log_level=0, limits=limits)
+            matcher.compute_bitmask()  # shows a schema that nothing satisfies
+            trial = Trial("" if kind == "lark" else text, matcher.get_error())
+        print(json.dumps(trial), flush=True)
 
 
 if __name__ == "__main__":
