@@ -22,7 +22,8 @@ TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 6e-3}
 def reference(dtype, define, rows, inputs, shape, table):
     backend = ReferenceBackend(dtype)
     backend.allocate_cache(shape, int(table.max()) + 1, table)
-    return backend.compile(define(backend), [], 0)(rows, *(x.numpy() for x in inputs))[0]
+    stage = backend.compile(define(backend), [x.shape[1] for x in inputs], len(rows.positions))
+    return stage(rows, *(x.numpy() for x in inputs))[0]
 
 
 def check_rowwise(dtype, define, widths, count=37, **modes):

@@ -64,8 +64,21 @@ class Ops(Protocol):
 
 
 class Stage(Protocol):
+    """It runs on arrays of its own, which the runner fills in place."""
+
+    columns: Ints  # [field of `Rows`, row], as int64
+    inputs: Sequence[Floats]
+
+    def run(self, count: int) -> Sequence[Floats]:
+        """Run the first rows. The results may have more, and last until this stage runs again."""
+
     def __call__(self, rows: Rows, *inputs: Floats) -> Sequence[Floats]:
-        """Run on a batch. The results last until this stage runs again."""
+        """Copy a batch in, and run it."""
+        count = len(rows.positions)
+        self.columns[:, :count] = rows
+        for buffer, value in zip(self.inputs, inputs, strict=True):
+            buffer[:count] = value
+        return [result[:count] for result in self.run(count)]
 
 
 class Backend(Protocol):
@@ -93,4 +106,4 @@ class HostBackend(Backend, Protocol):
         """Prepare `stage(ops, *inputs)` to be run many times, on the cache made last."""
 
     def sample(self, logits: Floats, table: SamplingTable, seats: Ints, positions: Ints) -> Samples:
-        """For each row of logits, draw the token that goes at that position of that seat."""
+        """Draw the token at each position of each seat, from the first rows of `logits`."""

@@ -16,7 +16,7 @@ from depthbatch.kernels.cpu.packing import PackedMatrix, Packer, round_up
 from depthbatch.kernels.cpu.recorder import Batch, Buffer, Cache, RecordedStage, Recorder
 from depthbatch.kernels.cpu.target import STRIP
 from depthbatch.kernels.cpu.threads import ThreadPool
-from depthbatch.kernels.interface import CacheShape, Rows, Stage
+from depthbatch.kernels.interface import CacheShape, Stage
 from depthbatch.kernels.sampling import Samples, SamplingTable
 
 
@@ -63,6 +63,8 @@ class _Sampler:
     def __init__(self, table: SamplingTable, pool: ThreadPool, max_rows: int) -> None:
         self.table, self.max_rows, self._pool = table, max_rows, pool
         self._batch = Batch(max_rows)
+        _, self._positions, self._seats = self._batch.columns
+        self._logits: Floats | None = None
         self._out = Samples.zeros(max_rows)
         arrays = self._out._asdict() | {
             "settings": table.settings,
@@ -81,12 +83,17 @@ class _Sampler:
         )
         record = self._program[0, : sampler.SAMPLE.itemsize].view(sampler.SAMPLE)
         self._source = record[["logits", "stride", "vocabulary"]]
+        self._address = self._program.ctypes.data
 
     def __call__(self, logits: Floats, seats: Ints, positions: Ints) -> Samples:
-        count = self._batch.fill(Rows(seats, positions, seats))
-        if logits.dtype != np.float32 or logits.strides[1] != 4:
-            raise ValueError("logits must be rows of float32")
-        self._source[0] = logits.ctypes.data, logits.strides[0] // 4, logits.shape[1]
-        self._pool.reserve_scratch(sampler.scratch_floats(logits.shape[1]))
-        self._pool.run(self._program.ctypes.data)
-        return Samples._make(array[:count].copy() for array in self._out)
+        count = len(seats)
+        self._batch.resize(count)
+        self._seats[:count], self._positions[:count] = seats, positions
+        if logits is not self._logits:  # the head gives the same array in every step
+            if logits.dtype != np.float32 or logits.strides[1] != 4:
+                raise ValueError("logits must be rows of float32")
+            self._source[0] = logits.ctypes.data, logits.strides[0] // 4, logits.shape[1]
+            self._pool.reserve_scratch(sampler.scratch_floats(logits.shape[1]))
+            self._logits = logits
+        self._pool.run(self._address)
+        return Samples._make([array[:count].copy() for array in self._out])

@@ -15,7 +15,7 @@ from depthbatch.kernels.cpu.jit import BATCH
 from depthbatch.kernels.cpu.packing import PackedMatrix, round_up
 from depthbatch.kernels.cpu.target import PANEL
 from depthbatch.kernels.cpu.threads import ThreadPool
-from depthbatch.kernels.interface import Attention, CacheShape, Rows
+from depthbatch.kernels.interface import Attention, CacheShape, Stage
 
 
 @dataclass(frozen=True)
@@ -44,17 +44,15 @@ class Batch:
     def __init__(self, max_rows: int) -> None:
         self._columns = np.zeros((4, max_rows + 2), np.int64)
         self._record = np.array([(0, *(column.ctypes.data for column in self._columns))], BATCH)
-        self._count = self._record["rows"]
+        self._count = self._record["rows"].data
         self._max_rows = max_rows
+        self.columns = self._columns[:3, :max_rows]
         self.address = self._record.ctypes.data
 
-    def fill(self, rows: Rows) -> int:
-        count = len(rows.positions)
+    def resize(self, count: int) -> None:
         if not 0 < count <= self._max_rows:
             raise ValueError(f"a batch must have 1 to {self._max_rows} rows, not {count}")
-        self._columns[:3, :count] = rows
         self._count[0] = count
-        return count
 
 
 class Recorder:
@@ -155,7 +153,7 @@ class Recorder:
         self.operations.append({"kind": kind, **given})
 
 
-class RecordedStage:
+class RecordedStage(Stage):
     def __init__(
         self,
         recorder: Recorder,
@@ -166,9 +164,10 @@ class RecordedStage:
     ) -> None:
         self._operations = recorder.operations  # keeps alive all that the program points at
         self._memory = _share_memory(self._operations, [*inputs, *outputs], max_rows)
-        self._inputs = [self._memory[buffer][:, : buffer.width] for buffer in inputs]
+        self.inputs = [self._memory[buffer][:, : buffer.width] for buffer in inputs]
         self._outputs = [self._memory[buffer][:, : buffer.width] for buffer in outputs]
         self._batch = Batch(max_rows)
+        self.columns = self._batch.columns
         self._program = program.assemble(
             [
                 {"batch": self._batch.address}
@@ -180,12 +179,10 @@ class RecordedStage:
         self._pool = pool
         pool.reserve_scratch(recorder.scratch_floats)
 
-    def __call__(self, rows: Rows, *inputs: Floats) -> list[Floats]:
-        count = self._batch.fill(rows)
-        for buffer, value in zip(self._inputs, inputs, strict=True):
-            buffer[:count] = value
+    def run(self, count: int) -> list[Floats]:
+        self._batch.resize(count)
         self._pool.run(self._address)
-        return [buffer[:count] for buffer in self._outputs]
+        return self._outputs
 
     def _argument(self, value: Any) -> Any:
         if isinstance(value, Buffer):

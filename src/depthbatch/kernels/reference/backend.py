@@ -51,16 +51,25 @@ class ReferenceBackend:
     def compile(
         self, stage: Callable[..., Sequence[Tensor]], input_widths: Sequence[int], max_rows: int
     ) -> Stage:
-        cache, table = self.cache, self.table
-
-        def run(rows: Rows, *inputs: Floats) -> list[Floats]:
-            ops = _Ops(rows, cache, table)
-            return [value.numpy() for value in stage(ops, *map(torch.tensor, inputs))]
-
-        return run
+        inputs = [np.empty((max_rows, width), np.float32) for width in input_widths]
+        return _Stage(stage, self.cache, self.table, np.empty((3, max_rows), np.int64), inputs)
 
     def _rounded(self, weight: Tensor) -> Tensor:
         return self.vector(weight.to(self.dtype))
+
+
+@dataclass
+class _Stage(Stage):
+    definition: Callable[..., Sequence[Tensor]]
+    cache: Tensor
+    table: Ints
+    columns: Ints
+    inputs: Sequence[Floats]
+
+    def run(self, count: int) -> list[Floats]:
+        ops = _Ops(Rows(*self.columns[:, :count]), self.cache, self.table)
+        inputs = [torch.tensor(value[:count]) for value in self.inputs]
+        return [value.numpy() for value in self.definition(ops, *inputs)]
 
 
 @dataclass
