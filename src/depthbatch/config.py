@@ -13,8 +13,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import yaml
+
 from depthbatch.errors import ConfigError
 from depthbatch.options import EngineOptions, ServerOptions
+from depthbatch.vllm_flags import YAML_SUFFIXES, from_vllm
 from depthbatch.workloads import BUILT_IN, INTERACTIVE, Workload, Workloads
 
 VERSION = 1
@@ -46,6 +49,7 @@ class ConfigFile:
     default_workload: str = INTERACTIVE
     workloads: Workloads = field(default_factory=lambda: BUILT_IN)
     keys: Mapping[str, Key] = field(default_factory=dict)
+    model: str | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,8 @@ def read_config(path: Path | None) -> ConfigFile:
     if path is None:
         return ConfigFile()
     try:
+        if path.suffix in YAML_SUFFIXES:
+            return _parse_yaml(_read_text(path), path.parent)
         return _parse(tomllib.loads(_read_text(path)), path.parent)
     except (ValueError, RecursionError) as error:  # ours, TOML's, or an integer too long to read
         raise ConfigError(f"{path}: {error}") from None
@@ -101,10 +107,24 @@ def _read_text(path: Path) -> str:
     return re.sub("\r\n?", "\n", text)
 
 
+def _parse_yaml(text: str, folder: Path) -> ConfigFile:
+    """vLLM's form of the file, which may also name the model."""
+    try:
+        document = yaml.safe_load(text) or {}
+    except yaml.YAMLError as error:  # its own message quotes the line, which may hold a secret
+        mark = getattr(error, "problem_mark", None)
+        place = f" at line {mark.line + 1}" if mark else ""
+        raise ConfigError(f"it is not valid YAML{place}") from None
+    document = {str(key): value for key, value in _typed(document, dict, "it", folder).items()}
+    model = _typed(document.pop("model"), str, "model", folder) if "model" in document else None
+    return dataclasses.replace(_parse(document, folder), model=model)
+
+
 def _parse(document: dict[str, Any], folder: Path) -> ConfigFile:
     if _typed(document.get("version", VERSION), int, "version", folder) != VERSION:
         raise ConfigError(f"it has version {document['version']!r}; this release reads {VERSION}")
-    top = _checked(document, _TOP, "", folder)
+    ours = {key: value for key, value in from_vllm(document).items() if value is not None}
+    top = _checked(ours, _TOP, "", folder)
     if "no_prefix_caching" in top:
         top["prefix_caching"] = not top["no_prefix_caching"]
     if "cors_origin" in top:
@@ -156,7 +176,7 @@ def _key(name: str, table: Any, folder: Path) -> Key:
 def _named(top: dict[str, Any], section: str) -> dict[str, Any]:
     tables: dict[str, Any] = top.get(section, {})
     for name, table in tables.items():
-        if not isinstance(table, dict):
+        if not isinstance(table, dict) or not isinstance(name, str):
             raise ConfigError(f"{section}.{name} must be a table, as in [{section}.NAME]")
         if not _NAME.fullmatch(name):
             raise ConfigError(f"{section}: the name {name!r} must be 1 to 64 of A-Z a-z 0-9 . _ -")
@@ -169,18 +189,19 @@ def _checked(
     """Keys may be spelled with dashes, as flags are."""
     given: dict[str, Any] = {}
     for spelled, value in table.items():
-        name = spelled.replace("-", "_")
-        _check_known(name, kinds, "unknown key", place + spelled)
+        name = str(spelled).replace("-", "_")
+        _check_known(name, kinds, "unknown key", f"{place}{spelled}")
         if name in given:
             raise ConfigError(f"{place}{name} is given twice")
-        given[name] = _typed(value, kinds[name], place + spelled, folder)
+        given[name] = _typed(value, kinds[name], f"{place}{spelled}", folder)
     return given
 
 
 def _typed(value: Any, kind: Any, name: str, folder: Path) -> Any:
     """Errors leave the value out, since it may be a secret."""
     if typing.get_origin(kind) in (types.UnionType, typing.Union):
-        kind = typing.get_args(kind)[0]
+        first, second, *_ = typing.get_args(kind)  # a value, or a list of them, or None
+        kind = second if isinstance(value, list) and typing.get_origin(second) else first
     if typing.get_origin(kind) is Sequence:
         if not isinstance(value, list):
             raise ConfigError(f"{name} must be a list")

@@ -105,7 +105,8 @@ class ServerOptions:
     host: str = "127.0.0.1"
     port: int = 8000
     api_key: str | None = field(default=None, repr=False)
-    served_model_name: str | None = None
+    served_model_name: str | Sequence[str] | None = None
+    root_path: str | None = None
     chat_template: Path | None = None
     state_dir: Path | None = None
     request_log_mb: int = 256
@@ -133,6 +134,11 @@ class ServerOptions:
             check_number("request_log_mb", self.request_log_mb, 0, math.inf, whole=True)
         except RequestError as error:
             raise ConfigError(str(error)) from None
+
+    def model_names(self, model: str) -> list[str]:
+        """Replies carry the first."""
+        names = self.served_model_name or model
+        return [names] if isinstance(names, str) else list(dict.fromkeys(names))
 
     @property
     def needs_ray(self) -> bool:

@@ -11,6 +11,7 @@ from depthbatch.cli.explain import explain
 from depthbatch.cli.plan import plan
 from depthbatch.cli.run_batch import run_batch
 from depthbatch.cli.serve import serve
+from depthbatch.cli.vllm_syntax import VllmCommand
 
 
 class _PlainGroup(TyperGroup):
@@ -25,7 +26,7 @@ app = typer.Typer(
     cls=_PlainGroup, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
 )
 for command in (serve, run_batch, explain, bench, plan, calibrate):
-    app.command()(command)
+    app.command(cls=VllmCommand if command in (serve, run_batch) else None)(command)
 
 
 @app.callback()

@@ -9,7 +9,6 @@ import typer
 
 from depthbatch.cli.serve import serve, settings_of
 from depthbatch.errors import ConfigError, EngineError
-from depthbatch.logs import log_to_stderr
 from depthbatch.options import EngineOptions
 
 if TYPE_CHECKING:
@@ -40,9 +39,9 @@ def run_batch(
     from depthbatch.server.batches.disk import StorageError, storage_errors
     from depthbatch.server.batches.offline import open_job
 
-    log_to_stderr()
     try:
         settings = settings_of(context)
+        model = model or settings.file.model
         with storage_errors(), open_job(input_file, output_file, model, settings) as job:
             if job.done:
                 typer.echo(f"{job.done:,} of {job.total:,} results are there already.", err=True)

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from depthbatch.errors import ConfigError, EngineError
-from depthbatch.logs import log_to_stderr
 from depthbatch.options import EngineOptions, ServerOptions
 
 if TYPE_CHECKING:
@@ -24,13 +23,16 @@ def _in(panel: str, help: str, *names: str, **settings: Any) -> Any:
 
 def serve(
     context: typer.Context,
-    model: Annotated[str, typer.Argument(help="A Hugging Face name, or a folder.")],
+    model: Annotated[str | None, typer.Argument(help="A Hugging Face name, or a folder.")] = None,
     host: Annotated[str, _in("Server", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, _in("Server", "0 picks a free one.", min=0, max=65535)] = 8000,
     api_key: Annotated[
         str | None, _in("Server", "Required of clients, if set.", envvar="DEPTHBATCH_API_KEY")
     ] = None,
-    served_model_name: Annotated[str | None, _in("Server", "Instead of MODEL.")] = None,
+    served_model_name: Annotated[
+        str | None, _in("Server", "One name or several, instead of MODEL.")
+    ] = None,
+    root_path: Annotated[str | None, _in("Server", "A proxy's prefix, such as /llm.")] = None,
     chat_template: Annotated[Path | None, _in("Server", "A Jinja file, for the model's.")] = None,
     config: Annotated[Path | None, _in("Server", "TOML with flags, workloads and keys.")] = None,
     cors_origins: Annotated[
@@ -120,13 +122,14 @@ def serve(
         str, _in("Benchmarks", "native, or the slow reference.")
     ] = EngineOptions.kernels,
 ) -> None:
-    """Serve a model over OpenAI's API."""
+    """Serve a model over OpenAI's API. It also takes vLLM's flags."""
     from depthbatch.replicas import run as several
     from depthbatch.server import run as one
 
-    log_to_stderr()
     try:
         settings = settings_of(context)
+        if not (model := model or settings.file.model):
+            context.fail("Missing argument 'MODEL'.")
         (several if settings.server.needs_ray else one).serve(model, settings)
     except (ConfigError, EngineError) as error:
         typer.echo(f"error: {error}", err=True)
@@ -141,7 +144,7 @@ def settings_of(context: typer.Context) -> "Settings":
         name: value
         for name, value in context.params.items()
         if (source := context.get_parameter_source(name)) and source.name != "DEFAULT"
-    }
+    } | context.meta["options"]
     for name in given.keys() & {"config", "chat_template", "state_dir"}:
         given[name] = Path(given[name])
     for name in given.keys() & _LISTS.keys():

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import re
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,6 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from ray.serve.handle import DeploymentHandle
 from starlette.responses import RedirectResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from depthbatch.config import ConfigFile, Settings
 from depthbatch.errors import ConfigError, EngineError
@@ -30,14 +28,12 @@ from depthbatch.server.visit import Visit
 from depthbatch.server.wire import JsonResponse
 from depthbatch.timeline.record import Record
 
-_ONE_REPLICA = re.compile(r"/replicas/([^/]+)(/.*)")
-
 
 @contextlib.asynccontextmanager
 async def running_front(
     model: str, settings: Settings, replicas: DeploymentHandle[Any], state_dir: Path
 ) -> AsyncIterator[Endpoint]:
-    options, name = settings.server, settings.server.served_model_name or model
+    options, name = settings.server, settings.server.model_names(model)[0]
     access, app = Access(settings.file, options.api_key), bare_app()
 
     def log(visit: Visit, record: Record | None = None) -> None:
@@ -61,7 +57,7 @@ async def running_front(
         _add_fleet_routes(app, fleet, relay)
         await stack.enter_async_context(batches.attach(app, runner, state_dir, name))
         app.router.default = relay
-        outer = _naming_replicas(guarded(app, access, log_unless_relayed, options))
+        outer = guarded(app, access, log_unless_relayed, options, has_replicas=True)
         yield Endpoint(outer, access, fleet.close, keep_workloads)
 
 
@@ -98,14 +94,3 @@ def _add_fleet_routes(app: FastAPI, fleet: Fleet, relay: Relay) -> None:
         if not request.scope["replica"] and (statuses := await fleet.check()):
             return RedirectResponse(f"replicas/{statuses[0].name}/dashboard")
         return relay
-
-
-def _naming_replicas(app: ASGIApp) -> ASGIApp:
-    """`/replicas/NAME/PATH` is PATH, on that replica."""
-
-    async def outer(scope: Scope, receive: Receive, send: Send) -> None:
-        match = _ONE_REPLICA.fullmatch(scope["path"])
-        scope["replica"], scope["path"] = match.groups() if match else (None, scope["path"])
-        await app(scope, receive, send)
-
-    return outer

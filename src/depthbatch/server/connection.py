@@ -34,7 +34,8 @@ def connection_limit() -> int:
 
 
 async def _turn_away(app: ASGIApp, limit: int, scope: Scope, receive: Receive, send: Send) -> None:
-    if scope["path"] != "/health/live":  # or a crowd would get the server restarted
+    # Liveness is still answered, or a crowd would get the server restarted.
+    if not scope["path"].rstrip("/").endswith("/health/live"):
         app = error_response(EngineError(f"the server has its {limit:,} connections open"))
         app.headers.update({"connection": "close", "retry-after": "1"})
     await app(scope, receive, send)

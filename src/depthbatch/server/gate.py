@@ -11,18 +11,24 @@ from depthbatch.errors import RequestError
 from depthbatch.options import ServerOptions
 from depthbatch.server.access import Access, Caller
 from depthbatch.server.allowance import Allowance
+from depthbatch.server.normalize import Normalize
 from depthbatch.server.visit import CHAT_ROUTE, COMPLETION_ROUTE, Visit, new_request_id
 from depthbatch.server.wire import error_response
 
 _CALLERS_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
-_OPEN_PATHS = "/health", "/health/live", "/dashboard"  # the page holds no data, and asks for a key
+# The live page holds no data, and asks for a key.
+_OPEN_PATHS = "/", "/dashboard", "/health", "/health/live"
 _UPLOAD_PATH = "/v1/files"  # its bodies go to the disk
 
 
 def guarded(
-    app: ASGIApp, access: Access, on_end: Callable[[Visit], None], options: ServerOptions
+    app: ASGIApp,
+    access: Access,
+    on_end: Callable[[Visit], None],
+    options: ServerOptions,
+    has_replicas: bool = False,
 ) -> ASGIApp:
-    gate = Gate(app, access, on_end)
+    gate = Normalize(Gate(app, access, on_end), options.root_path, has_replicas)
     if not options.cors_origins:
         return gate
     # Outside the gate, since a browser's preflight carries no key.

@@ -1,6 +1,7 @@
 """The routes."""
 
 import time
+from importlib import metadata
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -39,8 +40,8 @@ async def take_body(visit: Visit, request: Request) -> None:
 
 def make_app(service: Service) -> FastAPI:
     app, hub = bare_app(), service.hub
+    names = service.model_name, *service.other_names
     card = {
-        "id": service.model_name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "depthbatch",
@@ -59,15 +60,20 @@ def make_app(service: Service) -> FastAPI:
             hub.check()
         return JsonResponse({"status": "ok"})
 
+    @app.get("/version")
+    async def version() -> Response:
+        return JsonResponse({"version": metadata.version("depthbatch")})
+
     @app.get("/v1/models")
     async def models() -> Response:
-        return JsonResponse({"object": "list", "data": [card]})
+        return JsonResponse({"object": "list", "data": [{"id": name, **card} for name in names]})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
+        name = name if name in names else name.rstrip("/")
         if (workload := service.model_alias(name)) is not None:
             find_workload(workload, service.access.workloads)
-        return JsonResponse(card | {"id": name or service.model_name})
+        return JsonResponse({"id": name, **card})
 
     @app.post(CHAT_ROUTE)
     @app.post(COMPLETION_ROUTE)

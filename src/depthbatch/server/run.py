@@ -55,8 +55,9 @@ async def running_service(model: str, settings: Settings) -> AsyncIterator[Servi
             )
         hub, intake = Hub(engine, options.max_num_seqs), Intake(ready.info, tokenizer, template)
         pump = asyncio.create_task(hub.pump())
+        name, *other_names = server.model_names(model)
         try:
-            yield Service(hub, intake, access, server.served_model_name or model, options)
+            yield Service(hub, intake, access, name, options, other_names)
         finally:
             pump.cancel()
 

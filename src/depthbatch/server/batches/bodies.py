@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, field_validator
 
-from depthbatch.server.batches.reader import ENDPOINTS
+from depthbatch.server.batches.reader import ENDPOINTS, as_endpoint
 
 _HOUR, _DAY = 3600, 86400
 
@@ -36,7 +36,7 @@ class NewBatch(BaseModel):
     @field_validator("endpoint")
     @classmethod
     def _check_endpoint(cls, endpoint: str) -> str:
-        if endpoint not in ENDPOINTS:
+        if (endpoint := as_endpoint(endpoint)) not in ENDPOINTS:
             raise ValueError(f"only {' and '.join(ENDPOINTS)} are implemented")
         return endpoint
 

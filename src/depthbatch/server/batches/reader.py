@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from depthbatch.errors import RequestError
 from depthbatch.server.batches.order import count_sequences, prefix_key
+from depthbatch.server.normalize import usual_path
 from depthbatch.text.bounded_json import JsonReader, NotJson
 
 ENDPOINTS = ("/v1/chat/completions", "/v1/completions")
@@ -75,6 +76,11 @@ def read_lines(
             text.detach()  # the file is the caller's to close
 
 
+def as_endpoint(url: str) -> str:
+    """An endpoint may be spelled as it may over HTTP. Any other url stays, for its error."""
+    return path if (path := usual_path(url)) in ENDPOINTS else url
+
+
 def _parse(number: int, text: str, urls: Sequence[str], keep_model: bool) -> Line | Problem:
     try:
         text.encode()
@@ -84,6 +90,8 @@ def _parse(number: int, text: str, urls: Sequence[str], keep_model: bool) -> Lin
     except RequestError as error:
         advice = f"; {_ONE_A_LINE}" if isinstance(error, NotJson) else ""
         return Problem("invalid_json_line", f"{error}{advice}")
+    if isinstance(fields, dict) and isinstance(fields.get("url"), str):
+        fields["url"] = as_endpoint(fields["url"])
     if problem := _check(fields, urls):
         return problem
     body = fields["body"]
