@@ -63,7 +63,7 @@ def front():
         (attach.Observer, "on_step"): nothing,
         (attach.Observer, "on_end"): nothing,
         (attach.Metrics, "text"): nothing,
-        (attach, "board"): nothing,
+        (attach, "page_data"): nothing,
     }
     switch_on(Hub, lambda visit: visit.workload, stubs, "front", time.process_time)
     popen = subprocess.Popen

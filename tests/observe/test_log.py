@@ -13,7 +13,7 @@ import pytest
 from depthbatch.bench.datasets import read_dataset
 from depthbatch.errors import RequestError
 from depthbatch.server.observe import journal
-from depthbatch.server.observe.outlet import Outlet
+from depthbatch.server.observe.writer import BackgroundWriter
 from depthbatch.timeline.causes import CAUSES
 from depthbatch.timeline.logfiles import LogReader, LogWriter
 from depthbatch.timeline.record import Record
@@ -131,10 +131,10 @@ def test_the_folder_may_be_removed_while_it_is_in_use(tmp_path):
 
 def test_a_writer_that_hangs_blocks_nobody_and_its_backlog_is_bounded():
     unstuck, written = threading.Event(), []
-    outlet = Outlet("disk", lambda line: unstuck.wait() and written.append(line))
+    writer = BackgroundWriter("disk", lambda line: unstuck.wait() and written.append(line))
     for _ in range(20):
-        outlet.put(bytes(1 << 20))
-    assert outlet.dropped == 12
+        writer.put(bytes(1 << 20))
+    assert writer.dropped == 12
     unstuck.set()
-    outlet.close()
+    writer.close()
     assert len(written) == 8

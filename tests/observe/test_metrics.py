@@ -4,15 +4,25 @@ import json
 import re
 import shutil
 import subprocess
+import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
+from depthbatch.protocol import Finished, Output
+from depthbatch.server.observe.counts import Counts
+from depthbatch.timeline.timings import Timings
 from tests.observe.helpers import (
+    KEY,
     MODEL,
+    bearer,
     body,
     complete,
+    explain,
     explanation,
     fresh_prompt,
     held,
@@ -60,6 +70,87 @@ def test_the_counts_are_those_of_the_replies(server):
     assert [growth(f"gpu_prefix_cache_{name}_total") for name in ("queries", "hits")] == [80, 32]
 
 
+def test_vllms_counters_count_each_choice_as_a_request(server):
+    prompt, before = fresh_prompt(40), samples(server)
+    first = server.post("completions", body(prompt=prompt, max_tokens=5, return_token_ids=True))
+    token = first.json()["choices"][0]["token_ids"][0]
+    complete(server, prompt=prompt, n=3, max_tokens=4)
+    complete(server, stop_token_ids=[token], logit_bias={token: 100}, ignore_eos=False)
+    complete(server, max_tokens=5000)  # refused, so in none of these
+    after = samples(server)
+
+    def growth(name, **labels):
+        labels |= {"model_name": MODEL, "engine": "0"}
+        return value(after, f"vllm:{name}", **labels) - value(before, f"vllm:{name}", **labels)
+
+    assert growth("prompt_tokens_total") == growth("prefix_cache_queries_total") == 4 * 40 + 1
+    assert growth("prefix_cache_hits_total") == 3 * 32
+    assert growth("generation_tokens_total") == 5 + 3 * 4 + 1
+    assert growth("inter_token_latency_seconds_count") == 4 + 3 * 3
+    reasons = "length", "stop", "abort", "error"
+    assert [growth("request_success_total", finished_reason=r) for r in reasons] == [4, 1, 0, 0]
+
+
+def test_vllms_counters_move_while_a_request_runs(server):
+    before = samples(server)
+
+    def growth(name, **labels):
+        name = f"vllm:{name}_total"
+        return value(samples(server), name, **labels) - value(before, name, **labels)
+
+    with held(server, workload="single", prompt=[5, 6, 7], n=60, max_tokens=1000):
+        wait_for(lambda: growth("generation_tokens"))
+        assert growth("prompt_tokens") >= 3
+    server.wait_until_idle()
+    ended = [growth("request_success", finished_reason=each) for each in ("abort", "length")]
+    assert sum(ended) == 60 > ended[1]
+    assert growth("prefix_cache_queries") == growth("prompt_tokens") < 3 * 60  # not the queued
+
+
+def test_drafts_of_one_step_are_one_gap_and_every_choices_preemptions_count(monkeypatch):
+    def choice(stopped):
+        request = SimpleNamespace(workload="w", prompt=[5])
+        return SimpleNamespace(request=request, stopped=stopped)
+
+    counts, choices = Counts(), {1: choice(stopped=True), 2: choice(stopped=False)}
+    monkeypatch.setattr("depthbatch.server.observe.counts.time", clock := SimpleNamespace())
+    for now, ids in ((10.0, [1]), (10.25, [1, 1, 1])):
+        clock.monotonic = partial(float, now)
+        counts.add_step(Output(np.array(ids), depths=np.array(ids)), choices)
+    ended = [Finished(id, "abort", Timings(preemptions=id), 0) for id in choices]
+    counts.add_step(Output(finished=ended), choices)
+    assert (sum(counts.inter_token.counts), counts.inter_token.total) == (1, 0.25)
+    assert (counts.total("output_tokens"), counts.total("preemptions")) == (4, 3)
+    assert counts.finish_reasons == {"stop": 1, "abort": 1}
+
+
+def test_refusals_are_grouped_by_reason_in_the_metrics_the_page_and_the_command(server):
+    before, since = samples(server), time.time()
+    complete(server, key="wrong")
+    for n in range(2):
+        complete(server, key="ann's", model=f"other-{n}")
+    explanation(server, complete(server, "too-long", "bob's", max_tokens=5000))
+    after, name = samples(server), "depthbatch_errors_total"
+    for workload, reason, count in [
+        ("", "invalid_api_key", 1),
+        ("", "model_not_found", 2),
+        ("interactive", "context_length_exceeded", 1),
+    ]:
+        labels = {"workload": workload, "reason": reason}
+        assert value(after, name, **labels) - value(before, name, **labels) == count
+    url = f"--url=127.0.0.1:{server.port}"
+    summary = explain(url, f"--api-key={KEY}", f"--since={since}").stdout
+    assert "(no workload): 3 refused\nNot ok: 2 model_not_found, 1 invalid_api_key\n" in summary
+    assert "Slowest: too-long" in summary
+
+    def on_page(key):
+        errors = server.http.get("/dashboard/data", headers=bearer(key)).json()["errors"]
+        return {each["reason"]: each["latest"]["id"] for each in errors}
+
+    assert on_page("bob's") == {"context_length_exceeded": "too-long"}
+    assert {"invalid_api_key", "model_not_found"} <= on_page(KEY).keys()
+
+
 def test_what_routers_read(server):
     with held(server, workload="few", n=6, max_tokens=900):
         wait_for(lambda: server.load()["cache_used_bytes"])
@@ -72,7 +163,8 @@ def test_what_routers_read(server):
     )
     assert value(busy, "vllm:cache_config_info", block_size="16", num_gpu_blocks="256") == 1
     assert value(busy, "depthbatch_engine_idle_ratio") < 1
-    theirs = Counter(s.name for s in busy if s.name.startswith("vllm:") and "le" not in s.labels)
+    plain = [s for s in busy if not {"le", "finished_reason"} & s.labels.keys()]
+    theirs = Counter(s.name for s in plain if s.name.startswith("vllm:"))
     assert set(theirs.values()) == {1}
     parts = (f"request_{part}_time" for part in ("queue", "prefill", "decode"))
     for name in ("time_to_first_token", "e2e_request_latency", *parts):
@@ -84,6 +176,7 @@ def test_no_request_adds_a_series(server):
     before = len(samples(server))
     for n in range(5):
         explanation(server, complete(server, f"id-{n}", workload=f"made-up-{n}"))
+        explanation(server, complete(server, model=f"made-up-{n}"))
     assert len(samples(server)) == before
 
 

@@ -164,3 +164,6 @@ def test_a_third_server_that_speculates_and_loses_its_engine(tmp_path):
             [record] = logged(tmp_path, id)
         assert (record.status, record.http_status) == ("failed", 503)
         assert "It failed after" in explain(id, "--state-dir", tmp_path).stdout
+        assert id in [each["id"] for each in third.http.get("/dashboard/data").json()["slowest"]]
+        summary = explain("--state-dir", tmp_path).stdout
+        assert "Not ok: 1 unavailable" in summary and id in summary

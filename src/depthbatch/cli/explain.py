@@ -44,8 +44,10 @@ def explain(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Say where a request's time went, and which setting would change it."""
+    import asyncio
+
     from depthbatch.state import default_state_dir
-    from depthbatch.timeline import moments, sources, terminal
+    from depthbatch.timeline import lookup, moments, terminal
 
     names = ids or []
     try:
@@ -59,12 +61,12 @@ def explain(
         explanation: dict[str, Any]
         if url is None:
             folder = state_dir or default_state_dir(port or _DEFAULT_PORT)
-            explanation, unreadable = sources.from_folder(folder, names, span)
+            explanation, unreadable = lookup.from_folder(folder, names, span)
             if unreadable:
                 note = f"note: left out {unreadable:,} damaged or newer lines of the log"
                 typer.echo(note, err=True)
         else:
-            explanation = sources.from_server(url, api_key, names, span)
+            explanation = asyncio.run(lookup.from_server(url, api_key, names, span))
     except (ConfigError, RequestError) as error:
         typer.echo(f"error: {printable(str(error))}", err=True)
         raise typer.Exit(1) from None

@@ -78,21 +78,27 @@ def explain_two(first: Record, second: Record) -> Json:
 
 def explain_many(records: Iterable[Record], since: float, until: float) -> Json:
     statuses: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    ran: defaultdict[str, list[tuple[Profile, str]]] = defaultdict(list)
+    errors: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    durations: defaultdict[str, list[tuple[float, str]]] = defaultdict(list)
+    ran: defaultdict[str, list[Profile]] = defaultdict(list)
     first_tokens: defaultdict[str, list[float]] = defaultdict(list)
     for record in records:
         statuses[record.workload][record.status] += 1
+        durations[record.workload].append((record.total_ms, record.id))
+        if record.status != "ok":
+            errors[record.workload][record.error_reason] += 1
         if record.timings:  # those that timed out or were given up are often the slowest
-            ran[record.workload].append((Profile.of(record), record.id))
+            ran[record.workload].append(Profile.of(record))
             if record.completion_tokens:
                 first_tokens[record.workload].append(record.timings.ttft_ms)
     workloads = []
     for name, counts in sorted(statuses.items()):
-        ranked = sorted(ran[name], key=lambda pair: -pair[0].total_ms)
-        profiles = [profile for profile, _ in ranked]
+        profiles = sorted(ran[name], key=lambda profile: -profile.total_ms)
+        ranked = sorted(durations[name], key=lambda pair: -pair[0])
         summary = {
             "workload": name,
             "statuses": dict(counts),
+            "errors": dict(errors[name].most_common()),
             "total_ms": percentiles(each.total_ms for each in profiles),
             "ttft_ms": percentiles(first_tokens[name]),
             "slowest": [request_id for _, request_id in ranked[:3]],

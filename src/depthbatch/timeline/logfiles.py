@@ -1,4 +1,4 @@
-"""The request log on disk: numbered files of JSON lines, the oldest of which make way."""
+"""The request log on disk: numbered files of JSON lines, of which the oldest are deleted first."""
 
 import contextlib
 import json
@@ -125,5 +125,5 @@ def _read(path: Path, changed_since: float = 0) -> bytes:
     try:
         # Some file systems round their times down, by up to two seconds.
         return path.read_bytes() if path.stat().st_mtime + 2 >= changed_since else b""
-    except FileNotFoundError:  # it has just made way
+    except FileNotFoundError:  # the writer has just deleted it
         return b""

@@ -12,6 +12,8 @@ Status = Literal["ok", "refused", "timeout", "aborted", "failed"]
 Amount = Annotated[float, Field(ge=0, lt=1e11)]
 Count = Annotated[int, Field(ge=0, lt=1 << 53)]
 
+_REASONS = {400: "invalid_request", 413: "too_large", 500: "internal_error", 503: "unavailable"}
+
 
 @dataclass(frozen=True)
 class Texts:
@@ -33,6 +35,7 @@ class Record:
     status: Status
     http_status: int | None = None
     error: str | None = None
+    error_code: str | None = None
     streamed: bool = False
     prompts: Count = 0
     choices: Count = 0
@@ -48,6 +51,13 @@ class Record:
     holders: dict[str, int] = field(default_factory=dict)
     timings: Timings | None = None
     text: Texts | None = None
+
+    @property
+    def error_reason(self) -> str:
+        """Why a request was not ok. It is one of a few fixed words, so it may be a label."""
+        if self.http_status is None:
+            return self.status
+        return self.error_code or _REASONS.get(self.http_status, f"http_{self.http_status}")
 
     def to_line(self) -> bytes:
         return f"{_encode(self)}\n".encode()

@@ -20,6 +20,8 @@ _OWN_DOING = "A longer or deeper reply meets its neighbours for longer, which co
 
 def print_one(explanation: Json) -> None:
     record, timings = explanation["record"], explanation["record"]["timings"]
+    if state := explanation.get("open"):
+        _say(f"{state} This is an earlier use of its id:")
     _say(_heading(record), "bold")
     if timings:
         batch = timings["batch_size"]
@@ -71,12 +73,16 @@ def print_many(explanation: Json) -> None:
     for each in explanation["workloads"]:
         counts = ", ".join(f"{count:,} {status}" for status, count in each["statuses"].items())
         _say("")
-        _say(f"{each['workload'] or '(refused before it had a workload)'}: {counts}", "bold")
+        _say(f"{each['workload'] or '(no workload)'}: {counts}", "bold")
+        if errors := each.get("errors"):  # an older server sends none
+            _say("Not ok: " + ", ".join(f"{count:,} {reason}" for reason, count in errors.items()))
         for title, name in (("Total", "total_ms"), ("First token", "ttft_ms")):
             if each[name]:
                 _say(f"{title}: " + ", ".join(f"{p} {duration(v)}" for p, v in each[name].items()))
         if each["tail"]:
             _print_tail(each)
+        if each["slowest"]:
+            _say(f"Slowest: {' '.join(each['slowest'])}")
 
 
 def _print_tail(workload: Json) -> None:
@@ -91,7 +97,6 @@ def _print_tail(workload: Json) -> None:
     groups = (f"{name} {share:.0%}" for name, share in workload["groups"].items())
     _say(f"In sum: {', '.join(groups)}")
     _print_verdict(workload["verdict"])
-    _say(f"Slowest: {' '.join(workload['slowest'])}")
 
 
 def _heading(record: Json) -> str:

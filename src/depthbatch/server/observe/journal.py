@@ -11,7 +11,7 @@ from pathlib import Path
 
 from depthbatch.config import OPERATOR
 from depthbatch.errors import RequestError
-from depthbatch.server.observe.outlet import Outlet
+from depthbatch.server.observe.writer import BackgroundWriter
 from depthbatch.timeline.explanations import Json, explain_many
 from depthbatch.timeline.logfiles import LogReader, LogWriter, write_whole
 from depthbatch.timeline.lookup import explain_named
@@ -20,15 +20,19 @@ from depthbatch.timeline.record import Record
 MAX_RANGE = 100_000  # records, which bounds the memory and time that one question takes
 _RECENT = 1000
 _STDOUT = 1  # not sys.stdout, whose lock a blocked thread would hold at exit
-_SEE_ALL = "", OPERATOR  # on a server with no keys, every caller's name is empty
+
+
+def may_see(key: str, owner: str) -> bool:
+    """Both are names of keys. On a server with no keys, every name is empty."""
+    return key in ("", OPERATOR, owner)
 
 
 class RecentRecords:
-    """All that a replica keeps, since the log is the front's."""
+    """The last records, in memory. A replica keeps only these, since the front has the log."""
 
     def __init__(self) -> None:
         self._recent: deque[Record] = deque(maxlen=_RECENT)
-        self.outlets: list[Outlet] = []
+        self.writers: list[BackgroundWriter] = []
 
     def add(self, record: Record) -> None:
         self._recent.append(dataclasses.replace(record, text=None) if record.text else record)
@@ -44,20 +48,20 @@ class Journal(RecentRecords):
         self._folder = folder
         self._searching = asyncio.Lock()  # one search at a time leaves the threads to requests
         if limit_bytes:
-            self.outlets.append(Outlet("disk", LogWriter(folder, limit_bytes).write))
+            self.writers.append(BackgroundWriter("disk", LogWriter(folder, limit_bytes).write))
         if to_stdout:
-            self.outlets.append(Outlet("stdout", functools.partial(write_whole, _STDOUT)))
+            self.writers.append(BackgroundWriter("stdout", functools.partial(write_whole, _STDOUT)))
 
     def add(self, record: Record) -> None:
         super().add(record)
-        if self.outlets:
+        if self.writers:
             line = record.to_line()
-            for outlet in self.outlets:
-                outlet.put(line)
+            for writer in self.writers:
+                writer.put(line)
 
     def close(self) -> None:
-        for outlet in self.outlets:
-            outlet.close()
+        for writer in self.writers:
+            writer.close()
 
     async def explain_named(self, names: Sequence[str], key: str) -> Json:
         recent = self.recent(key)
@@ -70,7 +74,7 @@ class Journal(RecentRecords):
 
     async def explain_range(self, since: float, until: float, key: str) -> Json:
         recent = [record for record in self.recent(key) if since <= record.time <= until]
-        logged = _visible(_politely(LogReader(self._folder).between(since, until)), key)
+        logged = _visible(_yielding_the_gil(LogReader(self._folder).between(since, until)), key)
         records = _not_too_many(_merged(recent, logged))
         return await self._search(lambda: explain_many(records, since, until))
 
@@ -80,7 +84,7 @@ class Journal(RecentRecords):
 
 
 def _visible(records: Iterable[Record], key: str) -> Iterator[Record]:
-    return (record for record in records if key in _SEE_ALL or record.key == key)
+    return (record for record in records if may_see(key, record.key))
 
 
 def _merged(recent: list[Record], logged: Iterable[Record]) -> Iterator[Record]:
@@ -99,8 +103,8 @@ def _not_too_many(records: Iterator[Record]) -> Iterator[Record]:
         )
 
 
-def _politely(records: Iterable[Record]) -> Iterator[Record]:
+def _yielding_the_gil(records: Iterable[Record]) -> Iterator[Record]:
     for count, record in enumerate(records):
         if count % 16 == 0:
-            time.sleep(0)  # or the event loop waits 5 ms for the interpreter at every turn
+            time.sleep(0)  # or the event loop waits 5 ms for the GIL at every turn
         yield record

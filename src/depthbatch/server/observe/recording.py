@@ -46,6 +46,7 @@ def make_record(visit: Visit, model: str, with_text: bool) -> Record:
         status=status,
         http_status=http_status,
         error=error,
+        error_code=visit.error.code if isinstance(visit.error, RequestError) else None,
         streamed=visit.streamed,
         prompts=len(visit.prompts),
         choices=len(choices),

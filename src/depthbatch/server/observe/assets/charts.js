@@ -28,24 +28,24 @@ function drawTrend(canvas, values, top) {
 function drawBatch(data, colourBy) {
   const { pen, width, height } = blank($("batch"));
   const { cells, step_ms: times, columns } = data.batch;
-  const places = cells.place.reduce((most, place) => Math.max(most, place + 1), Math.min(8, data.places));
+  const seats = cells.seat.reduce((most, seat) => Math.max(most, seat + 1), Math.min(8, data.seats));
   const left = 56, timeHeight = 26, gridHeight = height - timeHeight - 8;
-  const across = (width - left) / columns, down = gridHeight / places;
+  const across = (width - left) / columns, down = gridHeight / seats;
   const gap = (size) => (size >= 5 ? 1 : 0);
   const x = (step) => left + (columns - times.length + step) * across;
-  const fill = (step, place) => pen.fillRect(x(step), place * down, across - gap(across), down - gap(down));
+  const fill = (step, seat) => pen.fillRect(x(step), seat * down, across - gap(across), down - gap(down));
 
   pen.fillStyle = themeColour("empty");
   pen.fillRect(left, 0, width - left, gridHeight);
   const card = themeColour("card");
   cells.step.forEach((step, i) => {
-    const place = cells.place[i];
+    const seat = cells.seat[i];
     pen.fillStyle =
       colourBy === "loop" ? loopColour(cells.loop[i], data.max_depth) : workloadColour(cells.workload[i]);
-    fill(step, place);
+    fill(step, seat);
     if (cells.rows[i] > 1) {
       pen.fillStyle = card;
-      pen.fillRect(x(step) + (across - 1) / 2 - 1.5, (place + 0.5) * down - 2, 3, 3);
+      pen.fillRect(x(step) + (across - 1) / 2 - 1.5, (seat + 0.5) * down - 2, 3, 3);
     }
   });
 
@@ -53,8 +53,8 @@ function drawBatch(data, colourBy) {
   pen.fillStyle = themeColour("faint");
   pen.font = `11px ${getComputedStyle(document.body).fontFamily}`;
   pen.textBaseline = "middle";
-  pen.fillText("Place 1", 0, Math.max(6, down / 2));
-  if (places > 1) pen.fillText(`Place ${places}`, 0, gridHeight - Math.max(6, down / 2));
+  pen.fillText("Seat 1", 0, Math.max(6, down / 2));
+  if (seats > 1) pen.fillText(`Seat ${seats}`, 0, gridHeight - Math.max(6, down / 2));
   pen.fillText("Step time", 0, height - 6);
   pen.globalAlpha = 0.5;
   times.forEach((ms, step) => {

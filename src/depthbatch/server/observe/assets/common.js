@@ -1,4 +1,4 @@
-// The page's scripts are joined into one, in the order that page.py lists.
+// The page's scripts are joined into one, in the order that dashboard.py lists.
 // Text only ever enters the page as text nodes, and the page's policy refuses any other way.
 
 const $ = (id) => document.getElementById(id);
@@ -13,6 +13,9 @@ function make(tag, properties = {}, ...children) {
 
 const whole = (number) => Math.round(number).toLocaleString("en");
 const percent = (share) => (share === null ? "–" : `${Math.round(100 * share)}%`);
+
+const moment = (ms) => new Date(ms).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
+const note = (...children) => make("p", { className: "note" }, ...children);
 
 function duration(ms) {
   if (ms >= 999.5) return `${(ms / 1000).toFixed(1)} s`;
@@ -45,14 +48,15 @@ function loopLegend(depth, label) {
 }
 
 let apiKey = sessionStorage.getItem("depthbatch-key");
+let session = new AbortController(); // aborted when the key changes, so that no late reply is shown
 
 // Paths are relative, so that the page works under a proxy's prefix.
-async function call(path, options = {}) {
+async function call(path, options) {
   const headers = { "content-type": "application/json" };
   if (apiKey) headers.authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(apiKey))}`;
   const response = await fetch(path, { ...options, headers, cache: "no-store" });
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
   const error = new Error(body?.error?.message ?? `status ${response.status}`);
-  throw Object.assign(error, { status: response.status });
+  throw Object.assign(error, { status: response.status, code: body?.error?.code });
 }

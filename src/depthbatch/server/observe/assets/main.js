@@ -1,18 +1,19 @@
 // Asks the server how it is once a second, and shows it.
 
 let latest = null;
+let latestAt = null;
 let setUpFor = null;
 let colourBy = "workload";
 let paused = false;
 
-function showTiles({ pulse, cache, ...data }) {
-  const rates = pulse.tokens_per_s;
+function showTiles({ throughput, cache, ...data }) {
+  const rates = throughput.tokens_per_s;
   $("rate").textContent = whole(rates.at(-1) ?? 0);
   drawTrend($("rate-chart"), rates, Math.max(1, ...rates));
   $("running").textContent = whole(data.running);
-  $("waiting").textContent = `of ${whole(data.places)} places, ${whole(data.waiting)} waiting`;
-  $("idle").textContent = percent(pulse.idle.at(-1) ?? 1);
-  drawTrend($("idle-chart"), pulse.idle, 1);
+  $("waiting").textContent = `of ${whole(data.seats)} seats, ${whole(data.waiting)} waiting`;
+  $("idle").textContent = percent(throughput.idle.at(-1) ?? 1);
+  drawTrend($("idle-chart"), throughput.idle, 1);
   const share = (count) => percent(count / Math.max(1, cache.bytes));
   $("cache").textContent = $("cache-used").style.width = share(cache.used_bytes);
   $("cache-kept").style.width = share(cache.resident_bytes);
@@ -32,18 +33,20 @@ function showWorkloads(data) {
   $("recent-note").textContent = `from the last ${whole(data.recent)} requests to end, within ${data.recent_seconds / 60} minutes`;
 }
 
-// What changes only when the server restarts.
+// What changes only when the server restarts, or reloads its workloads.
 function setUp(data) {
   const names = data.workloads.map(({ name }) => name);
-  const about = `${data.model} · policy ${data.policy}`;
-  const settings = JSON.stringify([about, names, data.max_depth]);
+  const settings = JSON.stringify([data.started, names]);
   if (settings === setUpFor) return;
   setUpFor = settings;
-  $("about").textContent = about;
+  $("about").textContent = `${data.model} · policy ${data.policy}`;
+  $("started").textContent = `up since ${moment(data.started * 1000)}`;
   for (const list of [$("filter"), $("workload")]) {
     list.replaceChildren(list.firstChild, ...names.map((name) => new Option(name, name)));
   }
-  setUpTrial(data);
+  $("exit").hidden = !data.can_exit_early;
+  if (!data.can_exit_early) $("threshold").value = "";
+  $("depth-legend").replaceChildren(...loopLegend(data.max_depth, (loop) => `depth ${loop}`));
 }
 
 function show() {
@@ -52,45 +55,76 @@ function show() {
   showTiles(latest);
   drawBatch(latest, colourBy);
   showWorkloads(latest);
-  showSlowest(latest);
+  showRequests(latest);
 }
 
+// Figures that are not live are dimmed, and say how old they are.
 function setState(text, className = "") {
+  const isStale = latest !== null && className !== "live";
   Object.assign($("state"), { textContent: text, className });
+  $("stale").textContent = isStale ? `Not live. These figures are from ${moment(latestAt)}.` : "";
+  document.body.classList.toggle("stale", isStale);
 }
 
-function askForKey(ask) {
-  $("login").hidden = !ask;
-  document.querySelector("main").hidden = $("pause").hidden = ask;
+// Drops all that came from the server, and every reply that is still on its way.
+function forget() {
+  session.abort();
+  session = new AbortController();
+  latest = setUpFor = chosen = null;
+  for (const node of document.querySelectorAll("[data-forget]")) node.replaceChildren();
+}
+
+function useKey(key) {
+  forget();
+  for (const form of document.forms) form.reset();
+  apiKey = key;
+  if (key) sessionStorage.setItem("depthbatch-key", key);
+  else sessionStorage.removeItem("depthbatch-key");
+}
+
+function askForKey(problem) {
+  useKey(null);
+  $("login").hidden = false;
+  $("login-error").textContent = problem;
+  document.querySelector("main").hidden = $("pause").hidden = $("sign-out").hidden = true;
+  setState("Locked");
 }
 
 async function refresh() {
+  const { signal } = session;
+  let data;
   try {
     const path = `dashboard/data?${new URLSearchParams({ workload: $("filter").value })}`;
-    latest = await (await call(path, { signal: AbortSignal.timeout(5000) })).json();
+    data = await (await call(path, { signal: AbortSignal.any([signal, AbortSignal.timeout(3000)]) })).json();
   } catch (error) {
-    if (error.status !== 401) return setState(error.status ? error.message : "No answer from the server", "error");
-    askForKey(true);
-    setState("Locked");
-    $("login-error").textContent = apiKey ? "That key is wrong." : "";
-    return;
+    if (signal.aborted) return;
+    if (error.status === 401) return askForKey(apiKey ? "That key is wrong." : "");
+    if (error.code === "replica_not_found") return location.replace("../../dashboard");
+    return setState(error.status ? error.message : "No answer from the server", "error");
   }
-  askForKey(false);
-  if (latest.failure) setState(latest.failure, "error");
+  if (latest && latest.started !== data.started) forget(); // the server has restarted
+  [latest, latestAt] = [data, Date.now()];
+  $("login").hidden = true;
+  document.querySelector("main").hidden = $("pause").hidden = false;
+  $("sign-out").hidden = !apiKey;
+  if (data.failure) setState(data.failure, "error");
   else setState(paused ? "Paused" : "Live", paused ? "" : "live");
   show();
 }
 
 $("login").onsubmit = (event) => {
   event.preventDefault();
-  apiKey = $("key").value.trim();
-  $("key").value = "";
-  sessionStorage.setItem("depthbatch-key", apiKey);
+  useKey($("key").value.trim());
   refresh();
 };
+$("sign-out").onclick = () => askForKey("");
 $("pause").onclick = () => {
   $("pause").ariaPressed = paused = !paused;
   if (paused) setState("Paused");
+  else refresh();
+};
+document.onvisibilitychange = () => {
+  if (document.hidden && $("login").hidden) setState("Paused"); // a hidden tab asks for nothing
 };
 for (const button of $("colour").children) {
   button.onclick = () => {

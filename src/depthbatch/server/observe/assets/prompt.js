@@ -26,7 +26,7 @@ function tokenBytes({ logprobs }) {
   );
 }
 
-function trialRequest() {
+function promptRequest() {
   const prompt = $("prompt").value;
   const body = { stream: true, return_token_ids: true, max_tokens: $("max-tokens").valueAsNumber };
   if ($("workload").value) body.workload = $("workload").value;
@@ -36,17 +36,21 @@ function trialRequest() {
     : ["v1/completions", { ...body, prompt, logprobs: 0 }];
 }
 
-async function sendPrompt(depth, signal) {
-  const [path, body] = trialRequest();
+async function sendPrompt({ max_depth: depth, special_tokens: special }, signal) {
+  const [path, body] = promptRequest();
   const decoder = new TextDecoder();
   const response = await call(path, { method: "POST", body: JSON.stringify(body), signal });
   for await (const chunk of events(response)) {
+    signal.throwIfAborted();
     if (chunk.error) throw new Error(chunk.error.message);
     const [choice] = chunk.choices;
-    tokenBytes(choice ?? {}).forEach((token, i) => {
+    tokenBytes(choice ?? {}).forEach((token, i, all) => {
+      // The reply's text leaves these out too, but its logprobs do not.
+      const endsReply = choice.finish_reason === "stop" && i === all.length - 1;
+      const text = endsReply || special.includes(choice.token_ids?.[i]) ? "" : decoder.decode(token, { stream: true });
       const loops = choice.depths[i];
       const style = { background: loopColour(loops, depth), color: howDeep(loops, depth) > 0.75 ? "#fff" : "#111" };
-      $("answer").append(make("span", { title: `Depth ${loops}`, style }, decoder.decode(token, { stream: true })));
+      $("answer").append(make("span", { title: `Depth ${loops}`, style }, text));
     });
     if (chunk.timings) {
       const { ttft_ms: first, total_ms: total, mean_depth: mean } = chunk.timings;
@@ -58,22 +62,19 @@ async function sendPrompt(depth, signal) {
   }
 }
 
-function setUpTrial(data) {
-  $("exit").hidden = !data.can_exit_early;
-  $("depth-legend").replaceChildren(...loopLegend(data.max_depth, (loop) => `depth ${loop}`));
-  $("ask").onsubmit = async (event) => {
-    event.preventDefault();
-    if (sending) return sending.abort();
-    sending = new AbortController();
-    $("send").textContent = "Stop";
-    $("answer").textContent = $("answer-note").textContent = "";
-    try {
-      await sendPrompt(data.max_depth, sending.signal);
-    } catch (error) {
-      const note = error.name === "AbortError" ? "Stopped." : make("span", { className: "error" }, error.message);
-      $("answer-note").replaceChildren(note);
-    }
-    sending = null;
-    $("send").textContent = "Send";
-  };
-}
+$("ask").onsubmit = async (event) => {
+  event.preventDefault();
+  if (sending) return sending.abort();
+  sending = new AbortController();
+  const { signal } = session;
+  $("send").textContent = "Stop";
+  $("answer").textContent = $("answer-note").textContent = "";
+  try {
+    await sendPrompt(latest, AbortSignal.any([signal, sending.signal]));
+  } catch (error) {
+    const why = sending.signal.aborted ? "Stopped." : make("span", { className: "error" }, error.message);
+    if (!signal.aborted) $("answer-note").replaceChildren(why);
+  }
+  sending = null;
+  $("send").textContent = "Send";
+};

@@ -9,11 +9,11 @@ from collections.abc import Callable
 logger = logging.getLogger("depthbatch")
 
 _BACKLOG_BYTES = 8 << 20
-_REST_SECONDS = 0.1  # between writes, so that the thread seldom takes the interpreter from the loop
+_REST_SECONDS = 0.1  # between writes, so that the thread seldom takes the GIL from the loop
 _CLOSING_SECONDS = 3
 
 
-class Outlet:
+class BackgroundWriter:
     """What cannot be written is counted and dropped. The next record is tried afresh."""
 
     def __init__(self, name: str, write: Callable[[bytes], None]) -> None:

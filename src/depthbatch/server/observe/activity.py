@@ -1,8 +1,11 @@
-"""The last steps, kept as they came and laid out only when the page asks."""
+"""What the engine has done lately: its throughput by the second, and its last steps."""
 
+import asyncio
+import itertools
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,12 +14,50 @@ from depthbatch.protocol import StepTrace
 from depthbatch.text.choice import Choice
 from depthbatch.timeline.explanations import Json
 
+_KEPT_SECONDS = 60
+_IDLE_SECONDS = 10
 _STEPS = 160
 
 
+class _Totals(NamedTuple):
+    at: float
+    busy_seconds: float
+    tokens: int
+
+
+class Throughput:
+    """Samples the engine's running totals once a second."""
+
+    def __init__(self, totals: Callable[[], tuple[float, int]]) -> None:
+        self._now = lambda: _Totals(time.monotonic(), *totals())
+        self._samples = deque([self._now()], maxlen=_KEPT_SECONDS + 1)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            self._samples.append(self._now())
+
+    def idle_share(self) -> float:
+        return _idle(self._samples[max(0, len(self._samples) - _IDLE_SECONDS)], self._now())
+
+    def history(self) -> Json:
+        pairs = list(itertools.pairwise(self._samples))
+        return {
+            "tokens_per_s": [round((b.tokens - a.tokens) / (b.at - a.at), 1) for a, b in pairs],
+            "idle": [round(_idle(a, b), 3) for a, b in pairs],
+        }
+
+
+def _idle(earlier: _Totals, later: _Totals) -> float:
+    busy = max(0, later.busy_seconds - earlier.busy_seconds)  # a new engine counts from 0
+    return max(0, 1 - busy / max(later.at - earlier.at, 1e-6))
+
+
 class RecentSteps:
+    """Steps are kept as they came, and laid out only when the page asks."""
+
     def __init__(self) -> None:
-        # Each with the workloads of the requests that it ended, which are then forgotten elsewhere.
+        # A step keeps the workloads of the sequences that it ended, since `choices` drops them.
         self._steps: deque[tuple[StepTrace, dict[int, str]]] = deque(maxlen=_STEPS)
         self._choices: Mapping[int, Choice] = {}
 
@@ -28,8 +69,12 @@ class RecentSteps:
             if self._steps and finished.timings.batch_size.max:
                 self._steps[-1][1][finished.id] = finished.timings.workload
 
+    def include(self, choices: Sequence[Choice]) -> bool:
+        ids = {choice.request.id for choice in choices}
+        return any(ids.intersection(trace.request_ids.tolist()) for trace, _ in self._steps)
+
     def grid(self, workloads: Sequence[str]) -> Json:
-        """A cell for each place in each step, as columns. `workload` is an index, or -1."""
+        """A cell for each seat in each step, as columns. `workload` is an index, or -1."""
         traces = [trace for trace, _ in self._steps]
         steps = np.repeat(np.arange(len(traces)), [len(trace.seats) for trace in traces])
         seats, loops, ids = (
@@ -47,7 +92,7 @@ class RecentSteps:
 
         cells = {
             "step": steps[first],
-            "place": seats[first],
+            "seat": seats[first],
             "loop": loops[first],
             "rows": rows,
             "workload": np.array([workload(each) for each in requests.tolist()])[request_of_cell],
