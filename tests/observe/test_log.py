@@ -69,7 +69,8 @@ def without_clock(text):
 
 
 def test_the_manual_names_every_field_and_cause():
-    named = set(re.findall(r"`(\w+)`", (ROOT / "docs/latency.md").read_text()))
+    manual = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("latency", "monitoring"))
+    named = set(re.findall(r"`(\w+)`", manual))
     assert {*CAUSES, *(field.name for field in dataclasses.fields(Record))} <= named
 
 

@@ -94,6 +94,15 @@ def test_a_key_sees_its_own_requests_and_an_id_may_be_reused(server):
         assert get(path, "wrong").status_code == 401
 
 
+def test_a_request_that_has_not_ended_says_where_it_is(server):
+    with held(server, withheld=1) as (id, _):
+        wait_for(lambda: "request_not_ended" in server.http.get(f"/v1/requests/{id}").text)
+        url = f"--url=127.0.0.1:{server.port}", "--api-key=sesame"
+        assert f"{id} is being read and tokenized. It arrived at" in explain(id, *url).stderr
+        explanation(server, complete(server, id))
+        assert "This is another use of its id" in explain(id, *url).stdout
+
+
 def test_the_command_says_the_same_from_the_folder_and_from_the_server(server):
     span = ["--since", str(time.time())]
     ids = [complete(server, max_tokens=length) for length in (2, 30)]

@@ -21,7 +21,7 @@ _OWN_DOING = "A longer or deeper reply meets its neighbours for longer, which co
 def print_one(explanation: Json) -> None:
     record, timings = explanation["record"], explanation["record"]["timings"]
     if state := explanation.get("open"):
-        _say(f"{state} This is an earlier use of its id:")
+        _say(f"{state} This is another use of its id:")
     _say(_heading(record), "bold")
     if timings:
         batch = timings["batch_size"]

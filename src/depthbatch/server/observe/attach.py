@@ -39,6 +39,7 @@ async def watching(app: FastAPI, observer: Observer) -> AsyncIterator[None]:
         records += getattr(request.state, "front_records", ())  # only with replicas
         return JsonResponse(page_data(observer, records, workload))
 
+    app.add_middleware(observer.track_open)
     app.state.describe_open = observer.describe_open
     observer.service.hub.watchers.append(observer)
     sampling = asyncio.create_task(observer.throughput.run())

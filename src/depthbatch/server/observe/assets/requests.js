@@ -71,7 +71,7 @@ function showWaterfall(explanation) {
   );
   const key = (name, label) => make("span", {}, swatch(`var(--${name})`), label);
   $("waterfall").replaceChildren(
-    ...(explanation.open ? [note(`${explanation.open} This is an earlier use of its id:`)] : []),
+    ...(explanation.open ? [note(`${explanation.open} This is another use of its id:`)] : []),
     note(facts.filter(Boolean).join(" · ")),
     ...parts,
     make("p", { className: "legend", hidden: !parts.length }, key("batching", "batching"), key("accent", "everything else")),
