@@ -21,6 +21,7 @@ from depthbatch.text.choice import Choice, deliver, joint_timings
 from depthbatch.text.grammar import read_response_format
 from depthbatch.text.template import ChatTemplate
 from depthbatch.text.tokenizer import Tokenizer
+from depthbatch.vllm_flags import from_vllm
 from depthbatch.workloads import BUILT_IN
 
 # A call brings all its prompts at once, so no window could gather more.
@@ -40,7 +41,7 @@ class LLM:
     def __init__(
         self, model: str | Path, *, chat_template: str | Path | None = None, **options: Any
     ) -> None:
-        settings = EngineOptions(**options)
+        settings = EngineOptions(**from_vllm(options))
         checkpoint = Checkpoint.open(model, settings.revision)
         tokenizer = Tokenizer(checkpoint)
         template = ChatTemplate(checkpoint, Path(chat_template) if chat_template else None)

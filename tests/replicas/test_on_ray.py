@@ -111,6 +111,10 @@ def test_refusals_are_logged_once_whoever_makes_them(server):
     for status in (400, 404):
         answer = server.http.get(f"/v1/requests/refused-{status}").json()
         assert (answer["record"]["http_status"], answer["earlier"]) == (status, [])
+    page = server.http.get(f"/replicas/{min(working(server))}/dashboard/data").json()
+    assert "invalid_api_key" not in [each["reason"] for each in page["errors"]]  # not this key's
+    wrong_keys = 'errors_total{reason="invalid_api_key",replica="front",workload=""} 1.0'
+    assert wrong_keys in server.http.get("/metrics").text
 
 
 def test_each_replica_has_a_dashboard(server):
@@ -144,6 +148,7 @@ def test_a_client_that_leaves_frees_its_place_and_is_explained(server, stream):
         head = f"POST /v1/completions HTTP/1.1\r\n{head}\r\nContent-Length: {len(data)}"
         connection.sendall(f"{head}\r\n\r\n{data}".encode())
         wait_for(lambda: server.load()["waiting"])
+        assert "is queued" in server.http.get(f"/v1/requests/left-{stream}").text
     record = explained(server, f"left-{stream}")
     assert record["status"] == "aborted" and record["timings"]["window_ms"] > 0
     server.wait_until_idle()
@@ -198,6 +203,8 @@ def test_a_killed_replica_fails_only_its_own_streams_and_comes_back(server):
     assert endings[survivor] == "data: [DONE]"
     assert "was lost" in json.loads(endings[killed].removeprefix("data:"))["error"]["message"]
     assert explained(server, killed)["status"] == "failed"
+    page = server.http.get(f"/replicas/{survivor}/dashboard/data").json()
+    assert killed in [each["latest"]["id"] for each in page["errors"]]
     [new] = wait_for(lambda: working(server) - before)
     assert server.http.post(f"/replicas/{new}/v1/completions", json={"prompt": "a"}).is_success
 

@@ -22,6 +22,7 @@ from depthbatch.server.batches import attach as batches
 from depthbatch.server.gate import guarded
 from depthbatch.server.listen import Endpoint
 from depthbatch.server.observe.attach import request_log
+from depthbatch.server.observe.metrics import FrontRecords
 from depthbatch.server.observe.recording import make_record
 from depthbatch.server.routes import bare_app
 from depthbatch.server.visit import Visit
@@ -37,7 +38,9 @@ async def running_front(
     access, app = Access(settings.file, options.api_key), bare_app()
 
     def log(visit: Visit, record: Record | None = None) -> None:
-        journal.add(record or make_record(visit, name, options.log_text))
+        if record is None:
+            own_records.add(record := make_record(visit, name, options.log_text))
+        journal.add(record)
 
     def log_unless_relayed(visit: Visit) -> None:
         if visit not in relay.relayed:
@@ -48,20 +51,21 @@ async def running_front(
         if (file.workloads, file.default_workload) != (old.workloads, old.default_workload):
             raise ConfigError("with replicas, only a restart changes workloads")
 
-    fleet = Fleet(replicas, log)
-    relay = Relay(fleet, settings.engine.share_prefixes)
+    fleet, own_records = Fleet(replicas, log), FrontRecords()
+    relay = Relay(fleet, settings.engine.share_prefixes, own_records)
+    app.state.describe_open = relay.describe_open
     runner = FleetRunner(relay, options.most_replicas * settings.engine.max_num_seqs)
     async with contextlib.AsyncExitStack() as stack:
         journal = stack.enter_context(request_log(app, state_dir, options))
         stack.push_async_callback(fleet.wait_for_records)
-        _add_fleet_routes(app, fleet, relay)
+        _add_fleet_routes(app, fleet, relay, own_records)
         await stack.enter_async_context(batches.attach(app, runner, state_dir, name))
         app.router.default = relay
         outer = guarded(app, access, log_unless_relayed, options, has_replicas=True)
         yield Endpoint(outer, access, fleet.close, keep_workloads)
 
 
-def _add_fleet_routes(app: FastAPI, fleet: Fleet, relay: Relay) -> None:
+def _add_fleet_routes(app: FastAPI, fleet: Fleet, relay: Relay, own_records: FrontRecords) -> None:
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         statuses = await fleet.check()
@@ -85,7 +89,7 @@ def _add_fleet_routes(app: FastAPI, fleet: Fleet, relay: Relay) -> None:
             texts = dict(await fleet.poll("metrics"))
         except TimeoutError:
             raise EngineError("a replica did not answer in time") from None
-        text = await asyncio.to_thread(merge_metrics, texts)
+        text = await asyncio.to_thread(merge_metrics, texts | {"front": own_records.metrics()})
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.get("/dashboard")

@@ -26,6 +26,7 @@ class Call:
     query: bytes = b""
     headers: Sequence[tuple[bytes, bytes]] = ()
     is_batch_line: bool = False
+    front_records: Sequence[Record] = ()  # for the live page: requests that no replica recorded
     token: str = field(default_factory=lambda: uuid.uuid4().hex)  # callers may reuse an id
     client_seconds: float = 0.0
     began: float = field(default_factory=time.monotonic)  # by the front's clock

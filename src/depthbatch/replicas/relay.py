@@ -16,6 +16,8 @@ from depthbatch.replicas.placement import prefix_marks
 from depthbatch.server.access import Caller
 from depthbatch.server.batches.backlog import Order
 from depthbatch.server.batches.results import Answer
+from depthbatch.server.observe.journal import RecentRecords
+from depthbatch.server.observe.observer import find_open, open_sentence
 from depthbatch.server.reply import until_client_leaves
 from depthbatch.server.routes import take_body
 from depthbatch.server.service import spare_the_loop
@@ -30,19 +32,37 @@ _POLL_SECONDS = 0.5
 class Relay(Response):
     """The response to any request that a replica should answer."""
 
-    def __init__(self, fleet: Fleet, shares_prefixes: bool) -> None:
+    def __init__(self, fleet: Fleet, shares_prefixes: bool, own_records: RecentRecords) -> None:
         super().__init__()
         self.fleet, self._shares_prefixes = fleet, shares_prefixes
+        self._own_records, self._open = own_records, set[Visit]()
         self.relayed = weakref.WeakSet[Visit]()  # the fleet logs these
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        visit: Visit = scope["state"]["visit"]
+        self._open.add(visit := scope["state"]["visit"])
+        try:
+            await self._relay(visit, scope, receive, send)
+        finally:
+            self._open.remove(visit)
+
+    async def describe_open(self, request_id: str, key: str) -> str | None:
+        """The state of a request that has not ended, if `key` may see one with this id."""
+        if not (visit := find_open(self._open, request_id, key)):
+            return None
+        with contextlib.suppress(TimeoutError):
+            for state in filter(None, await self.fleet.poll("describe_open", request_id, key)):
+                return str(state)
+        return open_sentence(visit, "being read, or waiting for a replica to answer")
+
+    async def _relay(self, visit: Visit, scope: Scope, receive: Receive, send: Send) -> None:
         await take_body(visit, Request(scope, receive))
         call = await self.call_for(visit)
         call.method, call.query, call.only = (
             scope[k] for k in ("method", "query_string", "replica")
         )
         call.headers = [header for header in scope["headers"] if header[0] in _PASSED_HEADERS]
+        if call.path == "/dashboard/data":
+            call.front_records = self._own_records.recent(visit.caller.name)
         await until_client_leaves(self._reply(call, visit, scope, receive, send), receive)
 
     async def call_for(self, visit: Visit) -> Call:

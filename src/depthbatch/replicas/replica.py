@@ -65,8 +65,8 @@ class Replica:
         self._stack = contextlib.AsyncExitStack()
         self._service = await self._stack.enter_async_context(running_service(model, settings))
         self._app, with_text = make_app(self._service), settings.server.log_text
-        observer = Observer(self._service, RecentRecords(), with_text, self._pass_on)
-        await self._stack.enter_async_context(watching(self._app, observer))
+        self._observer = Observer(self._service, RecentRecords(), with_text, self._pass_on)
+        await self._stack.enter_async_context(watching(self._app, self._observer))
 
     async def __del__(self) -> None:
         await self._stack.aclose()
@@ -84,6 +84,9 @@ class Replica:
         exchange = _Exchange(call, self._name)
         await self._run(Visit(call.id, call.path, call.caller), exchange)
         return self._name, exchange.messages[-1]["body"]
+
+    async def describe_open(self, request_id: str, key: str) -> str | None:
+        return await self._observer.describe_open(request_id, key)
 
     async def hang_up(self, token: str) -> None:
         for exchange in self._exchanges.values():
@@ -123,7 +126,7 @@ class Replica:
             "path": call.path,
             "query_string": call.query,
             "headers": call.headers,
-            "state": {"visit": visit, "caller": call.caller},
+            "state": {"visit": visit, "caller": call.caller, "front_records": call.front_records},
         }
         app: ASGIApp = self._batch_line if call.is_batch_line else self._app
         if call.only not in (None, self._name):
