@@ -29,8 +29,11 @@ class Throughput:
     """Samples the engine's running totals once a second."""
 
     def __init__(self, totals: Callable[[], tuple[float, int]]) -> None:
-        self._now = lambda: _Totals(time.monotonic(), *totals())
+        self._totals = totals
         self._samples = deque([self._now()], maxlen=_KEPT_SECONDS + 1)
+
+    def _now(self) -> _Totals:
+        return _Totals(time.monotonic(), *self._totals())
 
     async def run(self) -> None:
         while True:
