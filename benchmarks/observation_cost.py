@@ -93,10 +93,8 @@ def engine():
 
     HostRunner.run = timed_run
     stubs = {
-        (scheduler, "stream_shares"): nothing,
-        (scheduler, "blame_span"): nothing,
-        (scheduler, "blame_left_out"): nothing,
-        (scheduler.Stopwatch, "count_step"): lambda self, _, now, *__: setattr(self, "now", now),
+        (scheduler, "step_shares"): nothing,
+        (scheduler.Stopwatch, "count"): lambda self, _, __, now, *___: setattr(self, "now", now),
         (scheduler.Scheduler, "take_trace"): nothing,
     }
     switch_on(scheduler.Scheduler, lambda request: request.workload, stubs, "engine", cpu_clock)

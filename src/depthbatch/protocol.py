@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from depthbatch.arrays import NO_INTS, Ints
 from depthbatch.kernels.sampling import Samples
 from depthbatch.params import SamplingParams
-from depthbatch.timeline.timings import Timings
+from depthbatch.timeline.timings import Explanation, Timings
 from depthbatch.workloads import BUILT_IN, INTERACTIVE, Workloads
 
 FinishReason = Literal["stop", "length", "abort", "error", "timeout"]
@@ -66,8 +66,7 @@ class Finished:
     reason: FinishReason
     timings: Timings
     cached_tokens: int
-    causes: dict[str, float] = field(default_factory=dict)  # milliseconds, by `waits.Cause`
-    holders: dict[str, int] = field(default_factory=dict)  # who had the room that it waited for
+    explanation: Explanation = field(default_factory=Explanation)
     exit_threshold: float | None = None
     error: str | None = None
 

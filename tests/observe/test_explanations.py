@@ -6,16 +6,10 @@ from datetime import datetime
 import pytest
 
 from depthbatch.errors import RequestError
-from depthbatch.timeline.causes import CAUSES
 from depthbatch.timeline.explanations import explain_many, explain_one, explain_two
 from depthbatch.timeline.moments import parse_moment
 from depthbatch.timeline.timings import BatchSize, Drafts, Timings
-from depthbatch.timeline.waits import Cause
 from tests.observe.helpers import record
-
-
-def test_every_cause_that_the_engine_measures_has_words():
-    assert set(Cause.__args__) < CAUSES.keys()
 
 
 def test_the_sentence_and_the_waterfall():

@@ -1,21 +1,34 @@
 """Each cause is staged on a real server, many times larger than all else, and must be named."""
 
 import contextlib
+import subprocess
+import sys
 import time
 
+import psutil
 import pytest
+from pydantic import TypeAdapter
 
+from depthbatch.timeline.explanations import explain_many, explain_one, explain_two
+from depthbatch.timeline.record import Record
 from tests.observe.helpers import complete, explanation, fresh_prompt, held, samples, value
 from tests.server.running import wait_for
 
 
+def on_a_quiet_machine(server, id):
+    """Other tests take the engine's CPU, and the server rightly says so. Take that time out."""
+    record = explanation(server, id)["record"]
+    record["total_ms"] -= record["causes"].pop("machine", 0)
+    return TypeAdapter(Record).validate_python(record)
+
+
 def check(server, id, cause, batching, setting):
-    answer = explanation(server, id)
+    staged = cause == "machine"
+    answer = explanation(server, id) if staged else explain_one(on_a_quiet_machine(server, id))
     verdict, record = answer["verdict"], answer["record"]
     assert (verdict["cause"], verdict["batching"]) == (cause, batching), record
     assert ("Batching is not the cause" in verdict["sentence"]) != batching
     assert setting in verdict["setting"]
-    assert sum(record["causes"].values()) == pytest.approx(record["total_ms"], abs=0.05)
     return answer
 
 
@@ -29,6 +42,17 @@ def crowd(server, **fields):
 def outlast(began, times=4):
     """Waits in proportion to how slow the machine has just been."""
     time.sleep(max(0.3, times * (time.monotonic() - began)))
+
+
+@pytest.mark.parametrize("others", [0, 100])
+def test_the_engines_causes_add_up_to_the_clients_own_clock(server, others):
+    with crowd(server, n=others, max_tokens=20) if others else contextlib.nullcontext():
+        began = time.monotonic()
+        id = complete(server, max_tokens=300)
+        waited = 1000 * (time.monotonic() - began)
+    causes = explanation(server, id)["record"]["causes"]
+    measured = sum(ms for name, ms in causes.items() if name not in ("server", "client"))
+    assert 0.8 * waited <= measured <= waited
 
 
 def test_a_merely_long_answer(server):
@@ -49,6 +73,14 @@ def test_places(server):
         id = complete(server, workload="single")
     answer = check(server, id, "places", True, "max_batch_size")
     assert "held by 1 single request." in answer["verdict"]["sentence"]
+    assert "--max-num-seqs" not in answer["verdict"]["setting"]
+
+
+@pytest.mark.parametrize("fields", [{"n": 8}, {"prompt": [[5]] * 8}])
+def test_its_own_choices(server, fields):
+    id = complete(server, workload="single", max_tokens=20, **fields)
+    answer = check(server, id, "own_choices", False, "Lower n")
+    assert "other requests" not in answer["verdict"]["sentence"]
 
 
 def test_cache_memory(server):
@@ -68,8 +100,8 @@ def test_a_higher_priority(server):
     check(server, id, "priority", True, "min_share")
 
 
-def test_a_long_step(server):
-    with held(server, max_tokens=1000):
+def test_a_stalled_engine(server):
+    with held(server, max_tokens=1000) as (running, _):
         wait_for(lambda: server.load()["running"])
         server.engine.suspend()
         try:
@@ -79,7 +111,24 @@ def test_a_long_step(server):
                 connection.recv(1)
         finally:
             server.engine.resume()
-    check(server, id, "step", True, "--max-num-batched-tokens")
+    check(server, id, "machine", False, "a paused process")
+    assert explanation(server, running)["record"]["causes"]["machine"] > 550
+
+
+def test_another_program_takes_the_cpu(server):
+    cores = server.engine.cpu_affinity()
+    hogs = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(3)]
+    try:
+        for process in (server.engine, *(psutil.Process(hog.pid) for hog in hogs)):
+            process.cpu_affinity(cores[:1])
+        id = complete(server, max_tokens=60)
+    finally:
+        server.engine.cpu_affinity(cores)
+        for hog in hogs:
+            hog.kill()
+            hog.wait()
+    answer = check(server, id, "machine", False, "other programs")
+    assert "max_tokens" not in answer["verdict"]["setting"]
 
 
 def test_neighbours_prompts(server):
@@ -102,7 +151,8 @@ def test_preemption(server):
             assert value(samples(server), "depthbatch_requests_waiting", workload="low") == 1
             outlast(began)
             connection.close()
-            answer = check(server, id, "preemption", True, "--kv-cache-tokens")
+            answer = check(server, id, "preemption", True, "--max-num-seqs")
+    assert "--kv-cache-tokens" not in answer["verdict"]["setting"]
     assert answer["record"]["timings"]["preemptions"] == 1
 
 
@@ -136,7 +186,7 @@ def test_work_outside_the_engine(server):
 
 def test_two_requests_that_differ_in_depth(server):
     deep, shallow = (complete(server, max_tokens=200, depth=depth) for depth in (4, 1))
-    answer = explanation(server, shallow, against=deep)
+    answer = explain_two(*(on_a_quiet_machine(server, id) for id in (shallow, deep)))
     assert (answer["verdict"]["cause"], answer["verdict"]["batching"]) == ("depth", False)
     assert answer["differences"] == {"depth": [1, 4], "mean_depth": [1, 4]}
 
@@ -144,20 +194,23 @@ def test_two_requests_that_differ_in_depth(server):
 def test_two_identical_requests_and_the_prefix_cache(server):
     prompt = fresh_prompt(1000)
     cold, warm = (complete(server, prompt=prompt) for _ in range(2))
-    answer = explanation(server, cold, against=warm)
+    answer = explain_two(*(on_a_quiet_machine(server, id) for id in (cold, warm)))
     assert answer["verdict"]["cause"] == "prefix_cache"
-    assert answer["differences"] == {"cached_tokens": [0, 992]}
+    assert explanation(server, cold, against=warm)["differences"] == {"cached_tokens": [0, 992]}
 
 
 def test_the_tail_of_each_workload(server):
-    since = time.time()
+    since, ids = time.time(), []
     for length in [2] * 9 + [200]:
-        complete(server, workload="few", max_tokens=length)
-        complete(server, workload="single")
-    with crowd(server, workload="single", n=60, max_tokens=1000), held(server, workload="single"):
-        time.sleep(0.5)
+        ids.append(complete(server, workload="few", max_tokens=length))
+        ids.append(complete(server, workload="single"))
+    with crowd(server, workload="single", n=60, max_tokens=1000):
+        with held(server, workload="single") as (last, _):
+            time.sleep(0.5)
     server.wait_until_idle()
-    answer = server.http.get("/v1/requests", params={"since": since}).json()
+    served = server.http.get("/v1/requests", params={"since": since}).json()["workloads"]
+    assert [each["tail_requests"] for each in served] == [1, 2]
+    answer = explain_many([on_a_quiet_machine(server, id) for id in (*ids, last)], since, since)
     verdicts = {each["workload"]: each["verdict"] for each in answer["workloads"]}
     assert {name: (v["cause"], v["batching"]) for name, v in verdicts.items()} == {
         "few": ("own_reply", False),

@@ -30,6 +30,30 @@ def random_workloads(rng):
     }
 
 
+class ClockedRig(Rig):
+    """Notes when each request came and went, by the rig's clock and not the scheduler's books."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.arrivals, self.ends = {}, {}
+        for name in ("plan", "reconcile", "abort"):
+            setattr(self.scheduler, name, self._noting_ends(getattr(self.scheduler, name)))
+
+    def submit(self, *arguments, **settings):
+        request = super().submit(*arguments, **settings)
+        self.arrivals[request.id] = self.clock()
+        return request
+
+    def _noting_ends(self, method):
+        def call(*arguments):
+            result = method(*arguments)
+            for finished in self.scheduler._output.finished:
+                self.ends.setdefault(finished.id, self.clock())
+            return result
+
+        return call
+
+
 def random_rig(rng):
     shape = layout(
         seats=rng.choice([1, 3, 8]),
@@ -39,7 +63,7 @@ def random_rig(rng):
         outer_planes=rng.choice([0, 1]),
         cache_tokens=rng.choice([40, 80, 120, 400]),
     )
-    return Rig(
+    return ClockedRig(
         shape,
         late=rng.random() < 0.5,
         outer_cost=rng.choice([0, 0.1, 2]),
@@ -66,6 +90,8 @@ def submit_random(rig, rng, texts):
         random_state=rng.random() < 0.1,
         workload=rng.choice("aabc"),
         owner=rng.choice("xxxy"),
+        priority=rng.choice([0, 0, 0, -1, 5]),
+        parent_id=rng.choice([None, 0, 1]),
         scores_prompt=rng.random() < 0.1,
         overload=rng.choice([None] * 4 + [(ExitRule("", 0, 1), 0.9)]),
     )
@@ -90,7 +116,8 @@ def assert_it_got_its_due(rig, request, was_aborted):
         due = "length" if len(tokens) == request.max_tokens else "error"
         due = "stop" if set(tokens[-1:]) & set(request.stop_tokens) else due
         assert (finished.reason, count, rig.scores[request.id]) == (due, len(tokens), scores)
-    assert sum(finished.causes.values()) == pytest.approx(finished.timings.total_ms, abs=0.02)
+    waited = 1000 * (rig.ends[request.id] - rig.arrivals[request.id])
+    assert sum(finished.explanation.causes.values()) == pytest.approx(waited, abs=0.02)
     return moved
 
 
@@ -152,3 +179,43 @@ def test_random_histories(first):
             error.add_note(f"in play({seed})")
             raise
     assert len(seen) == 9 and min(seen.values()) > 15, seen
+
+
+def outlast_a_flood(seed):
+    """Says whether the flood preempted anything."""
+    rng = random.Random(seed)
+    rig, texts = random_rig(rng), [rng.choices(range(VOCABULARY), k=70)]
+    workloads = {
+        name: dataclasses.replace(workload, min_share=rng.choice([0.1, 0.2]), queue_timeout_ms=None)
+        for name, workload in random_workloads(rng).items()
+    }
+    flood = Workload(priority=-1, max_slowdown=rng.choice([1, 1.5]))
+    rig.scheduler.set_workloads(workloads | {"flood": flood})
+    clients, flooding = rng.choice([1, 3, 12]), []
+    length = rng.choice([1, 10, rig.layout.max_length - 10])
+    requests = [submit_random(rig, rng, texts) for _ in range(rng.randint(1, 3))]
+    # Each of its rows could take a step of its own.
+    rows = sum((len(each.prompt) + each.max_tokens) * each.depth for each in requests)
+    for _ in range(100 + 40 * rows):
+        flooding = [each for each in flooding if each.id not in rig.finished]
+        while len(flooding) < clients:
+            prompt = rng.choices(range(VOCABULARY), k=length)
+            flooding.append(rig.submit(prompt, rng.randint(1, 5), workload="flood"))
+        rig.step()
+        if all(request.id in rig.finished for request in requests):
+            break
+    for request in requests:
+        assert request.id in rig.finished, "it starves"
+        assert_it_got_its_due(rig, request, was_aborted=False)
+    return any(rig.finished[request.id].timings.preemptions for request in requests)
+
+
+def test_every_request_ends_while_higher_priorities_keep_coming():
+    preempted = 0
+    for seed in range(40):
+        try:
+            preempted += outlast_a_flood(seed)
+        except Exception as error:
+            error.add_note(f"in outlast_a_flood({seed})")
+            raise
+    assert preempted > 8

@@ -186,5 +186,5 @@ def test_a_stall_before_a_request_starts_is_not_put_down_to_its_prompt():
     late = rig.submit([2], 1)
     rig.slept += 100
     rig.drain()
-    causes = rig.finished[late.id].causes
-    assert causes["step"] == pytest.approx(100_000) and causes["own_prompt"] <= 4000
+    causes = rig.finished[late.id].explanation.causes
+    assert causes["machine"] == pytest.approx(100_000) and causes["own_prompt"] <= 4000

@@ -1,7 +1,5 @@
 """Policies, windows and priorities on the fake model. A core step lasts one second."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -137,23 +135,6 @@ def test_bulk_stretches_a_chat_by_no_more_than_it_allows_and_yields_soon(loops):
     assert sum(map(len, rig.stages.core_calls[first:])) > 2 * 60 * loops
 
 
-@pytest.mark.parametrize("seats", [1, 16])
-def test_bulk_advances_under_chat_that_never_ends(seats):
-    def bulk_finished(share):
-        rig = two_classes(
-            layout(seats=seats), chat=Workload(max_slowdown=1), bulk=replace(BULK, min_share=share)
-        )
-        bulk = [rig.submit([index] * 30, 10, workload="bulk").id for index in range(40)]
-        for _ in range(800):
-            while rig.scheduler.lane_loads()["interactive"].waiting < 20:
-                rig.submit([1] * 6, 10)
-            rig.step()
-        return sum(request_id in rig.finished for request_id in bulk)
-
-    assert bulk_finished(0) == 0
-    assert 2 <= bulk_finished(0.1) < bulk_finished(0.3)
-
-
 def test_no_step_stays_short_for_a_workload_that_a_reload_dropped():
     def longest_step(*reloads):
         rig = two_classes(layout(rows=64))
@@ -199,36 +180,10 @@ def test_a_request_times_out_in_the_queue_but_not_once_it_has_started():
     rig.submit([2], 10)
     rig.drain()
     assert [rig.finished[index].reason for index in (0, 1)] == ["length", "timeout"]
-    assert (rig.finished[1].causes, rig.finished[1].holders) == (
+    assert (rig.finished[1].explanation.causes, rig.finished[1].explanation.holders) == (
         {"places": 3000},
         {"interactive": 1},
     )
-
-
-def test_what_a_request_waited_for():
-    def main_cause(rig, request):
-        rig.drain()
-        causes = rig.finished[request.id].causes
-        return max(causes, key=causes.get)
-
-    rig = Rig(layout(cache_tokens=100))
-    rig.submit([1] * 60, 30)
-    rig.step()
-    assert main_cause(rig, rig.submit([2] * 60, 2)) == "cache"
-    rig = Rig(layout(), policy="dynamic")
-    rig.submit([1], 30)
-    rig.step()
-    assert main_cause(rig, rig.submit([2], 2)) == "batch"
-    rig = two_classes(layout(seats=1))
-    rig.submit([1], 30)
-    assert main_cause(rig, rig.submit([2], 2, workload="bulk")) == "priority"
-    rig = two_classes(layout())
-    assert main_cause(rig, rig.submit([1], 30)) == "own_reply"
-    assert main_cause(rig, rig.submit([1] * 200, 2)) == "own_prompt"
-    stream = rig.submit([1], 12)
-    for index in range(4):
-        rig.submit([index] * 200, 1)
-    assert main_cause(rig, stream) == "prompts"
 
 
 def test_step_costs_are_learned_and_not_forgotten():

@@ -48,7 +48,10 @@ class LoadedEngine:
 
     def reset(self) -> None:
         """Start again with no requests and an empty cache, on the same weights."""
-        scheduler = Scheduler(self.layout, self.options, time.monotonic, self.info.workloads)
+        # On a GPU this thread sleeps through a step, so its CPU time says nothing of the machine.
+        cpu_clock = None if self.options.device == "cuda" else time.thread_time
+        workloads = self.info.workloads
+        scheduler = Scheduler(self.layout, self.options, time.monotonic, workloads, cpu_clock)
         runner: Runner
         if self.options.device == "cuda":
             stages = cast("DeviceStages", self.stages)

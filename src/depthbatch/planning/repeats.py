@@ -61,7 +61,7 @@ class RepeatingScheduler(Scheduler):
                 end = self._advance(job).end or end
             pending.spans[index] = span._replace(end=end)
         for _ in range(report.steps - 1 if self._rationed else 0):
-            self._budget.charge(pending.batch, self._ranked)
+            self._charge(pending.batch)
         self._codas = codas
         self.reconcile(report)
 

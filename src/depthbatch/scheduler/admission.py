@@ -1,17 +1,17 @@
 """Who gets a seat, and who gives one up. The five policies differ here."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from depthbatch.options import WHOLE_BATCH_POLICIES, Policy
-from depthbatch.scheduler.cost import StepCosts, Work
+from depthbatch.scheduler.attribution import note_holders
 from depthbatch.scheduler.job import Job
 from depthbatch.scheduler.lane import Lane
 from depthbatch.scheduler.seating import Seating
+from depthbatch.scheduler.shares import MinShares
 from depthbatch.timeline.waits import Cause
 
 _LEAST_CHARGE = 32  # tokens, since even the shortest prompt's reply takes room
-_LEAST_TURN = 8  # steps that a seat won by a minimum share must be good for
 
 
 class Admission:
@@ -20,12 +20,13 @@ class Admission:
         policy: Policy,
         seating: Seating,
         lanes: dict[str, Lane],
-        costs: StepCosts,
-        preempt: Callable[[Job], None],
+        shares: MinShares,
+        on_seat: Callable[[Job], None],
+        preempt: Callable[[Job, Cause], None],
     ) -> None:
         self.window_closes = math.inf  # the next to do so
         self._policy, self._seating, self._lanes = policy, seating, lanes
-        self._costs, self._preempt = costs, preempt
+        self._shares, self._on_seat, self._preempt = shares, on_seat, preempt
         self._batch_closes = -math.inf
 
     def run(self, now: float, may_preempt: bool) -> bool:
@@ -36,30 +37,35 @@ class Admission:
         new_batch = not self._seating.jobs
         while lanes:
             lane = min(lanes, key=self._rank)
-            job, *behind = lane.line.next_jobs()
+            if not (jobs := lane.line.next_jobs()):
+                has_room = len(lane.seated) < lane.limit and self._seating.has_free_seat
+                self._note_wait(lane, "schema" if has_room else self._full(lane), now)
+                lanes.remove(lane)
+                continue
+            job, *behind = jobs
             if len(lane.seated) >= lane.limit and not self._crowder(lane, job):
-                self._blame([lane], "batch" if self._is_whole else "places", now)
+                self._note_wait(lane, self._full(lane), now)
                 lanes.remove(lane)
             elif self._is_whole and not self._joins_batch(lane, job, new_batch):
-                self._blame([lane], "batch", now)
+                self._note_wait(lane, "batch", now)
                 lanes.remove(lane)
             elif len(lane.seated) < lane.limit and self._seat(lane, job, now):
                 job.starts_at_once = lane in gathered
             elif victim := self._victim_for(lane, job):
                 if not may_preempt:
                     return False
-                self._preempt(victim)
+                self._preempt(victim, self._preemption_reason(job, victim))
             else:
                 # Those behind it wait too, or the room that it needs would never come free.
                 self._overtake(lane, job, behind, now)
-                self._blame_room(lanes, lane, now)
+                self._note_lack_of_room(lanes, lane, now)
                 break
             lanes = [lane for lane in lanes if lane.line]
         return True
 
     def room(self, lane: Lane) -> int:
         """How many more of a workload's requests could have a seat at once."""
-        if (lane.line and lane.clock.cause not in ("window", "step")) or (
+        if (lane.line and lane.clock.cause not in ("window", "step", "schema")) or (
             self._is_whole and self._seating.jobs
         ):
             return 0
@@ -80,7 +86,7 @@ class Admission:
         closes = lane.window_closes
         if closes <= now or (self._is_whole and self._seating.jobs):
             return True
-        lane.clock.blame("window", now, closes)
+        lane.clock.set_cause("window", now, closes)
         self.window_closes = min(self.window_closes, closes)
         return False
 
@@ -94,26 +100,30 @@ class Admission:
         in_time = job.timeline.started is None and job.timeline.arrived <= self._batch_closes
         return self._policy != "none" and (new_batch or (in_time and bool(lane.seated)))
 
-    def _rank(self, lane: Lane) -> tuple[bool, int, int]:
-        return not self._is_owed(lane), lane.workload.priority, len(lane.seated)
+    def _full(self, lane: Lane) -> Cause:
+        if self._is_whole:
+            return "batch"
+        return "places.workload" if len(lane.seated) >= lane.limit < len(lane.seats) else "places"
 
-    def _is_owed(self, lane: Lane) -> bool:
-        """Whether the share that it has missed would pay for its next prompt, and some tokens."""
-        if not lane.locked_out:
-            return False
-        job, predict = lane.line.next_jobs()[0], self._costs.predict
-        turn = predict(Work().with_prompt(len(job.tokens), 0)) + _LEAST_TURN * predict(Work(1))
-        return lane.locked_out >= job.request.depth * turn
+    def _rank(self, lane: Lane) -> tuple[float, int, int]:
+        return -self._shares.overdue(lane), lane.workload.priority, len(lane.seated)
 
     def _seat(self, lane: Lane, job: Job, now: float) -> bool:
-        owed = self._is_owed(lane)
+        is_owed = self._shares.overdue(lane)
         if not self._seating.try_seat(job):
             return False
         lane.leave_line(job, now, served=True)
         lane.sit(job)
-        if owed:
-            lane.shield, lane.locked_out = lane.locked_out, 0.0
+        self._on_seat(job)
+        if is_owed:
+            self._shares.protect(lane, job)
         return True
+
+    def _preemption_reason(self, job: Job, victim: Job) -> Cause:
+        if victim.request.workload == job.request.workload:
+            return "preemption.key"
+        has_seat = self._seating.has_free_seat
+        return "preemption.priority_cache" if has_seat else "preemption.priority_seat"
 
     def _victim_for(self, lane: Lane, job: Job) -> Job | None:
         if self._is_whole:
@@ -140,17 +150,19 @@ class Admission:
 
     def _weakness(self, job: Job) -> tuple[bool, int]:
         lane = self._lanes[job.request.workload]
-        return lane.shield <= 0, lane.workload.priority
+        return job not in lane.protected, lane.workload.priority
 
     def _overtake(self, lane: Lane, head: Job, behind: list[Job], now: float) -> None:
         """Short requests may pass one that waits for cache, up to half its length in all."""
         for job in behind:
             overtaken = head.overtaken_tokens + max(len(job.tokens), _LEAST_CHARGE)
-            has_place = len(lane.seated) < lane.limit
-            if has_place and 2 * overtaken <= len(head.tokens) and self._seat(lane, job, now):
+            may_pass = (
+                len(lane.seated) < lane.limit and job.request.priority == head.request.priority
+            )
+            if may_pass and 2 * overtaken <= len(head.tokens) and self._seat(lane, job, now):
                 head.overtaken_tokens = overtaken
 
-    def _blame_room(self, lanes: list[Lane], blocked: Lane, now: float) -> None:
+    def _note_lack_of_room(self, lanes: list[Lane], blocked: Lane, now: float) -> None:
         lacking: Cause = "cache" if self._seating.has_free_seat else "places"
         for lane in lanes:
             priority = lane.workload.priority
@@ -160,10 +172,7 @@ class Admission:
                 if other.workload.priority < priority
             )
             outranked = blocked.workload.priority < priority or 2 * higher > len(self._seating.jobs)
-            self._blame([lane], "priority" if outranked else lacking, now)
+            self._note_wait(lane, "priority" if outranked else lacking, now)
 
-    def _blame(self, lanes: Iterable[Lane], cause: Cause, now: float) -> None:
-        holders = {name: len(lane.seated) for name, lane in self._lanes.items() if lane.seated}
-        for lane in lanes:
-            lane.clock.blame(cause, now)
-            lane.clock.holders = holders
+    def _note_wait(self, lane: Lane, cause: Cause, now: float) -> None:
+        note_holders(lane, cause, now, self._lanes.values(), self._seating)

@@ -26,7 +26,7 @@ class Batch:
     spans: list[Job] = field(default_factory=list)
     work: Work = field(default_factory=Work)
     lead: int | None = None  # the highest priority in it
-    # For each priority after the first: its lanes, the seconds that it adds, and what it's owed.
+    # For each priority after the first: its lanes, the seconds that it adds, and its credit after.
     followers: list[tuple[list[Lane], float, float]] = field(default_factory=list)
 
 
@@ -42,8 +42,14 @@ class Budget:
         limit = math.inf
         active = [lane for lane in lanes if lane.seated]
         highest = next(lane for lane in lanes if lane.is_named or lane.seated)
-        for priority, group in itertools.groupby(active, lambda lane: lane.workload.priority):
-            tier = list(group)
+        groups = itertools.groupby(active, lambda lane: lane.workload.priority)
+        tiers = [list(tier) for _, tier in groups]
+        for tier in tiers[1:]:
+            if catching_up := self._catch_up(tier, may_open_spans):
+                catching_up.lead = active[0].workload.priority
+                return catching_up
+        for tier in tiers:
+            priority = tier[0].workload.priority
             own_limit = min(self._longest_step(lane, highest) for lane in tier)
             if batch.lead is None:
                 self._fill(batch, tier, own_limit, may_open_spans, len(tier) == len(active))
@@ -58,7 +64,11 @@ class Budget:
                 allowed = max(min(limit, own_limit), before + owed)
                 self._fill(batch, tier, allowed, may_open_spans, False)
                 added = predict(batch.work) - before
-                batch.followers.append((tier, added, owed))
+                credit = max(0.0, owed - added)
+                if added and batch.work.rows < self._layout.rows:
+                    # Saving for more than the next row would let it stall a chat in one long step.
+                    credit = min(credit, predict(Work(1)) / 4)
+                batch.followers.append((tier, added, credit))
                 if not added:
                     continue
             if batch.work.rows:
@@ -69,25 +79,24 @@ class Budget:
         return batch
 
     def charge(self, batch: Batch, lanes: list[Lane]) -> None:
-        """Keep the accounts of minimum shares, for a batch that is going to run."""
+        """Note who has had a turn, for a batch that is going to run."""
         self._steps += 1
         self._last_run[batch.streams] = self._steps
-        seconds = self._costs.predict(batch.work)
         for lane in lanes:
             if lane.workload.priority == batch.lead:
-                lane.shield -= seconds
-                lane.credit = lane.locked_out = 0.0
-            elif lane.line and not lane.seated and lane.clock.cause != "window":
-                lane.locked_out += lane.workload.min_share * seconds
-            elif not lane.line:
-                lane.locked_out = 0.0
-        one_row = self._costs.predict(Work(1))
-        for tier, added, owed in batch.followers:
-            # Saving up for more than the next row would let it stall a chat in one long step.
-            tier[0].credit = max(0.0, min(owed - added, one_row / 4)) if added else owed
-            for lane in tier:
-                lane.shield -= added
-                lane.locked_out = 0.0
+                lane.credit = 0.0
+        for tier, _, credit in batch.followers:
+            tier[0].credit = credit
+
+    def _catch_up(self, tier: list[Lane], may_open_spans: bool) -> Batch | None:
+        """A step of its own for a priority whose share has piled up, since no rows were left."""
+        credit, batch = tier[0].credit, Batch()
+        if credit < _YIELD_STEPS * self._costs.predict(Work(1)):
+            return None
+        self._fill(batch, tier, credit, may_open_spans, False)
+        seconds = self._costs.predict(batch.work)
+        batch.followers.append((tier, seconds, max(0.0, credit - seconds)))
+        return batch if batch.work.rows else None
 
     def _longest_step(self, lane: Lane, highest: Lane) -> float:
         if lane.workload.max_step_ms:

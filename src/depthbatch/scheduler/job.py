@@ -1,5 +1,6 @@
 """A request as the scheduler sees it."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from depthbatch.arrays import Ints
 from depthbatch.protocol import Finished, FinishReason, Request
 from depthbatch.timeline.stopwatch import Timeline
-from depthbatch.timeline.waits import Seconds
+from depthbatch.timeline.waits import Reading
 
 
 @dataclass(eq=False)
@@ -22,8 +23,10 @@ class Job:
 
     # While it is in line:
     held_until: float = 0.0  # by its window
-    turn: tuple[int, int] = (0, 0)
-    clock_reading: Seconds = field(default_factory=dict)
+    is_compiled: bool = True  # its grammar, if it has one; until then it is passed over
+    turn: tuple[int, ...] = ()
+    clock_reading: Reading = field(default_factory=Counter)
+    lost_reading: float = 0.0  # of `Slowdown.lost`
     overtaken_tokens: int = 0  # of later requests that were seated while this one was next
 
     # While it has a seat:
@@ -40,6 +43,12 @@ class Job:
     def new(cls, request: Request, now: float) -> "Job":
         depths = np.full(len(request.prompt), request.depth, np.int16)
         return cls(request, Timeline(now), request.prompt.astype(np.int32), depths)
+
+    @property
+    def parent(self) -> int:
+        """The same for all the choices and prompts of one call."""
+        parent_id = self.request.parent_id
+        return -1 - self.request.id if parent_id is None else parent_id
 
     @property
     def unplanned(self) -> int:
@@ -68,8 +77,7 @@ class Job:
             reason,
             timeline.timings(now, request.workload, self.mean_depth),
             self.cached_tokens or 0,
-            timeline.causes_ms(now),
-            dict(timeline.holders),
+            timeline.explanation(),
             request.exit_rule.threshold if request.exit_rule else None,
         )
 

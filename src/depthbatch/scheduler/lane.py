@@ -1,7 +1,7 @@
 """One workload's requests in the scheduler: its queue, its window and its seats."""
 
 import math
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 
 import numpy as np
 
@@ -9,23 +9,30 @@ from depthbatch.options import Policy
 from depthbatch.scheduler.job import Job
 from depthbatch.scheduler.overload import Overload
 from depthbatch.scheduler.waiting import WaitingLine
-from depthbatch.timeline.waits import WaitClock, add_seconds
+from depthbatch.timeline.slowdown import Slowdown
+from depthbatch.timeline.waits import WaitClock
 from depthbatch.workloads import Workload
 
 
 class Lane:
-    def __init__(self, name: str, workload: Workload, policy: Policy, seats: int) -> None:
+    def __init__(
+        self, name: str, workload: Workload, policy: Policy, seats: int, slowdown: Slowdown
+    ) -> None:
         self.name, self.workload = name, workload
         self.is_named = True  # until a reload drops it
         self.line = WaitingLine()
         self.seated: dict[Job, None] = {}
         self.seats = np.zeros(seats, np.bool_)
+        self.parents = np.zeros(seats, np.int64)  # by seat: the request that a choice belongs to
         self.unstarted: OrderedDict[Job, None] = OrderedDict()  # seated or not, oldest first
         self.clock = WaitClock()
         self.overload = Overload()
+        self.waiting_choices: Counter[int] = Counter()  # by parent
+        self.seated_choices: Counter[int] = Counter()
         self.credit = 0.0  # seconds of its minimum share that were too few to run anything
-        self.locked_out = 0.0  # seconds of its minimum share that passed while it had no seat
-        self.shield = 0.0  # seconds that it may run before a higher priority can unseat it
+        self.owed = 0.0  # these two are kept by `MinShares`
+        self.protected: dict[Job, float] = {}
+        self._slowdown = slowdown
         self._policy = policy
         self._last_arrival = -math.inf
 
@@ -59,42 +66,49 @@ class Lane:
         return now - next(iter(self.unstarted)).held_until if self.unstarted else 0.0
 
     def arrive(self, job: Job, now: float) -> None:
-        arrived = job.timeline.arrived
+        timeline, arrived = job.timeline, job.timeline.arrived
         job.held_until = arrived + self._window(arrived)
         if not self.line:
-            self.clock.blame("step", now)
+            self.clock.set_cause("step", now)
+        lost = min(now - arrived, self._slowdown.lost_since(arrived))
+        timeline.add("machine", lost)
         # Until now the engine was in a step, which matters only if nothing else was in the way.
         cause = self.clock.cause
-        job.timeline.causes["step" if cause == "window" else cause] = now - arrived
-        self._last_arrival = arrived
+        timeline.add("step" if cause in ("window", "schema") else cause, now - arrived - lost)
+        self._last_arrival = max(self._last_arrival, arrived)
         self.unstarted[job] = None
         self.enter_line(job, now)
 
     def enter_line(self, job: Job, now: float, first: bool = False) -> None:
         self.line.add(job, first)
-        job.clock_reading = self.clock.read(now)
+        self.waiting_choices[job.parent] += 1
+        job.clock_reading, job.lost_reading = self.clock.read(now, job.parent), self._slowdown.lost
 
     def leave_line(self, job: Job, now: float, served: bool) -> None:
         self.line.remove(job, served)
-        before, timeline = job.clock_reading, job.timeline
-        waits = {cause: t - before.get(cause, 0.0) for cause, t in self.clock.read(now).items()}
-        if any(waits.get(cause) for cause in ("places", "cache", "priority", "batch")):
-            timeline.holders = self.clock.holders
-        if timeline.preemptions:
-            waits = {"preemption": sum(waits.values())}
-        add_seconds(timeline.causes, waits)
+        waited = self.clock.read(now, job.parent)
+        waited.subtract(job.clock_reading)
+        if job.request.grammar is None:  # the clock is shared, and it waited for no compile
+            waited["cause", "step"] += waited.pop(("cause", "schema"), 0)
+        job.timeline.add_wait(waited, self._slowdown.lost - job.lost_reading)
+        if not _count_down(self.waiting_choices, job.parent):
+            self.clock.forget(job.parent)
 
     def sit(self, job: Job) -> None:
         self.seated[job] = None
         self.seats[job.seat] = True
+        self.parents[job.seat] = job.parent
+        self.seated_choices[job.parent] += 1
         self.line.seats_held[job.request.owner] += 1
 
     def stand(self, job: Job) -> None:
         del self.seated[job]
         self.seats[job.seat] = False
+        _count_down(self.seated_choices, job.parent)
         self.line.seats_held[job.request.owner] -= 1
+        self.protected.pop(job, None)
         if not self.seated:
-            self.credit = self.shield = 0.0
+            self.credit = 0.0
 
     def _window(self, arrived: float) -> float:
         workload = self.workload
@@ -104,3 +118,8 @@ class Lane:
         # Company is likely if another request came just now, and is still here.
         likely = bool(self.line or self.seated) and 0 < arrived - self._last_arrival <= window
         return window if likely or not workload.adaptive_window else 0.0
+
+
+def _count_down(counts: Counter[int], key: int) -> int:
+    counts[key] -= 1
+    return counts[key] or counts.pop(key)

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +12,14 @@ from depthbatch.kernels.sampling import Samples
 from depthbatch.options import EngineOptions
 from depthbatch.protocol import FinishReason, LaneLoad, Output, PromptScores, Request, StepTrace
 from depthbatch.scheduler.admission import Admission
-from depthbatch.scheduler.blame import blame_left_out, blame_span, stream_shares
+from depthbatch.scheduler.attribution import step_shares
 from depthbatch.scheduler.budget import Batch, Budget
 from depthbatch.scheduler.coda import CodaPlanner
 from depthbatch.scheduler.cost import StepCosts, Work
 from depthbatch.scheduler.job import Job
 from depthbatch.scheduler.lane import Lane
 from depthbatch.scheduler.seating import Seating
+from depthbatch.scheduler.shares import MinShares
 from depthbatch.scheduler.speculation import Speculation
 from depthbatch.steps import (
     BROKEN,
@@ -32,7 +33,9 @@ from depthbatch.steps import (
     Scores,
     Writes,
 )
+from depthbatch.timeline.slowdown import Slowdown
 from depthbatch.timeline.stopwatch import Stopwatch
+from depthbatch.timeline.waits import Cause
 from depthbatch.workloads import BUILT_IN, Workload, Workloads
 
 _REASONS: dict[int, FinishReason] = {STOPPED: "stop", FULL: "length", BROKEN: "error"}
@@ -62,6 +65,7 @@ class Scheduler:
         options: EngineOptions,
         clock: Callable[[], float],
         workloads: Workloads = BUILT_IN,
+        cpu_clock: Callable[[], float] | None = None,
     ) -> None:
         self.ledger = Ledger(layout, options.prefix_caching)
         self.costs = StepCosts()
@@ -69,19 +73,23 @@ class Scheduler:
         self._layout, self._policy, self._clock = layout, options.policy, clock
         self._lanes: dict[str, Lane] = {}
         self._seating = Seating(layout, self.ledger, options.share_prefixes)
+        self._shares = MinShares(self.costs)
         self._admission = Admission(
-            options.policy, self._seating, self._lanes, self.costs, self._preempt
+            options.policy, self._seating, self._lanes, self._shares, self._on_seat, self._preempt
         )
         self._budget = Budget(layout, self._seating, self.costs)
         self._coda = CodaPlanner(options.policy, bool(options.replay_depths))
         self._speculation = Speculation(layout, options)
-        self._stopwatch = Stopwatch(layout.seats, clock())
+        self._now = clock()  # as of the last call from outside
+        self._stopwatch = Stopwatch(layout.seats, self._now)
+        self._slowdown = Slowdown(self._now, cpu_clock)
         self._jobs: dict[int, Job] = {}
         self._pending: deque[_Pending] = deque()
         self._leaves: list[int] = []
         self._output = Output()
         self._last_step: tuple[float, Writes] | None = None
         self._mid_depth = self._was_idle = False
+        self._room_changed = True  # while False, a full cache is spared a prefix search a step
         self.set_workloads(workloads)
 
     @property
@@ -110,15 +118,27 @@ class Scheduler:
             for name, lane in self._lanes.items()
         }
 
+    def queues(self) -> Iterator[tuple[int, list[Request]]]:
+        """Each workload's limit on seats, and its requests that wait for their first, in order."""
+        for lane in self._ranked:
+            yield lane.limit, [job.request for job in lane.line.in_order() if job in lane.unstarted]
+
+    def set_compiled(self, request_id: int, is_compiled: bool) -> None:
+        """A waiting request keeps its turn, but gets no seat while its grammar is not compiled."""
+        if job := self._jobs.get(request_id):
+            self._look_at_clock()
+            job.is_compiled, self._room_changed = is_compiled, True
+
     def set_workloads(self, workloads: Workloads) -> None:
         """A workload that is no longer named keeps its settings, for the requests that it has."""
+        self._look_at_clock()
         for name, workload in workloads.items():
-            lane = Lane(name, workload, self._policy, self._layout.seats)
+            lane = Lane(name, workload, self._policy, self._layout.seats, self._slowdown)
             self._lanes.setdefault(name, lane).workload = workload
         for name, lane in self._lanes.items():
             lane.is_named = name in workloads
         self._ranked = sorted(self._lanes.values(), key=lambda lane: lane.workload.priority)
-        self._room_changed = True  # while False, a full cache is spared a prefix search a step
+        self._room_changed = True
 
     def submit(self, request: Request, arrived: float | None = None) -> None:
         if request.id in self._jobs:
@@ -128,7 +148,7 @@ class Scheduler:
         if request.workload not in self._lanes:  # a reload dropped it on its way here
             named = {name: lane.workload for name, lane in self._lanes.items() if lane.is_named}
             self.set_workloads(named | {request.workload: Workload()})
-        now = self._clock()
+        now = self._look_at_clock(math.inf if arrived is None else arrived)
         self._room_changed = True
         self._jobs[request.id] = job = Job.new(request, now if arrived is None else arrived)
         self._lanes[request.workload].arrive(job, now)
@@ -141,11 +161,12 @@ class Scheduler:
             self._leaves.append(job.seat)
             self._pending[-1].aborted.append(job)
         elif job:
-            self._finish(job, "abort", self._clock())
+            self._look_at_clock()
+            self._finish(job, "abort")
 
     def plan(self) -> Plan | None:
         """The next step, or None if there is nothing to run before the next report or `wake_at`."""
-        now, outer = self._clock(), self._layout.outer_planes
+        now, outer = self._look_at_clock(), self._layout.outer_planes
         if not self._admit(now):
             return None
         while True:
@@ -157,11 +178,11 @@ class Scheduler:
                 break
             if self._pending:
                 return None
-            self._preempt(self._admission.least_wanted())
+            self._preempt(self._admission.least_wanted(), "preemption.cache")
         if not needed:
             return None
 
-        self._budget.charge(batch, self._ranked)
+        self._charge(batch)
         spare_rows = (self.ledger.available - needed) // (1 + outer)
         chains = self._speculation.grant(batch, self._seating.generating, spare_rows)
         if chains is not None:
@@ -203,7 +224,7 @@ class Scheduler:
             self._deliver(report.tokens)
         for job in pending.aborted:
             if job.seat >= 0:
-                self._finish(job, "abort", self._stopwatch.now)
+                self._finish(job, "abort")
 
     def take_output(self) -> Output:
         output, self._output = self._output, Output()
@@ -218,16 +239,31 @@ class Scheduler:
         seats, loops = writes.seats[loops > 0], loops[loops > 0]
         return StepTrace(began, self._stopwatch.now, self._seating.request_ids[seats], seats, loops)
 
+    def _look_at_clock(self, arrived: float = math.inf) -> float:
+        self._now, wake_at = self._clock(), self.wake_at
+        if self._jobs and wake_at is None:
+            self._slowdown.worked(self._now)
+        else:
+            self._slowdown.woke(self._now, arrived if wake_at is None else min(arrived, wake_at))
+        return self._now
+
+    def _on_seat(self, job: Job) -> None:
+        self._stopwatch.sit(job.seat, self._now, self._slowdown.lost)
+
+    def _charge(self, batch: Batch) -> None:
+        self._budget.charge(batch, self._ranked)
+        self._shares.charge(batch, self._ranked)
+
     def _admit(self, now: float) -> bool:
         contested = False
         for lane in self._ranked:
             if not (lane.unstarted or lane.line or lane.overload.pressure):
                 continue
             while lane.times_out <= now:
-                self._finish(next(iter(lane.unstarted)), "timeout", now)
+                self._finish(next(iter(lane.unstarted)), "timeout")
             if target := lane.workload.overload_queue_ms:
                 lane.overload.update(now, lane.longest_wait(now), target / 1000)
-            # Shares and shields change with every step.
+            # Whose minimum share is due, and who may be preempted, can change with any step.
             contested |= bool(lane.line) and len(lane.seated) < self.running
         self._was_idle |= not self._seating.jobs
         if self._room_changed or contested or now >= self._admission.window_closes:
@@ -265,23 +301,25 @@ class Scheduler:
             self._speculation.observe(batch.work, report)
 
     def _count_time(self, pending: _Pending, report: Report) -> None:
-        watch, batch, now = self._stopwatch, pending.batch, self._clock()
+        watch, work, slowdown = self._stopwatch, pending.batch.work, self._slowdown
+        self._now, excess = self._clock(), 0.0
+        if report.core_rows:
+            context = (work.stream_context + work.prompt_context) * report.core_rows // work.rows
+            seconds = report.core_seconds / report.steps
+            excess = slowdown.excess(seconds, report.core_rows, work.streams, context)
+        slowdown.worked(self._now, report.core_seconds + report.outer_seconds, excess)
         if self._was_idle:
             watch.now, self._was_idle = max(watch.now, pending.time), False
         for join in pending.plan.joins:
             timeline = self._seating.jobs[join.seat].timeline
             watch.start(join.seat, timeline, pending.time, len(report.seats))
-        seconds, self._last_step = now - watch.now, (watch.now, report.writes)
-        self.busy_seconds += seconds
-        streams = len(report.seats) - len(pending.spans)
-        watch.count_step(report.seats, now, streams, stream_shares(self.costs, batch.work))
-        joined = {join.seat for join in pending.plan.joins}
-        for job, work, is_repeat, _ in pending.spans:
-            # Until the plan was made, a newcomer was waiting, and that has been counted.
-            own = min(seconds, now - pending.time) if job.seat in joined else seconds
-            blame_span(self.costs, batch.work, job, work, is_repeat, own)
-        if len(report.seats) < self.running:
-            blame_left_out(watch, self._ranked, batch, report.seats, seconds)
+        self._last_step = watch.now, report.writes
+        self.busy_seconds += self._now - watch.now
+        chunks = [(span.job.seat, span.work, span.is_repeat) for span in pending.spans]
+        too_late = watch.counted_to > max(watch.now, pending.time)
+        decoding = report.seats[: len(report.seats) - len(chunks)]
+        shares = step_shares(self.costs, work, decoding, chunks, too_late, self._ranked)
+        watch.count(report.seats, report.steps, self._now, slowdown.lost, shares)
 
     def _deliver_scores(self, scores: Scores) -> None:
         for seat in dict.fromkeys(scores.seats.tolist()):
@@ -304,30 +342,33 @@ class Scheduler:
         output.request_ids = self._seating.request_ids[new.seats]
         output.samples, output.depths = new.samples, new.depths
         for seat, state in endings:
-            self._finish(self._seating.jobs[seat], _REASONS[state], self._stopwatch.now)
+            self._finish(self._seating.jobs[seat], _REASONS[state])
 
-    def _preempt(self, job: Job) -> None:
-        job.timeline.preemptions += job.joined
+    def _preempt(self, job: Job, reason: Cause) -> None:
+        had_joined, timeline = job.joined, job.timeline
         self._unseat(job)
-        job.lost = max(job.lost, job.computed) if job.timeline.preemptions else 0
-        self._lanes[job.request.workload].enter_line(job, self._clock(), first=True)
+        if had_joined:
+            timeline.preemptions, timeline.preempted_for = timeline.preemptions + 1, reason
+        job.lost = max(job.lost, job.computed) if timeline.preemptions else 0
+        self._lanes[job.request.workload].enter_line(job, self._now, first=True)
         self._room_changed = True
 
-    def _finish(self, job: Job, reason: FinishReason, now: float) -> None:
+    def _finish(self, job: Job, reason: FinishReason) -> None:
         lane = self._lanes[job.request.workload]
         if job.seat >= 0:
+            self._shares.charge_prompt(lane, job)
             self._unseat(job)
         else:
-            lane.leave_line(job, now, served=False)
+            lane.leave_line(job, self._now, served=False)
         lane.unstarted.pop(job, None)
         del self._jobs[job.request.id]
         self._room_changed = True
-        self._output.finished.append(job.finished(reason, now))
+        self._output.finished.append(job.finished(reason, self._now))
 
     def _unseat(self, job: Job) -> None:
         if job.joined:
             self._leaves.append(job.seat)
             self._coda.count(job.request, -1)
-        self._stopwatch.collect(job.seat, job.timeline)
+        self._stopwatch.collect(job.seat, job.timeline, self._now, self._slowdown.lost)
         self._lanes[job.request.workload].stand(job)
         self._seating.unseat(job)

@@ -37,7 +37,8 @@ class Seating:
             return False
         job.seat = self._free_seats[-1]
         request = job.request
-        kind = request.depth, request.random_state, None if self._share_prefixes else request.owner
+        owner = None if self._share_prefixes else request.owner
+        kind = request.depth, request.random_state, owner, request.cache_salt
         self._ledger.open(job.seat, kind, self._outer_planes + request.depth)
         self.match_prefix(job)
         owed = sum(other.owed_slots for other in self.prefilling.values()) + job.owed_slots

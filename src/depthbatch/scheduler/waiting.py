@@ -13,7 +13,10 @@ _PATIENCE = 8  # a request lets later, shorter ones do this many times its own w
 
 
 class WaitingLine:
-    """The key with the fewest seats goes next. Within a key, short requests pass long ones."""
+    """The key with the fewest seats goes next. Within a key, the lowest `priority` does.
+
+    Among equals, short requests pass long ones.
+    """
 
     def __init__(self) -> None:
         self.seats_held: Counter[str] = Counter()  # by key
@@ -34,15 +37,27 @@ class WaitingLine:
 
     def add(self, job: Job, first: bool = False) -> None:
         order = next(self._order)
-        job.turn = (-1, -order) if first else (self._served + _PATIENCE * _size(job), order)
+        turn = (-1, -order) if first else (self._served + _PATIENCE * _size(job), order)
+        job.turn = job.request.priority, *turn
         insort(self._by_owner.setdefault(job.request.owner, []), job, key=_turn)
         self._arrivals[job] = None
         self._arrivals.move_to_end(job, last=not first)
 
     def next_jobs(self) -> list[Job]:
-        """The one whose turn it is, and a few behind it."""
-        owner = min(self._by_owner, key=self.seats_held.__getitem__)
-        return self._by_owner[owner][: 1 + _LOOK_AHEAD]
+        """The one whose turn it is, and a few behind it. None if all wait for their grammars."""
+        for jobs in self._lines():
+            compiled = (job for job in jobs if job.is_compiled)
+            if first := [*itertools.islice(compiled, 1 + _LOOK_AHEAD)]:
+                return first
+        return []
+
+    def in_order(self) -> list[Job]:
+        """As they will be seated, if the keys take turns."""
+        return [job for turn in itertools.zip_longest(*self._lines()) for job in turn if job]
+
+    def _lines(self) -> list[list[Job]]:
+        owners = sorted(self._by_owner, key=self.seats_held.__getitem__)
+        return [self._by_owner[owner] for owner in owners]
 
     def remove(self, job: Job, served: bool) -> None:
         del self._arrivals[job]
@@ -62,5 +77,5 @@ def _size(job: Job) -> int:
     return max(_LEAST_SIZE, 1 << (tokens - 1).bit_length())
 
 
-def _turn(job: Job) -> tuple[int, int]:
+def _turn(job: Job) -> tuple[int, ...]:
     return job.turn

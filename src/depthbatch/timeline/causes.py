@@ -1,7 +1,7 @@
 """What a request's time can go to, in words, and the setting that would change each."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,15 @@ CAUSES = {
     "server": Cause(
         "HTTP and text",
         "outside",
-        "work outside the engine: parsing, tokenizing, schemas and writing the reply",
+        "work outside the engine: parsing, tokenizing, checking schemas and writing the reply",
         "Send token ids or ask for fewer logprobs, or leave the HTTP process a core (--threads).",
+        batching=False,
+    ),
+    "schema": Cause(
+        "Compiling its schema",
+        "outside",
+        "waiting for its schema to compile",
+        "Use a smaller schema, or fewer tools.",
         batching=False,
     ),
     "window": Cause(
@@ -33,7 +40,7 @@ CAUSES = {
         "Step under way",
         "queue",
         "waiting for the step that was under way to end",
-        "Lower --max-num-batched-tokens, or max_step_ms in [workloads.{workload}].",
+        "Lower --max-num-batched-tokens, or max_step_ms in the workload that was running.",
     ),
     "batch": Cause(
         "Earlier batch",
@@ -45,7 +52,7 @@ CAUSES = {
         "Waiting for a place",
         "queue",
         "waiting for a place in the batch",
-        "Raise --max-num-seqs, or max_batch_size in [workloads.{workload}].",
+        "Raise --max-num-seqs, and max_batch_size in [workloads.{workload}] if that is as low.",
     ),
     "cache": Cause(
         "Waiting for cache",
@@ -57,7 +64,7 @@ CAUSES = {
         "Higher priority",
         "queue",
         "making way for a workload of higher priority",
-        "Raise min_share in [workloads.{workload}], or give it a lower priority number.",
+        "Raise min_share in [workloads.{workload}], or send it in a workload of higher priority.",
     ),
     "own_prompt": Cause(
         "Its own prompt",
@@ -77,15 +84,15 @@ CAUSES = {
         "Neighbours' prompts",
         "neighbours' prompts",
         "other requests' prompts, which took its rows or stretched its steps",
-        "Lower --max-num-batched-tokens or max_step_ms in [workloads.{workload}], or send long"
-        " prompts in a workload of lower priority.",
+        "Lower --max-num-batched-tokens or max_step_ms in [workloads.{workload}], or send it in a"
+        " workload of higher priority than theirs.",
     ),
     "neighbours": Cause(
         "Neighbours' replies",
         "neighbours' replies",
         "other requests' replies, which stretched its steps",
-        "Lower --max-num-seqs, or max_slowdown in [workloads.{workload}] if they are of lower"
-        " priority.",
+        "Send it in a workload of higher priority than theirs, or lower --max-num-seqs, which makes"
+        " more requests wait to start.",
     ),
     "preemption": Cause(
         "Preemption",
@@ -93,11 +100,18 @@ CAUSES = {
         "being preempted, and computing again what it had lost",
         "Raise --kv-cache-tokens. If a higher priority took its place, raise --max-num-seqs.",
     ),
+    "own_choices": Cause(
+        "Its other choices",
+        "own length",
+        "its own other choices and prompts, which took the room or stretched its steps",
+        "Lower n, or send fewer prompts in one request.",
+        batching=False,
+    ),
     "own_reply": Cause(
         "Its own reply",
         "own length",
         "writing its own reply",
-        "Lower max_tokens.",
+        "Ask for a shorter reply, or lower max_tokens.",
         batching=False,
     ),
     "depth": Cause(
@@ -121,10 +135,11 @@ CAUSES = {
         batching=False,
     ),
     "machine": Cause(
-        "Slower steps",
+        "Slow machine",
         "outside",
-        "steps that were slower for the same work",
-        "Look for other programs on the server's cores, and at --threads.",
+        "a slow or stalled machine: the engine lost its CPU, or its steps took longer than usual",
+        "Look for other programs on the server's cores or GPU, swapping, a paused process, and a"
+        " CPU quota below --threads.",
         batching=False,
     ),
     "client": Cause(
@@ -135,13 +150,52 @@ CAUSES = {
         batching=False,
     ),
 }
+_GO_FIRST = "Send it in a workload of higher priority than theirs."
+_STRETCH = "Lower max_slowdown in [workloads.{workload}], or min_share in theirs."
+_PREEMPTED = "being preempted {}, and computing again what it had lost"
+_KEEP = " Or raise min_share in [workloads.{workload}]."
+# Where a cause has several remedies, a record's `reasons` tell which. Each is a phrase and advice.
+REASONS = {
+    "places.workload": (
+        "waiting for a place within its workload's max_batch_size",
+        "Raise max_batch_size in [workloads.{workload}].",
+    ),
+    "prompts.ahead": ("other requests' prompts, which took the rows that it needed", _GO_FIRST),
+    "prompts.lower": ("prompts of a lower priority, which stretched its steps", _STRETCH),
+    "neighbours.ahead": ("other requests' replies, which took the rows that it needed", _GO_FIRST),
+    "neighbours.lower": ("replies of a lower priority, which stretched its steps", _STRETCH),
+    "preemption.cache": (_PREEMPTED.format("when the cache ran out"), "Raise --kv-cache-tokens."),
+    "preemption.priority_seat": (
+        _PREEMPTED.format("by a higher priority that needed its place"),
+        f"Raise --max-num-seqs.{_KEEP}",
+    ),
+    "preemption.priority_cache": (
+        _PREEMPTED.format("by a higher priority that needed its cache"),
+        f"Raise --kv-cache-tokens.{_KEEP}",
+    ),
+    "preemption.key": (
+        _PREEMPTED.format("for an API key that had fewer places"),
+        "Keep fewer requests of this key open, or raise whichever is full: --max-num-seqs,"
+        " max_batch_size in [workloads.{workload}] or --kv-cache-tokens.",
+    ),
+}
 GROUPS = tuple(dict.fromkeys(each.group for each in CAUSES.values()))
-ONLY_IN_COMPARISONS = "prefix_cache", "depth", "no_drafts", "wrong_drafts", "machine"
+ONLY_IN_COMPARISONS = "prefix_cache", "depth", "no_drafts", "wrong_drafts"
 
 
 def cause(name: str) -> Cause:
     """A later release may have written a cause that this one does not know."""
     return CAUSES.get(name) or Cause(name, "outside", name, "", batching=False)
+
+
+def with_reason(name: str, ms: float, reasons: Mapping[str, float]) -> Cause:
+    """A cause that took `ms`, in the words of its largest reason. What none claims is plain."""
+    own = {key: part for key, part in reasons.items() if key.startswith(f"{name}.")}
+    own[name] = ms - sum(own.values())
+    if (largest := max(own, key=own.__getitem__)) not in REASONS:
+        return cause(name)
+    phrase, setting = REASONS[largest]
+    return replace(cause(name), phrase=phrase, setting=setting)
 
 
 def in_order(*amounts: Mapping[str, float]) -> list[str]:

@@ -6,7 +6,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from depthbatch.timeline.causes import GROUPS, batching_ms, cause, duration, in_order, main_cause
+from depthbatch.timeline.causes import (
+    GROUPS,
+    batching_ms,
+    cause,
+    duration,
+    in_order,
+    main_cause,
+    with_reason,
+)
 from depthbatch.timeline.profile import Amounts, Profile, difference
 from depthbatch.timeline.record import Record
 
@@ -14,6 +22,7 @@ Json = dict[str, Any]
 
 _TAIL = 0.1
 _ALIKE = 1.1  # times that are within this factor have no difference to explain
+_WORTH_SAYING = 0.2  # of the time
 _ENDINGS = {
     "refused": "It was refused",
     "timeout": "It timed out in the queue",
@@ -154,19 +163,23 @@ def _verdict(
     if not (total := sum(causes.values())):
         return _no_verdict("No time was measured.")
     name = main_cause(causes)
-    main, batching = cause(name), batching_ms(causes) / total
+    main = with_reason(name, profile.ms(name), profile.reasons)
+    batching = batching_ms(causes) / total
     amount = amount.format(duration(causes[name]), duration(total))
     whole = "the difference" if other else "the time"
     if other and not main.batching and 2 * batching_ms(profile.causes) > profile.total_ms:
         whole += f", though for {batching_ms(profile.causes) / profile.total_ms:.0%} of the time"
     blame = "Batching is the cause" if main.batching else "Batching is not the cause"
+    sentence = f"{amount} went to {main.phrase}{profile.evidence(name, other)}."
+    sentence += f" {blame}: it accounts for {batching:.0%} of {whole}."
+    if name != "machine" and (slow := causes.get("machine", 0) / total) >= _WORTH_SAYING:
+        sentence += f" The machine was slow too, which accounts for {slow:.0%}."
     return {
         "cause": name,
         "share": round(causes[name] / total, 4),
         "batching": main.batching,
         "batching_share": round(batching, 4),
-        "sentence": f"{amount} went to {main.phrase}{profile.evidence(name, other)}."
-        f" {blame}: it accounts for {batching:.0%} of {whole}.",
+        "sentence": sentence,
         "setting": main.setting.format(workload=workload),
     }
 

@@ -19,7 +19,9 @@ _OWN = "own_prompt", "own_reply"
 class Profile:
     total_ms: float
     causes: Amounts
+    reasons: Amounts
     holders: Amounts
+    holder_shares: Amounts
     prompt_tokens: float
     cached_tokens: float
     reply_tokens: float  # of one choice, since choices run side by side
@@ -36,7 +38,9 @@ class Profile:
         return cls(
             record.total_ms,
             record.causes,
+            record.reasons,
             dict(record.holders),
+            record.holder_shares or _shared(1, record.holders),
             record.prompt_tokens,
             record.cached_tokens,
             record.completion_tokens / max(1, record.choices),
@@ -54,7 +58,9 @@ class Profile:
         return cls(
             fmean(each.total_ms for each in profiles),
             _mean_amounts([each.causes for each in profiles]),
-            _mean_amounts([each.holders for each in profiles if each.holders]),
+            _mean_amounts([each.reasons for each in profiles]),
+            _mean_amounts([each.holders for each in profiles if each.holder_shares]),
+            _mean_amounts([each._held_ms() for each in profiles]),
             fmean(each.prompt_tokens for each in profiles),
             fmean(each.cached_tokens for each in profiles),
             fmean(tokens),
@@ -75,10 +81,8 @@ class Profile:
         def against(figure: str, digits: int = 0) -> str:
             return f", against {getattr(other, figure):,.{digits}f}" if other else ""
 
-        held = [(n, name) for name, n in self.holders.items() if round(n)]
-        if cause in ("places", "cache") and held:
-            each = [counted(n, f"{name} request") for n, name in sorted(held, reverse=True)]
-            return f", held by {' and '.join(each)}"
+        if cause in ("places", "cache"):
+            return self._holders()
         if cause == "own_prompt":
             return f": {counted(self.prompt_tokens, 'token')}{against('prompt_tokens')}"
         if cause == "prefix_cache":
@@ -96,6 +100,18 @@ class Profile:
         if cause == "preemption" and round(self.preemptions):
             return f" ({counted(self.preemptions, 'time')})"
         return ""
+
+    def _held_ms(self) -> Amounts:
+        """So that in a mean of many requests, a longer wait counts for more."""
+        return _shared(self.ms("places", "cache"), self.holder_shares)
+
+    def _holders(self) -> str:
+        ranked = Counter(_shared(1, self.holder_shares)).most_common()
+        named = [(name, share) for name, share in ranked if share >= 0.05]
+        if len(named) == 1 and (seats := round(self.holders.get(named[0][0], 0))):
+            return f", held by {counted(seats, f'{named[0][0]} request')}"
+        each = [f"{name} requests ({share:.0%})" for name, share in named]
+        return f", held by {' and '.join(each)}" if each else ""
 
 
 def _mean_amounts(amounts: Sequence[Amounts]) -> Amounts:
@@ -125,7 +141,7 @@ def difference(slow: Profile, fast: Profile) -> Amounts:
             own.update({name: extra.pop(name)})
     # Twice the steps are stretched twice as much by the same neighbours: that is its own doing.
     own_growth = _growth(slow.ms(*_OWN), fast.ms(*_OWN))
-    for name in ("prompts", "neighbours"):
+    for name in ("prompts", "neighbours", "machine"):
         if own_growth and (growth := _growth(slow.ms(name), fast.ms(name))):
             moved = extra[name] * min(1, own_growth / growth)
             extra[name] -= moved

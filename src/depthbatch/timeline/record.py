@@ -48,7 +48,9 @@ class Record:
     exit_threshold: float | None = None
     total_ms: Amount
     causes: dict[str, Amount] = field(default_factory=dict)
+    reasons: dict[str, Amount] = field(default_factory=dict)
     holders: dict[str, int] = field(default_factory=dict)
+    holder_shares: dict[str, Amount] = field(default_factory=dict)
     timings: Timings | None = None
     text: Texts | None = None
 

@@ -1,15 +1,22 @@
 """Adds up each request's time in steps, with a few array operations a step."""
 
-from collections.abc import Mapping
+from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from depthbatch.arrays import Flags, Ints
-from depthbatch.timeline.timings import BatchSize, Drafts, Timings, milliseconds
-from depthbatch.timeline.waits import Cause, Seconds, add_seconds
+from depthbatch.arrays import Floats, Ints
+from depthbatch.timeline.timings import BatchSize, Drafts, Explanation, Timings, milliseconds
+from depthbatch.timeline.waits import Cause, Reading
 
-_CAUSES: tuple[Cause, ...] = "own_reply", "neighbours", "prompts", "priority"
+# What a running sequence's time can go to. "repeat" stands for the reason of its last preemption.
+STEP_CAUSES = (
+    *("own_reply", "own_prompt", "repeat", "own_choices", "priority", "step", "machine"),
+    *("neighbours", "prompts", "neighbours.ahead", "prompts.ahead"),
+    *("neighbours.lower", "prompts.lower"),
+)
+_HELD = "places", "places.workload", "cache", "priority", "batch", "own_choices"
+_MACHINE = STEP_CAUSES.index("machine")
 
 
 @dataclass
@@ -26,8 +33,27 @@ class Timeline:
     preemptions: int = 0
     drafts_made: int = 0
     drafts_kept: int = 0
-    causes: Seconds = field(default_factory=dict)
-    holders: Mapping[str, int] = field(default_factory=dict)
+    preempted_for: Cause | None = None
+    causes: dict[str, float] = field(default_factory=dict)  # seconds
+    holders: Reading = field(default_factory=Counter)
+
+    def add(self, cause: str, seconds: float) -> None:
+        if seconds > 0:
+            self.causes[cause] = self.causes.get(cause, 0.0) + seconds
+
+    def add_wait(self, waited: Reading, lost: float) -> None:
+        """Of this time in the queue, `lost` seconds were the machine's, unless a window held it."""
+        causes = {name: seconds for (kind, name), seconds in waited.items() if kind == "cause"}
+        if not self.preempted_for:
+            self.add("window", causes.pop("window", 0.0))
+        total = sum(causes.values())
+        slow = min(1.0, lost / total) if total > 0 else 0.0
+        self.add("machine", total * slow)
+        for name, seconds in causes.items():
+            self.add(self.preempted_for or name, seconds * (1 - slow))
+        if not self.preempted_for:
+            self.holders.update({key: t for key, t in waited.items() if key[0] != "cause"})
+            self.holders["cause", ""] += sum(causes.get(name, 0.0) for name in _HELD)
 
     def timings(self, now: float, workload: str, mean_depth: float) -> Timings:
         started = now if self.started is None else self.started
@@ -52,13 +78,26 @@ class Timeline:
             drafts=Drafts(self.drafts_made, self.drafts_kept),
         )
 
-    def causes_ms(self, now: float) -> dict[str, float]:
-        """They add up to the total. The moments between a report and the next plan may not."""
-        total, counted = now - self.arrived, sum(self.causes.values())
-        scale = total / counted if counted > total else 1.0
-        causes: Seconds = {cause: seconds * scale for cause, seconds in self.causes.items()}
-        add_seconds(causes, {"step": total - counted * scale})
-        return {cause: ms for cause, seconds in causes.items() if (ms := milliseconds(seconds))}
+    def explanation(self) -> Explanation:
+        """Each cause was timed by itself. None is what the others leave of the total."""
+        causes: dict[str, float] = {}
+        for name, seconds in self.causes.items():
+            cause = name.partition(".")[0]
+            causes[cause] = causes.get(cause, 0.0) + seconds
+        reasons = {name: seconds for name, seconds in self.causes.items() if "." in name}
+        held = {name: t for (kind, name), t in self.holders.items() if kind == "share" and t > 1e-9}
+        waited, total = self.holders["cause", ""], sum(held.values())
+        seats = {name: round(self.holders["seats", name] / waited) for name in held if waited}
+        return Explanation(
+            _in_milliseconds(causes),
+            _in_milliseconds(reasons),
+            {name: count for name, count in seats.items() if count},
+            {name: round(seconds / total, 4) for name, seconds in held.items()},
+        )
+
+
+def _in_milliseconds(amounts: dict[str, float]) -> dict[str, float]:
+    return {name: ms for name, seconds in amounts.items() if (ms := milliseconds(seconds))}
 
 
 class Stopwatch:
@@ -66,10 +105,15 @@ class Stopwatch:
 
     def __init__(self, seats: int, now: float) -> None:
         self.now = now
-        # By seat: seconds in steps, steps, the sum of their batch sizes, then seconds by cause.
-        self._counts = np.zeros((3 + len(_CAUSES), seats))
+        self.counted_to = np.full(seats, now)  # by seat, as are all the arrays
+        self._lost_by_then = np.zeros(seats)
+        self._causes = np.zeros((len(STEP_CAUSES), seats))
+        self._counts = np.zeros((3, seats))  # seconds in steps, steps, and their summed sizes
         self._largest_batch = np.zeros(seats)
         self._drafts = np.zeros((2, seats), np.int64)
+
+    def sit(self, seat: int, now: float, lost: float) -> None:
+        self.counted_to[seat], self._lost_by_then[seat] = now, lost
 
     def start(self, seat: int, timeline: Timeline, planned: float, batch: int) -> None:
         """Call before counting the first step of a seat's new request."""
@@ -78,44 +122,42 @@ class Stopwatch:
         if timeline.started is None:
             timeline.started, timeline.first_batch = start, batch
 
-    def count_step(
-        self, seats: Ints, now: float, streams: int, shares: tuple[float, float, float]
-    ) -> None:
-        """The first `streams` seats decode. `shares` divide their time among the first causes."""
-        seconds, batch = now - self.now, len(seats)
-        own, neighbours, prompts = shares
-        amounts = np.array(
-            (seconds, 1, batch, seconds * own, seconds * neighbours, seconds * prompts)
-        )
+    def count(self, ran: Ints, steps: int, now: float, lost: float, shares: Floats) -> None:
+        """Steps of one batch have ended. `shares[cause, seat]` divide each seat's time."""
+        elapsed = now - self.counted_to
+        slow = np.minimum(elapsed, lost - self._lost_by_then)
+        self._causes += shares * (elapsed - slow)
+        self._causes[_MACHINE] += slow * shares.any(axis=0)
+        self.counted_to[:], self._lost_by_then[:] = now, lost
         # Whole rows times a mask are several times quicker than picking the seats out.
-        ran = np.zeros(len(self._largest_batch))
-        ran[seats[:streams]] = 1
-        self._counts[:6] += amounts[:, None] * ran
-        if streams < batch:
-            ran[seats[streams:]] = 1
-            self._counts[:3, seats[streams:]] += amounts[:3, None]
-        np.maximum(self._largest_batch, ran * batch, out=self._largest_batch)
+        mask = np.zeros(len(elapsed))
+        mask[ran] = 1
+        self._counts += np.array((now - self.now, steps, steps * len(ran)))[:, None] * mask
+        np.maximum(self._largest_batch, mask * len(ran), out=self._largest_batch)
         self.now = now
-
-    def count_left_out(self, seats: Flags, cause: Cause, seconds: float) -> None:
-        self._counts[3 + _CAUSES.index(cause), seats] += seconds
 
     def count_drafts(self, by_seat: Ints) -> None:
         """Those made, then those kept."""
         self._drafts += by_seat
 
     def mark_first_token(self, seat: int, timeline: Timeline) -> None:
-        self.collect(seat, timeline)
-        timeline.first_token, timeline.prefill_seconds = self.now, timeline.busy_seconds
+        timeline.first_token = self.now
+        timeline.prefill_seconds = timeline.busy_seconds + float(self._counts[0, seat])
 
-    def collect(self, seat: int, timeline: Timeline) -> None:
-        """Move a seat's counts to its request."""
-        seconds, steps, batch_total, *by_cause = self._counts[:, seat].tolist()
+    def collect(self, seat: int, timeline: Timeline, now: float, lost: float) -> None:
+        """Move a seat's counts to the request that leaves it."""
+        seconds, steps, batch_total = self._counts[:, seat].tolist()
         timeline.busy_seconds += seconds
         timeline.steps += int(steps)
         timeline.batch_total += int(batch_total)
         timeline.largest_batch = max(timeline.largest_batch, int(self._largest_batch[seat]))
         timeline.drafts_made += int(self._drafts[0, seat])
         timeline.drafts_kept += int(self._drafts[1, seat])
-        add_seconds(timeline.causes, dict(zip(_CAUSES, by_cause, strict=True)))
-        self._counts[:, seat] = self._largest_batch[seat] = self._drafts[:, seat] = 0
+        for name, seconds in zip(STEP_CAUSES, self._causes[:, seat].tolist(), strict=True):
+            timeline.add((timeline.preempted_for or "") if name == "repeat" else name, seconds)
+        since_step = now - float(self.counted_to[seat])
+        slow = min(since_step, lost - float(self._lost_by_then[seat]))
+        timeline.add("machine", slow)
+        timeline.add("step", since_step - slow)
+        self._causes[:, seat] = self._counts[:, seat] = 0
+        self._largest_batch[seat] = self._drafts[:, seat] = 0

@@ -43,5 +43,15 @@ class Timings:
         return replace(self, other_ms=other, total_ms=total, ttft_ms=milliseconds(ttft_seconds))
 
 
+@dataclass(frozen=True)
+class Explanation:
+    """The engine's part of a record in the request log, whose fields have the same names."""
+
+    causes: dict[str, float] = field(default_factory=dict)
+    reasons: dict[str, float] = field(default_factory=dict)
+    holders: dict[str, int] = field(default_factory=dict)
+    holder_shares: dict[str, float] = field(default_factory=dict)
+
+
 def milliseconds(seconds: float) -> float:
     return round(max(0.0, seconds) * 1000, 3)

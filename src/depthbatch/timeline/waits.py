@@ -1,46 +1,100 @@
 """What a queue is waiting for. One clock serves all its requests, however many they are."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, NamedTuple
 
+# The keys of `causes.CAUSES` that the engine measures. What follows a dot is the cause's reason.
 Cause = Literal[
-    "window",  # held for company
-    "step",  # arrived while a step ran
+    "schema",
+    "window",
+    "step",
+    "batch",
     "places",
+    "places.workload",
     "cache",
-    "priority",  # a higher one took the room, or the step's time
-    "batch",  # the running batch had to end first
-    "prompts",  # neighbours' prompts took its rows, or stretched its steps
-    "neighbours",  # the same for their decoding
-    "preemption",  # unseated, and computing again what it had lost
+    "priority",
+    "prompts",
+    "prompts.ahead",
+    "prompts.lower",
+    "neighbours",
+    "neighbours.ahead",
+    "neighbours.lower",
+    "preemption.cache",
+    "preemption.priority_seat",
+    "preemption.priority_cache",
+    "preemption.key",
     "own_prompt",
     "own_reply",
+    "own_choices",
+    "machine",
 ]
-Seconds = dict[Cause, float]
+
+# Sums over time: seconds by "cause", and by a holder's workload its "share" and its "seats".
+Reading = Counter[tuple[Literal["cause", "share", "seats"], str]]
+
+
+class Holding(NamedTuple):
+    """The part of the seats or the cache that some running sequences hold."""
+
+    workload: str
+    seats: int
+    share: float
 
 
 class WaitClock:
+    """A sequence reads it as it joins the queue and as it leaves, and takes the difference."""
+
     def __init__(self) -> None:
         self.cause: Cause = "step"
-        self.holders: Mapping[str, int] = {}  # who had the room, when it last ran out
-        self._totals: Seconds = {}
         self._since, self._until = 0.0, math.inf
+        self._totals: Reading = Counter()
+        # The part of the totals that is due to a request's own running choices, by parent id.
+        self._own_totals: dict[int, Reading] = {}
+        self._holders: list[Holding] = []
+        self._own_holders: Mapping[int, Holding] = {}
 
-    def read(self, now: float) -> Seconds:
-        """A request reads it as it comes and as it goes."""
-        if now > self._since:
-            held = max(0.0, min(now, self._until) - self._since)
-            add_seconds(self._totals, {self.cause: held, "step": now - self._since - held})
-            self._since = now
-        return dict(self._totals)
-
-    def blame(self, cause: Cause, now: float, until: float = math.inf) -> None:
+    def set_cause(self, cause: Cause, now: float, until: float = math.inf) -> None:
         if (cause, until) != (self.cause, self._until):
-            self.read(now)
-            self.cause, self._until = cause, until
+            self.set_holders(cause, now, [], {})
+            self._until = until
+
+    def set_holders(
+        self, cause: Cause, now: float, holders: list[Holding], own: Mapping[int, Holding]
+    ) -> None:
+        self._advance(now)
+        self.cause, self._until, self._holders, self._own_holders = cause, math.inf, holders, own
+
+    def read(self, now: float, parent_id: int) -> Reading:
+        self._advance(now)
+        reading = self._totals.copy()
+        if parent_id in self._own_totals:
+            own = self._own_totals[parent_id]
+            reading.subtract(own)
+            reading["cause", "own_choices"] = sum(t for key, t in own.items() if key[0] == "cause")
+        return reading
+
+    def forget(self, parent_id: int) -> None:
+        """None of this request's choices waits any more."""
+        self._own_totals.pop(parent_id, None)
+        self._own_holders = {key: h for key, h in self._own_holders.items() if key != parent_id}
+
+    def _advance(self, now: float) -> None:
+        if now <= self._since:
+            return
+        seconds = max(0.0, min(now, self._until) - self._since)
+        self._totals["cause", self.cause] += seconds
+        self._totals["cause", "step"] += now - self._since - seconds
+        self._since = now
+        for holding in self._holders:
+            _add(self._totals, holding, seconds)
+        for parent_id, holding in self._own_holders.items():
+            own = self._own_totals.setdefault(parent_id, Counter())
+            own["cause", self.cause] += seconds * holding.share
+            _add(own, holding, seconds)
 
 
-def add_seconds(totals: Seconds, more: Seconds) -> None:
-    for cause, seconds in more.items():
-        totals[cause] = totals.get(cause, 0.0) + seconds
+def _add(totals: Reading, holding: Holding, seconds: float) -> None:
+    totals["share", holding.workload] += seconds * holding.share
+    totals["seats", holding.workload] += seconds * holding.seats

@@ -11,7 +11,7 @@ from depthbatch.server.visit import Visit
 from depthbatch.server.wire import describe_error
 from depthbatch.text.choice import joint_timings
 from depthbatch.timeline.record import Record, Status, Texts
-from depthbatch.timeline.timings import milliseconds
+from depthbatch.timeline.timings import Explanation, milliseconds
 
 MAX_TEXT = 32_768  # characters of the request, and of its answers together
 _MAX_ERROR = 300
@@ -27,10 +27,11 @@ def make_record(visit: Visit, model: str, with_text: bool) -> Record:
     total_ms = milliseconds(ended - visit.began)
     timings, causes = None, {}
     slowest = max(finished, key=lambda each: each.timings.total_ms, default=None)
+    explanation = slowest.explanation if slowest else Explanation()
     if slowest and len(finished) == len(choices):
         timings = visit.timings or joint_timings(choices, visit.began, ended)
         total_ms = max(total_ms, timings.total_ms)
-        causes = _with_outside(slowest.causes, total_ms, milliseconds(visit.client_seconds))
+        causes = _with_outside(explanation.causes, total_ms, milliseconds(visit.client_seconds))
     status, http_status, error = _outcome(visit)
     if error:
         error = _whole_characters(error[:_MAX_ERROR])
@@ -61,7 +62,9 @@ def make_record(visit: Visit, model: str, with_text: bool) -> Record:
         exit_threshold=slowest.exit_threshold if slowest else None,
         total_ms=total_ms,
         causes=causes,
-        holders=dict(slowest.holders) if slowest else {},
+        reasons=explanation.reasons,
+        holders=explanation.holders,
+        holder_shares=explanation.holder_shares,
         timings=timings,
         text=_texts(visit) if with_text else None,
     )
