@@ -41,6 +41,7 @@ _KEY = {"secret": str, "secret_env": str, "secret_file": Path, "workloads": Sequ
 class Key:
     secret: str = field(repr=False)
     workloads: tuple[str, ...] = ()  # what it may use, its default first; none means all
+    table: Mapping[str, Any] = field(default_factory=dict, repr=False)  # as the file has it
 
 
 @dataclass(frozen=True)
@@ -160,17 +161,16 @@ def _key(name: str, table: Any, folder: Path) -> Key:
         raise ConfigError(f"keys.{name}: this name is kept for api_key")
     if given.get("workloads") == ():
         raise ConfigError(f"keys.{name}.workloads is empty; leave it out to allow all")
-    workloads = given.pop("workloads", ())
-    if len(given) != 1:
+    if len(sources := [item for item in given.items() if item[0] != "workloads"]) != 1:
         raise ConfigError(f"keys.{name} needs one of secret_env, secret_file and secret")
-    [(source, value)] = given.items()
+    [(source, value)] = sources
     if source == "secret_env":
         secret, source = os.environ.get(value, ""), f"the variable {value}"
     else:
         secret = _read_text(value) if source == "secret_file" else value
     if not secret.strip():
         raise ConfigError(f"keys.{name}: {source} is empty or not set")
-    return Key(secret.strip(), workloads)
+    return Key(secret.strip(), given.get("workloads", ()), given)
 
 
 def _named(top: dict[str, Any], section: str) -> dict[str, Any]:

@@ -1,4 +1,6 @@
 import json
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +11,7 @@ from depthbatch.planning.fleet import Sizing, deal
 from depthbatch.planning.machine import Candidate
 from depthbatch.planning.planner import POLICIES, Planner
 from depthbatch.planning.report import build_report
+from depthbatch.planning.search import Curve
 from depthbatch.planning.workers import workers
 from depthbatch.timeline.record import Record
 from depthbatch.workloads import BUILT_IN, Workload
@@ -116,6 +119,43 @@ def test_the_configuration_reads_back_as_what_was_simulated(candidate, tmp_path)
     assert (settings.engine, settings.file.workloads) == (server.options, server.info.workloads)
 
 
+def test_the_configuration_keeps_all_that_it_started_from(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("BOBS", "b")
+    (tmp_path / "secret").write_text("c")
+    (tmp_path / "now.toml").write_text(
+        'api_key = "a\\u007f"\nport = 1\ncors_origin = ["*"]\nstate_dir = "state"\ndevice = "cpu"\n'
+        'max_num_batched_tokens = 512\n[keys.bob]\nsecret_env = "BOBS"\n'
+        'workloads = ["background"]\n[keys."c.d"]\nsecret_file = "secret"\n'
+    )
+    start, server = (
+        Settings.gather(Path("now.toml"), {}),
+        machine().configured(Candidate("static", None, 256), []),
+    )
+    (new := tmp_path / "other/plan.toml").parent.mkdir()
+    new.write_text("\n".join(config_lines(server, [], start)))
+    kept = Settings.gather(new, {})
+    assert kept.server == replace(start.server, state_dir=tmp_path / "state")
+    assert (kept.engine, kept.file.flags["device"]) == (server.options, "cpu")
+    keys = {name: (key.secret, key.workloads) for name, key in kept.file.keys.items()}
+    assert keys == {"bob": ("b", ("background",)), "c.d": ("c", ())}
+    assert 'secret_env = "BOBS"' in new.read_text() and "secret =" not in new.read_text()
+
+
+@pytest.mark.parametrize(("continuous", "pick"), [(2, "depth"), (2.1, "depth"), (3, "continuous")])
+def test_a_tie_goes_to_depth(continuous, pick):
+    planner = Planner(study(machine(), traffic(rate="1", **SHORT)), [], (), None, print)
+    planner.curves = [
+        Curve(candidate, {}, [{"rate": rate, "passes": True}])
+        for candidate, rate in [
+            (Candidate("depth"), 1),
+            (Candidate("continuous", 20), continuous),
+            (Candidate("depth", 20), 2),
+        ]
+    ]
+    assert planner.winner.candidate == Candidate(pick, 20)
+
+
 def test_the_command_plans_from_a_request_log(tmp_path):
     head = {"id": "x", "status": "ok", "completion_tokens": 6, "total_ms": 1}
     lines = [
@@ -126,7 +166,9 @@ def test_the_command_plans_from_a_request_log(tmp_path):
     (tmp_path / "requests").mkdir()
     log = b"".join(Record(**line).to_line() for line in lines)
     (tmp_path / "requests/00000001.jsonl").write_bytes(log)
-    (tmp_path / "now.toml").write_text("[workloads.night]\npriority = 5\nexit_threshold = 0.2\n")
+    (tmp_path / "now.toml").write_text(
+        "[workloads.night]\npriority = 5\nexit_threshold = 0.2\n[keys.ann]\nsecret = 'sesame'\n"
+    )
     files = {kind: tmp_path / f"plan.{kind}" for kind in ("json", "html", "svg", "toml")}
     result = run_plan(
         "--slo ttft=30s --windows 0 --measure-seconds 0 --set max_num_batched_tokens=32 --dataset",
@@ -141,11 +183,17 @@ def test_the_command_plans_from_a_request_log(tmp_path):
     core = report["costs"]["stages"]["core"]["ms_by_rows"]
     assert list(core) == ["1", "4", "16", "32"]
     assert min(core.values()) > 0
-    for words in ("A simulation", "do not apply to night", "1 requests are left out"):
+    for words in ("A simulation", "do not apply to night", "1 requests are left out", "(picked)"):
         assert words in result.stdout
         assert words in files["html"].read_text()
     assert files["svg"].read_text().count("<polyline") == 18
-    assert Settings.gather(files["toml"], {}).file.workloads["night"].exit_threshold == 0.2
+    written = Settings.gather(files["toml"], {}).file
+    assert (written.workloads["night"].exit_threshold, written.keys["ann"].secret) == (
+        0.2,
+        "sesame",
+    )
+    assert files.pop("toml").stat().st_mode & 0o777 == 0o600
+    assert "sesame" not in result.output + "".join(path.read_text() for path in files.values())
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,7 @@ class Findings:
     advice: list[str]
     config: list[str]  # lines of TOML
     notes: list[str]
+    config_file: list[str] | None = None  # if it has more than is shown, such as secrets
 
     def publish(self, report: Report, files: Files) -> None:
         shown = vars(self) | {
@@ -62,7 +63,8 @@ class Findings:
             write_json(files.json, report | said)
             write(files.html, lambda: render("findings.html", **shown))
             write(files.svg, lambda: render("plots.svg", **shown) + "\n")
-            write(files.config, lambda: "\n".join([*self.config, ""]))
+            lines = self.config_file or self.config
+            write(files.config, lambda: "\n".join([*lines, ""]), private=lines != self.config)
         finally:
             terminal.print_parts(self.heading, self.tables, self.notes)
             terminal.print_lines(["", *self.advice, "", *self.config])

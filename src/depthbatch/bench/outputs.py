@@ -22,8 +22,11 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None])
         taken.add(path.resolve())
 
 
-def write(path: Path | None, content: Callable[[], str]) -> None:
+def write(path: Path | None, content: Callable[[], str], private: bool = False) -> None:
     try:
+        if path and private and (path.is_file() or not path.exists()):
+            path.touch(0o600)
+            path.chmod(0o600)  # it may have been there
         if path:
             path.write_text(content(), encoding="utf-8")
     except OSError as error:

@@ -51,8 +51,9 @@ class Planning:
             planner = Planner(study, arrivals, windows, run, say, self.replicas)
             planner.plan()
         report = build_report(planner, vars(self) | {"engine": machine.summary})
-        config = config_lines(study.configured(planner.winner.candidate), demand.tuned)
-        return report, describe(report, config, list(_notes(planner, settings)))
+        picked, notes = study.configured(planner.winner.candidate), list(_notes(planner, settings))
+        findings = describe(report, config_lines(picked, demand.tuned), notes)
+        return report, replace(findings, config_file=config_lines(picked, demand.tuned, settings))
 
     def _measure(self, settings: Settings, traffic: list[Traffic]) -> Machine:
         checkpoint = Checkpoint.open(self.model, settings.engine.revision)
@@ -105,7 +106,7 @@ def _notes(planner: Planner, settings: Settings) -> Iterator[str]:
     if machine.options.speculation != "off":
         yield "Speculation is not simulated, so a lightly loaded server may be faster."
     if settings.file.keys or settings.file.flags.keys() - vars(machine.options).keys():
-        yield "Your file's API keys and HTTP settings are not copied into the configuration."
+        yield "Your file's API keys and HTTP settings are not shown here. --toml keeps them."
     for error, count in fleet.invalid.most_common(5) if fleet else ():
         yield f"{count:,} requests are left out, as no replica could serve them: {error}"
     if fleet and fleet.simulated < fleet.replicas:

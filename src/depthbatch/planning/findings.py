@@ -80,7 +80,7 @@ def _capacities(report: Report) -> Iterator[dict[str, str]]:
     for curve in report["curves"]:
         point, capacity = _at_capacity(curve), curve["capacity"]
         yield {
-            "Policy": curve["policy"],
+            "Policy": curve["policy"] + " (picked)" * curve["recommended"],
             "Window": _window(curve),
             "Step rows": str(curve["max_num_batched_tokens"]) * (len(sizes) > 1),
             "Requests/s": number(capacity) if capacity else "none",

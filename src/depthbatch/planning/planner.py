@@ -44,10 +44,13 @@ class Planner:
 
     @property
     def winner(self) -> Curve:
-        """The configuration as it is, unless another is clearly better."""
+        """The configuration as it is, unless another is clearly better.
+
+        Of those that are about as good as each other, the one with the later policy wins.
+        """
         configured = self.study.machine.options.policy
         best = next(curve for curve in self.curves if curve.candidate == Candidate(configured))
-        for curve in self.curves:
+        for curve in sorted(self.curves, key=lambda each: -POLICIES.index(each.candidate.policy)):
             if curve.capacity > best.capacity * _CLEARLY_BETTER:
                 best = curve
         return best
