@@ -5,6 +5,8 @@ script that has been released, nor `backlog.TABLES`, which is part of the first.
 """
 
 import contextlib
+import logging
+import os
 import secrets
 import sqlite3
 import time
@@ -12,7 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from depthbatch.errors import ConfigError
-from depthbatch.server.batches import backlog
+from depthbatch.server.batches import backlog, recovery
+from depthbatch.server.batches.disk import sync_folder
 
 # Text that users choose is kept as JSON. A file's bytes are in files/<number>.
 _VERSION_1 = """
@@ -77,35 +80,76 @@ VERSION = len(_UPGRADES)
 
 def open_database(folder: Path) -> sqlite3.Connection:
     path, files = folder / "batches.db", folder / "files"
-    with contextlib.ExitStack() as on_failure:
-        try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            db = sqlite3.connect(path, timeout=0)
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        files.mkdir(exist_ok=True)
+        version = _inspect(path, files)
+        db = _connect(path)
+        with contextlib.ExitStack() as on_failure:
             on_failure.callback(db.close)
-            # With no other reader, the log needs no shared memory, which a full disk can refuse.
-            db.execute("PRAGMA locking_mode = EXCLUSIVE")
-            [version] = db.execute("PRAGMA user_version").fetchone()
-            if version > VERSION:
-                raise ConfigError(
-                    f"{path} was written by a newer depthbatch: its format is version {version},"
-                    f" and this release reads up to {VERSION}. Upgrade, or use another --state-dir"
-                )
-            files.mkdir(exist_ok=True)
-            if not version:
-                if any(files.iterdir()):
-                    raise ConfigError(f"{path} is lost or empty: restore it, or move {files} away")
-                db.execute("PRAGMA auto_vacuum = INCREMENTAL")
-            db.execute("PRAGMA journal_mode = WAL")
-            db.execute("PRAGMA journal_size_limit = 8000000")
-            db.execute("PRAGMA synchronous = NORMAL")
-            for reached, script in enumerate(_UPGRADES[version:], version + 1):
-                script = backlog.for_this_sqlite(script)
-                db.executescript(f"BEGIN; {script} PRAGMA user_version = {reached}; COMMIT;")
-        except (OSError, sqlite3.Error) as error:
-            raise ConfigError(f"cannot open the batch jobs in {path}: {error}") from None
-        on_failure.pop_all()
+            _upgrade(db, version, VERSION)
+            on_failure.pop_all()
+    except (OSError, sqlite3.Error, UnicodeDecodeError) as error:
+        raise ConfigError(
+            f"cannot open the batch jobs in {path}: {error}. Its uploads and results are still in"
+            f" {files}. If it is damaged, restore it, or move {folder} away to start without jobs"
+        ) from None
     db.row_factory = sqlite3.Row
     return db
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    db = sqlite3.connect(path, timeout=0)
+    # With no other reader, the log needs no shared memory, which a full disk can refuse.
+    db.execute("PRAGMA locking_mode = EXCLUSIVE")
+    return db
+
+
+def _inspect(path: Path, files: Path) -> int:
+    """Gives the database's version. A damaged one is set aside, and its whole rows take its place."""
+    new_path = path.with_suffix(".new")
+    with contextlib.closing(_connect(path)) as db:
+        db.execute(
+            "PRAGMA writable_schema = ON"
+        )  # or SQLite reads none of a file that is cut short
+        version: int = db.execute("PRAGMA user_version").fetchone()[0]
+        if version > VERSION:
+            raise ConfigError(
+                f"{path} was written by a newer depthbatch: its format is version {version},"
+                f" and this release reads up to {VERSION}. Upgrade, or use another --state-dir"
+            )
+        if not version and any(files.iterdir()):
+            raise ConfigError(f"{path} is lost or empty: restore it, or move {files} away")
+        if not version or recovery.is_whole(db):
+            return version
+        new_path.unlink(missing_ok=True)
+        with contextlib.closing(_connect(new_path)) as new:
+            _upgrade(new, 0, version)
+            numbers = [int(file.name) for file in files.iterdir() if file.name.isdecimal()]
+            recovery.copy_whole_rows(db, new, max(numbers, default=0))
+    aside = path.with_name(f"damaged-{time.time_ns()}.db")
+    for suffix in "-wal", "":
+        with contextlib.suppress(FileNotFoundError):
+            os.replace(f"{path}{suffix}", f"{aside}{suffix}")
+    new_path.replace(path)
+    sync_folder(path.parent)
+    logging.getLogger("depthbatch").error(
+        "%s was damaged, and is now %s. All that could be read of it is kept. A job that has lost"
+        " lines runs the others, and then fails with their results. No file in %s was touched.",
+        *(path, aside.name, files),
+    )
+    return version
+
+
+def _upgrade(db: sqlite3.Connection, version: int, target: int) -> None:
+    if not version:
+        db.execute("PRAGMA auto_vacuum = INCREMENTAL")
+    db.execute("PRAGMA journal_mode = WAL")
+    db.execute("PRAGMA journal_size_limit = 8000000")
+    db.execute("PRAGMA synchronous = NORMAL")
+    for reached, script in enumerate(_UPGRADES[version:target], version + 1):
+        script = backlog.for_this_sqlite(script)
+        db.executescript(f"BEGIN; {script} PRAGMA user_version = {reached}; COMMIT;")
 
 
 @contextlib.contextmanager

@@ -20,10 +20,20 @@ Chore = Generator[None, None, None]
 
 
 class StorageError(RequestError):
-    """The disk refused. What was stored before is whole."""
+    """The disk refused. Unless it is `Damaged`, what was stored before is whole."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(cause, None, "storage_error", 507)
+
+
+class Damaged(StorageError):
+    pass
+
+
+def is_damage(error: sqlite3.Error) -> bool:
+    # Python's own error for text that is not UTF-8 has no code.
+    code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT)
+    return code & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
 @contextlib.contextmanager
@@ -38,6 +48,9 @@ def storage_errors() -> Iterator[None]:
     except sqlite3.DatabaseError as error:
         if isinstance(error, sqlite3.ProgrammingError | sqlite3.IntegrityError):
             raise  # our own mistake
+        if is_damage(error):
+            advice = "a restart of the server keeps all that can still be read"
+            raise Damaged(f"batches.db is damaged: {advice}") from error
         if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
             raise StorageError("the disk is full") from error
         raise StorageError(f"the database failed: {error}") from error

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import logging
 import os
 import reprlib
 import secrets
@@ -87,15 +88,13 @@ class Files:
 
     def download(self, owner: str, id: str) -> tuple[io.BufferedReader, int]:
         row = self._row(owner, id)
-        try:
-            return self._path(row["number"]).open("rb"), row["bytes"]
-        except FileNotFoundError:
-            raise RequestError(f"the content of {id} is no longer on disk", status=404) from None
+        return self._open(row), row["bytes"]
 
     def open_input(self, id: str) -> io.BufferedReader:
         """It may have been deleted or have expired since its job was made."""
-        [number] = self._db.execute("SELECT number FROM files WHERE id = ?", [id]).fetchone()
-        return self._path(number).open("rb")
+        if not (row := self._db.execute("SELECT * FROM files WHERE id = ?", [id]).fetchone()):
+            raise not_found("file", id)  # lost with a damaged database
+        return self._open(row)
 
     def delete(self, owner: str, id: str) -> None:
         number = self._row(owner, id)["number"]
@@ -110,6 +109,16 @@ class Files:
         for [number] in self._db.execute(query, [time.time()]).fetchall():
             self._remove(number)
             yield
+
+    def _open(self, row: sqlite3.Row) -> io.BufferedReader:
+        path, content = self._path(row["number"]), f"the content of {row['id']}"
+        if not path.exists():
+            raise RequestError(f"{content} is no longer on disk", None, "file_not_found", 404)
+        if (size := path.stat().st_size) != row["bytes"]:
+            cause = f"{content} is damaged: it has {size:,} bytes, and {row['bytes']:,} were stored"
+            logging.getLogger("depthbatch").error("%s: %s.", path, cause)
+            raise RequestError(cause, None, "file_damaged", 410)
+        return path.open("rb")
 
     def _remove(self, number: int) -> None:
         self._path(number).unlink(missing_ok=True)  # first, as a full disk has no room to commit

@@ -90,12 +90,11 @@ class Jobs:
         try:
             with self._files.open_input(job["input_file_id"]) as file:
                 yield from backlog.fill(read_lines(file, [job["endpoint"]]), problems, MAX_LINES)
-        except FileNotFoundError:
-            problems.append(Problem("file_not_found", "the input file is no longer on disk"))
+        except RequestError as error:
+            problems.append(Problem(str(error.code), str(error), "input_file_id"))
         with durably(self._db):
             if problems:
-                errors = {"object": "list", "data": [problem._asdict() for problem in problems]}
-                self._update(job, "failed", total=0, errors=json.dumps(errors))
+                self._update(job, "failed", total=0, errors=_errors(problems))
             else:
                 cancelled = self.refresh(job)["status"] == "cancelling"
                 self._update(job, None if cancelled else "in_progress", total=backlog.count())
@@ -127,14 +126,14 @@ class Jobs:
             contextlib.closing(self._files.draft()) as output,
             contextlib.closing(self._files.draft()) as errors,
         ):
-            last = count = 0
+            last = count = completed = 0
             while count < job["total"]:
                 deadline = time.monotonic() + SLICE_SECONDS
                 with contextlib.closing(self._outcomes(job, last)) as rows:
                     for number, succeeded, line, custom_id in rows:
                         line = line or results.not_run(json.loads(custom_id), ending)
                         (output if succeeded else errors).write(line)
-                        last, count = number, count + 1
+                        last, count, completed = number, count + 1, completed + succeeded
                         if time.monotonic() > deadline:
                             break
                     else:
@@ -155,7 +154,16 @@ class Jobs:
                     for kind, draft in drafts.items()
                     if draft.size
                 }
-                self._update(job, ending, failed=job["total"] - job["completed"], **ids)
+                if lost := job["total"] - count:
+                    message = (
+                        f"batches.db was damaged, and {lost:,} of the {job['total']:,} lines were"
+                        " lost. Submit those that are in neither result file again"
+                    )
+                    ending, ids["errors"] = (
+                        "failed",
+                        _errors([Problem("database_damaged", message)]),
+                    )
+                self._update(job, ending, completed=completed, failed=count - completed, **ids)
 
     def tidy(self) -> Chore:
         """Give back the room of jobs that have ended, and of files that have expired."""
@@ -197,6 +205,10 @@ class Jobs:
         changes = ", ".join(f"{name} = ?" for name in values)
         query = f"UPDATE jobs SET {changes} WHERE number = ?"
         self._db.execute(query, [*values.values(), job["number"]])
+
+
+def _errors(problems: list[Problem]) -> str:
+    return json.dumps({"object": "list", "data": [problem._asdict() for problem in problems]})
 
 
 def describe(job: Job) -> Json:

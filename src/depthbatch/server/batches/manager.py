@@ -13,7 +13,7 @@ from typing import TypeVar
 from depthbatch.server.batches.backlog import Order, Ticket
 from depthbatch.server.batches.bodies import NewBatch
 from depthbatch.server.batches.database import open_database
-from depthbatch.server.batches.disk import Chore, Disk, StorageError
+from depthbatch.server.batches.disk import Chore, Damaged, Disk, StorageError
 from depthbatch.server.batches.feeder import Feeder
 from depthbatch.server.batches.files import Files
 from depthbatch.server.batches.jobs import Job, Jobs
@@ -74,7 +74,8 @@ class Manager:
                 return await attempt()
             except StorageError as error:
                 if time.monotonic() - self._last_refusal > 2 * LAST_RETRY_SECONDS:
-                    logger.error("Batch jobs are paused, with nothing lost, because %s.", error)
+                    kept = "" if isinstance(error, Damaged) else ", with nothing lost,"
+                    logger.error("Batch jobs are paused%s because %s.", kept, error)
                 self._last_refusal = time.monotonic()
             await asyncio.sleep(seconds)
             seconds = min(2 * seconds, LAST_RETRY_SECONDS)
