@@ -12,13 +12,13 @@ from depthbatch.errors import RequestError
 from depthbatch.params import SamplingParams
 from depthbatch.protocol import ModelInfo, Request
 from depthbatch.text.choice import Choice
+from depthbatch.text.conversation import Conversation, read_messages
 from depthbatch.text.echo import Echo
 from depthbatch.text.grammar import Schema, write_grammar
-from depthbatch.text.messages import plain_messages
+from depthbatch.text.prompt import ChatPrompt, PromptWriter
 from depthbatch.text.reasoning import END_THINK, Thinking
 from depthbatch.text.template import ChatTemplate
 from depthbatch.text.tokenizer import Tokenizer
-from depthbatch.text.tool_prompt import ToolPrompt
 from depthbatch.text.tools import Tools
 from depthbatch.text.turn import TurnShape
 
@@ -41,7 +41,7 @@ def turn_end_tokens(info: ModelInfo, tokenizer: Tokenizer, template: ChatTemplat
 class Intake:
     def __init__(self, info: ModelInfo, tokenizer: Tokenizer, template: ChatTemplate) -> None:
         self.info, self.tokenizer, self.template = info, tokenizer, template
-        self._tool_prompt = ToolPrompt(template)
+        self.writer = PromptWriter(template, tokenizer)
         has_tag = tokenizer.added_token(END_THINK) is not None
         self._thinks = has_tag or END_THINK in (template.source or "")
         self._ids = itertools.count()
@@ -57,7 +57,8 @@ class Intake:
     ) -> list[Choice]:
         text = prompt if isinstance(prompt, str) else None
         if text is not None:
-            prompt = self._encode(text, is_chat=False)
+            self._check_length(text, "prompt")
+            prompt = self.tokenizer.encode(text, True, "prompt")
         elif not isinstance(prompt, list | tuple | np.ndarray):
             raise RequestError("each prompt must be a string or a list of token ids", "prompt")
         scored = bool(echo) and params.logprobs is not None
@@ -76,9 +77,10 @@ class Intake:
         schema: Schema | None = None,
         tools: Tools | None = None,
     ) -> list[Choice]:
-        text = self.render(messages, variables, tools)
-        prompt = self._encode(text, is_chat=True)
-        turn = TurnShape(Thinking.after(text, self._thinks), tools, self._tool_prompt.format)
+        written = self.render(messages, variables, tools)
+        self._check_length(written.text, "messages")
+        prompt = written.tokens()
+        turn = TurnShape(Thinking.after(written.text, self._thinks), tools, self.writer.call_format)
         grammar = write_grammar(schema, turn, self.tokenizer)
         return [
             Choice(index, request, self.tokenizer, turn)
@@ -93,17 +95,14 @@ class Intake:
 
     def render(
         self, messages: Any, variables: Mapping[str, Any] | None, tools: Tools | None
-    ) -> str:
-        return self._tool_prompt.render(plain_messages(messages), tools, variables or {})
+    ) -> ChatPrompt:
+        return self.writer.write(Conversation(read_messages(messages), tools, variables or {}))
 
-    def _encode(self, text: str, is_chat: bool) -> list[int]:
-        param = "messages" if is_chat else "prompt"
+    def _check_length(self, text: str, param: str) -> None:
         too_long = 0 < self.tokenizer.longest_token * self.info.context < len(text)
         if too_long or self.tokenizer.surely_exceeds(text, self.info.context):
             problem = f"The prompt has {len(text)} characters, which make more tokens than that."
             raise context_error(self.info, problem, param)
-        # A template writes its own opening token.
-        return self.tokenizer.encode(text, not is_chat, param)
 
     def _requests(
         self,

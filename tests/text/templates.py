@@ -38,3 +38,23 @@ def with_tag_tokens(folder, template, tags=TAGS):
         added.append(added[0] | {"id": vocabulary[tag], "content": tag, "special": special})
     (folder / "tokenizer.json").write_text(json.dumps(content))
     return folder
+
+
+def say(role, content, **fields):
+    return {"role": role, "content": content, **fields}
+
+
+def call(id, name, arguments):
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def calling(*calls, content=None):
+    return say("assistant", content, tool_calls=list(calls))
+
+
+def result(id, content):
+    return say("tool", content, tool_call_id=id)
+
+
+def tool(name, **function):
+    return {"type": "function", "function": {"name": name, **function}}

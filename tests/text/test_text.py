@@ -1,6 +1,5 @@
 """Tokens become the text that the tokenizer itself would decode, with stops cut exactly."""
 
-import json
 import random
 
 import numpy as np
@@ -12,18 +11,16 @@ from tokenizers import decoders, models
 
 from depthbatch import SamplingParams
 from depthbatch.checkpoint import Checkpoint
-from depthbatch.errors import ConfigError, RequestError
+from depthbatch.errors import ConfigError
 from depthbatch.kernels.sampling import Samples
 from depthbatch.protocol import Finished, Output, Request
 from depthbatch.text.choice import Choice
 from depthbatch.text.echo import Echo
-from depthbatch.text.messages import plain_messages
 from depthbatch.text.stops import StopFilter
-from depthbatch.text.template import ChatTemplate
 from depthbatch.text.tokenizer import Tokenizer
 from depthbatch.text.turn import TurnShape
 from depthbatch.timeline.timings import Timings
-from tests.support import HI, OURO_MINI, SMOLLM2, edited_copy
+from tests.support import OURO_MINI, SMOLLM2, edited_copy
 
 
 def pieces(tokenizer, tokens, is_chat=False, **settings):
@@ -119,41 +116,3 @@ def test_stops_against_a_search_of_the_whole_text():
             assert sent == text or any(stop.startswith(text[len(sent) :]) for stop in stops)
         else:
             assert (stop_filter.matched, sent + stop_filter.flush()) == (False, text)
-
-
-def template(folder, source):
-    settings = {"chat_template": source, "bos_token": {"content": "<s>"}}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    return ChatTemplate(Checkpoint(folder))
-
-
-def test_template_helpers_and_named_templates(tmp_path):
-    source = "{{ bos_token }}{{ {'a': '<é>'} | tojson }}{{ strftime_now('%%') }}{{ mood }}"
-    named = [{"name": "tool_use", "template": "no"}, {"name": "default", "template": source}]
-    assert template(tmp_path, named).render(HI, {"mood": "!"}) == '<s>{"a": "<é>"}%!'
-
-
-@pytest.mark.parametrize(
-    ("source", "message"),
-    [
-        ("{{ raise_exception('system goes first') }}", "system goes first"),
-        ("{{ messages.append(1) }}", "unsafe"),
-        ("{{ lipsum.__globals__.os.getcwd() }}", "unsafe"),
-        (None, "no chat template"),
-    ],
-)
-def test_a_template_that_fails_refuses_the_request(tmp_path, source, message):
-    with pytest.raises(RequestError, match=message):
-        template(tmp_path, source).render(HI, {})
-
-
-def test_a_broken_template_is_found_at_the_start(tmp_path):
-    with pytest.raises(ConfigError, match="line 2"):
-        template(tmp_path, "fine\n{% if %}")
-
-
-def test_tool_call_arguments_reach_the_template_as_an_object():
-    call = {"id": "1", "function": {"name": "f", "arguments": '{"x": 1}'}}
-    [message] = plain_messages([{"role": "assistant", "content": None, "tool_calls": [call]}])
-    assert message["content"] == ""
-    assert message["tool_calls"][0]["function"] == {"name": "f", "arguments": {"x": 1}}

@@ -14,7 +14,8 @@ from depthbatch.checkpoint import Checkpoint
 from depthbatch.errors import RequestError
 from depthbatch.intake import turn_end_tokens
 from depthbatch.protocol import ModelInfo
-from depthbatch.text.messages import plain_messages
+from depthbatch.text.conversation import Conversation, read_messages
+from depthbatch.text.prompt import PromptWriter
 from depthbatch.text.template import ChatTemplate
 from depthbatch.text.tokenizer import Tokenizer
 
@@ -41,6 +42,7 @@ class Reader:
         if any(sample.prompt is None for sample in self._samples):
             raise BenchError(f"{path} holds lengths ({dataset.kind}), and calibration needs text")
         self._tokenizer, self._template = Tokenizer(checkpoint), ChatTemplate(checkpoint)
+        self._writer = PromptWriter(self._template, self._tokenizer)
         self.notes: list[str] = []
 
     def turn_ends(self, info: ModelInfo) -> list[int]:
@@ -84,10 +86,13 @@ class Reader:
 
     def _passage(self, sample: Sample, max_tokens: int, context: int) -> Passage:
         longest = context * _CHARACTERS_PER_TOKEN
+        too_long = RequestError(f"the prompt fills the context of {context:,} tokens")
         prompt = sample.prompt or ""
         if is_chat(prompt):
-            text = self._template.render(plain_messages(prompt), {})
-            tokens = self._tokenizer.encode(text[:longest], False, "messages")
+            chat = self._writer.write(Conversation(read_messages(prompt)))
+            if len(chat.text) > longest:
+                raise too_long
+            tokens = chat.tokens()
         elif isinstance(prompt, str):
             tokens = self._tokenizer.encode(prompt[:longest], True, "prompt")
         else:
@@ -99,7 +104,7 @@ class Reader:
             cut = max(1, min(min(len(tokens), context) // _PROMPT_SHARE, _LONGEST_CUT_PROMPT))
             tokens, scored = tokens[:cut], tokens[cut:]
         if len(tokens) >= context:
-            raise RequestError(f"the prompt fills the context of {context:,} tokens")
+            raise too_long
         if not tokens or (self._own_words and not scored):
             raise RequestError("it is too short to score")
         return Passage(tuple(tokens), tuple(scored[: min(max_tokens, context - len(tokens))]))

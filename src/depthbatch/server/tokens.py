@@ -26,13 +26,14 @@ def add_token_routes(app: FastAPI, service: Service) -> None:
         service.model_alias(body.model)
         if (body.prompt is None) == (body.messages is None):
             raise RequestError("send either prompt or messages", "prompt")
-        text, param = body.prompt, "prompt"
-        if text is None:
+        if body.prompt is None:
             tools = read_tools(body.tools, None, None)
-            text, param = intake.render(body.messages, body.chat_template_kwargs, tools), "messages"
-        _check_length(param, len(text), "characters")
-        special = param == "prompt" if body.add_special_tokens is None else body.add_special_tokens
-        tokens = tokenizer.encode(text, special, param)
+            chat = intake.render(body.messages, body.chat_template_kwargs, tools)
+            _check_length("messages", len(chat.text), "characters")
+            tokens = chat.tokens(bool(body.add_special_tokens))
+        else:
+            _check_length("prompt", len(body.prompt), "characters")
+            tokens = tokenizer.encode(body.prompt, body.add_special_tokens is not False, "prompt")
         return JsonResponse(
             {"count": len(tokens), "max_model_len": intake.info.context, "tokens": tokens}
         )

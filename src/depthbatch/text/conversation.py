@@ -23,7 +23,7 @@ class Call:
     name: str
     arguments: Any  # parsed, or the text if that is not JSON
     id: str | None = None
-    sent: Mapping[str, Any] = field(default_factory=dict, compare=False)  # as in Message
+    sent: Mapping[str, Any] = field(default_factory=dict)  # as in Message
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,8 @@ class Message:
     reasoning: str = ""
     calls: tuple[Call, ...] = ()
     call_id: str | None = None  # of the call that a tool's result answers
-    # The client's other fields, such as `name`, which a template may read.
-    sent: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    # The client's fields in its own order, since a template may read any, such as `name`.
+    sent: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -59,13 +59,13 @@ def _message(raw: Any, where: str, reader: JsonReader) -> Message:
         _refuse(where, "must be an object with a role and content")
     # Clients send unused fields as null.
     fields = {key: value for key, value in raw.items() if value is not None}
-    role = fields.pop("role", None)
+    role = fields.get("role")
     if role not in _ROLES:
         _refuse(f"{where}.role", f"must be one of {', '.join(_ROLES)}, not {reprlib.repr(role)}")
-    for key in ("reasoning_content", "reasoning", "refusal", "tool_call_id"):
-        if not isinstance(fields.get(key, ""), str):
+    for key in ("reasoning_content", "reasoning", "refusal"):
+        if not isinstance(fields.get(key) or "", str):
             _refuse(f"{where}.{key}", "must be a string")
-    content = fields.pop("content", "" if role == "assistant" else None)
+    content = fields.get("content", "" if role == "assistant" else None)
     texts, thoughts = _parts(content, role, f"{where}.content")
     if (refusal := fields.pop("refusal", "")) and refusal not in texts:
         texts.append(refusal)
@@ -77,8 +77,8 @@ def _message(raw: Any, where: str, reader: JsonReader) -> Message:
         "\n".join(texts),
         reasoning,
         tuple(_call(call, f"{where}.tool_calls", reader) for call in calls),
-        fields.pop("tool_call_id", None),
-        fields,
+        _id(fields.get("tool_call_id")),
+        fields | {"content": ""},
     )
 
 
@@ -106,13 +106,16 @@ def _call(raw: Any, where: str, reader: JsonReader) -> Call:
         _refuse(where, "must hold objects with a function")
     if not isinstance(function.get("name"), str):
         _refuse(where, "has a function with no name")
-    if not isinstance(raw.get("id"), str | None):
-        _refuse(where, "has an id that is not a string")
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
         with contextlib.suppress(NotJson):
             arguments = reader.read(arguments, f"the JSON in {where}", where)
-    return Call(function["name"], arguments, raw.get("id"), raw)
+    sent = {**raw, "function": {**function, "arguments": None}}
+    return Call(function["name"], arguments, _id(raw.get("id")), sent)
+
+
+def _id(value: Any) -> str | None:
+    return None if value is None else str(value)
 
 
 def _refuse(where: str, problem: str) -> NoReturn:

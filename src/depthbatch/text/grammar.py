@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from depthbatch.errors import RequestError
 from depthbatch.params import check_text
 from depthbatch.text.constraints import Constraint, read_constraint
+from depthbatch.text.grammar_check import check_grammar
 from depthbatch.text.reasoning import END_THINK, THINK, Thinking
 from depthbatch.text.tokenizer import Tokenizer
 from depthbatch.text.tools import CallFormat, Function, Tools
-from depthbatch.text.trial import try_grammar
 from depthbatch.text.turn import TurnShape
 
 MAX_SCHEMA_CHARACTERS = 256 << 10  # of all the schemas in one grammar, as compact JSON
@@ -43,7 +43,7 @@ class _Part(NamedTuple):
 def write_grammar(
     constraint: Constraint | None, shape: TurnShape, tokenizer: Tokenizer
 ) -> str | None:
-    """None if the reply is free. It may wait some seconds for the grammar's trial."""
+    """None if the reply is free. It may wait some seconds for the grammar's check."""
     tools = shape.tools
     if tools and tools.forced:
         constraint = None
@@ -78,7 +78,7 @@ def _check(parts: Sequence[_Part], param: str) -> None:
     lines = [f"{name}: {rule}" for name, rule in rules.items()]
     grammar = "\n".join([*lines, "start: " + " | ".join(rules)])
     check_text(param, grammar)
-    if not (problem := try_grammar(grammar).problem):
+    if not (problem := check_grammar(grammar).problem):
         return
     if place := _PLACE.match(problem):  # only the last part may have several lines
         parts, problem = [parts[min(int(place[1]), len(parts)) - 1]], problem[place.end() :]
@@ -161,7 +161,7 @@ def _rule(constraint: Constraint) -> str:
         return f"%lark {{\nstart: CHOICE\nCHOICE: {choices}\n}}"
     _check_size(len(content), param)
     check_text(param, content)
-    lark, problem = try_grammar(content, constraint.kind)
+    lark, problem = check_grammar(content, constraint.kind)
     if problem:
         raise _unusable(param, param, problem)
     return f"%lark {{\n{lark}\n}}"

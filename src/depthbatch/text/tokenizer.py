@@ -33,6 +33,7 @@ class Tokenizer:
         path = checkpoint.folder / "tokenizer.json"
         self._bytes: dict[int, bytes] = {}
         self._inner: tokenizers.Tokenizer | None = None
+        self.added: dict[int, tokenizers.AddedToken] = {}
         self.special: frozenset[int] = frozenset()
         self.longest_token = 0  # in characters; 0 if unknown
         if not path.is_file():
@@ -50,8 +51,8 @@ class Tokenizer:
         except (LookupError, TypeError, ValueError):
             problem = "must map token ids to objects with a content"
             raise ConfigError(f"added_tokens_decoder in tokenizer_config.json {problem}") from None
-        self._added = inner.get_added_tokens_decoder()
-        self.special = frozenset(id for id, token in self._added.items() if token.special)
+        self.added = inner.get_added_tokens_decoder()
+        self.special = frozenset(id for id, token in self.added.items() if token.special)
         self.longest_token = max(map(len, inner.get_vocab()), default=0)
         decoder = json.loads(inner.decoder.__getstate__()) if inner.decoder else {}
         kinds = {part.get("type") for part in decoder.get("decoders", [decoder])}
@@ -61,13 +62,22 @@ class Tokenizer:
     def exists(self) -> bool:
         return self._inner is not None
 
-    def encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
+    def require(self, param: str) -> tokenizers.Tokenizer:
         if self._inner is None:
             raise RequestError("this model has no tokenizer.json: send token ids", param)
+        return self._inner
+
+    def encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
+        return list(self.encoding(text, add_special_tokens, param).ids)
+
+    def encoding(
+        self, text: str, add_special_tokens: bool, param: str, offsets: bool = False
+    ) -> tokenizers.Encoding:
+        inner = self.require(param)
         check_text(param, text)
-        # The batch form is the one that lets other threads run.
-        [encoding] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+        # The batch forms are those that let other threads run.
+        encode = inner.encode_batch if offsets else inner.encode_batch_fast
+        return encode([text], add_special_tokens=add_special_tokens)[0]
 
     def surely_exceeds(self, text: str, limit: int) -> bool:
         """Counts by slices and stops early, since `encode` takes hundreds of bytes a character."""
@@ -87,7 +97,7 @@ class Tokenizer:
     def added_token(self, text: str) -> int | None:
         """The id of a token that stands outside the vocabulary's merges, such as a tag."""
         token = self.token_id(text)
-        return token if token is not None and token in self._added else None
+        return token if token is not None and token in self.added else None
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Special tokens included."""
@@ -112,7 +122,7 @@ class Tokenizer:
         if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(match[1])
         if self._byte_level:
-            if token in self._added or not _ALPHABET.keys() >= set(piece):
+            if token in self.added or not _ALPHABET.keys() >= set(piece):
                 return str(piece).encode()
             return bytes(_ALPHABET[character] for character in piece)
         once, twice = (self._inner.decode([token] * n, skip_special_tokens=False) for n in (1, 2))

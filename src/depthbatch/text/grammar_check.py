@@ -1,4 +1,4 @@
-"""Tries a client's grammar in a spare process before the engine is given it.
+"""Compiles a client's grammar in a spare process before the engine is given it.
 
 Small schemas can overflow llguidance's stack, or keep it busy for minutes. Neither can be caught
 or stopped in the process where it happens.
@@ -24,13 +24,13 @@ _TOO_COMPLEX = "it is too deep or too complex to compile"
 _idle: "queue.SimpleQueue[subprocess.Popen[bytes]]" = queue.SimpleQueue()
 
 
-class Trial(NamedTuple):
+class Checked(NamedTuple):
     lark: str = ""  # what a regex or a client's grammar is in llguidance's Lark
     problem: str = ""  # why it can't be used
 
 
 @functools.lru_cache(maxsize=64)
-def try_grammar(text: str, kind: Literal["lark", "regex", "grammar"] = "lark") -> Trial:
+def check_grammar(text: str, kind: Literal["lark", "regex", "grammar"] = "lark") -> Checked:
     """It waits for the answer, so call it in a thread."""
     child = _take_child()
     assert child.stdin and child.stdout
@@ -38,14 +38,14 @@ def try_grammar(text: str, kind: Literal["lark", "regex", "grammar"] = "lark") -
     child.stdin.flush()
     if answer := child.stdout.readline():
         _idle.put(child)
-        return Trial(*json.loads(answer))
+        return Checked(*json.loads(answer))
     child.communicate()
     if child.returncode == -signal.SIGPROF:
-        return Trial(problem=f"it takes over {MAX_COMPILE_SECONDS} seconds to compile")
+        return Checked(problem=f"it takes over {MAX_COMPILE_SECONDS} seconds to compile")
     if -child.returncode in (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT):
-        return Trial(problem=_TOO_COMPLEX)
+        return Checked(problem=_TOO_COMPLEX)
     # Not the grammar's fault, so not remembered.
-    raise RuntimeError(f"the process that tries grammars ended with status {child.returncode}")
+    raise RuntimeError(f"the process that checks grammars ended with status {child.returncode}")
 
 
 def _take_child() -> "subprocess.Popen[bytes]":
@@ -76,12 +76,12 @@ def _answer_until_the_input_ends() -> None:
             elif kind == "grammar":
                 text = any_to_lark(text)
         except Exception as error:  # the reader of GBNF raises nothing narrower
-            trial = Trial(problem=str(error))
+            checked = Checked(problem=str(error))
         else:
             matcher = LLMatcher(tokenizer, text, log_level=0, limits=limits)
             matcher.compute_bitmask()  # shows a schema that nothing satisfies
-            trial = Trial("" if kind == "lark" else text, matcher.get_error())
-        print(json.dumps(trial), flush=True)
+            checked = Checked("" if kind == "lark" else text, matcher.get_error())
+        print(json.dumps(checked), flush=True)
 
 
 if __name__ == "__main__":
