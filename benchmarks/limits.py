@@ -20,8 +20,8 @@ import psutil
 import uvloop
 from served import Cost, Json, Server, check, failures, long_model, serving
 
-from depthbatch import params
-from depthbatch.server import allowance, bodies, connection, service, tokens
+from depthbatch import intake, params
+from depthbatch.server import allowance, bodies, connection, service
 from depthbatch.server.batches.upload import MAX_FILE_BYTES
 from depthbatch.text import bounded_json, grammar, messages, tools
 
@@ -83,7 +83,7 @@ LIMITS: dict[str, tuple[str, int, int, Callable[[int], Any]]] = {
     ),
     "schema": (COMPLETE, grammar.MAX_SCHEMA_CHARACTERS, 512, schema),
     "tools": (CHAT, tools.MAX_TOOLS, 1, offering),
-    "tokenize": ("/tokenize", tokens.MAX_LENGTH, 1, lambda n: {"prompt": ("a, " * n)[:n]}),
+    "tokenize": ("/tokenize", intake.MAX_LENGTH, 1, lambda n: {"prompt": ("a, " * n)[:n]}),
 }
 
 

@@ -1,6 +1,7 @@
 """The engine in the caller's own process."""
 
 import dataclasses
+import reprlib
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -13,15 +14,18 @@ from rich.progress import MofNCompleteColumn, Progress, TextColumn
 from depthbatch.checkpoint import Checkpoint
 from depthbatch.engine.build import build_engine
 from depthbatch.errors import RequestError
-from depthbatch.intake import Intake, split_prompts
+from depthbatch.intake import Intake, Prompt, read_ending, split_prompts
 from depthbatch.options import EngineOptions
-from depthbatch.params import SamplingParams
+from depthbatch.params import SamplingParams, without_numpy
 from depthbatch.results import RequestOutput
 from depthbatch.text.choice import Choice, deliver, joint_timings
-from depthbatch.text.grammar import read_response_format
+from depthbatch.text.constraints import read_constraint
+from depthbatch.text.conversation import Conversation, read_messages
+from depthbatch.text.events import gather
 from depthbatch.text.template import ChatTemplate
 from depthbatch.text.tokenizer import Tokenizer
 from depthbatch.vllm_flags import from_vllm
+from depthbatch.text.tools import read_tools
 from depthbatch.workloads import BUILT_IN
 
 # A call brings all its prompts at once, so no window could gather more.
@@ -32,7 +36,9 @@ _WORKLOADS = {
 
 _Prompt = str | Sequence[int]
 _Chat = Sequence[Mapping[str, Any]]
-_Params = SamplingParams | Sequence[SamplingParams] | None
+_Settings = SamplingParams | Mapping[str, Any]
+_Params = _Settings | Sequence[_Settings] | None
+_BAR_SECONDS = 0.1
 
 
 class LLM:
@@ -41,13 +47,14 @@ class LLM:
     def __init__(
         self, model: str | Path, *, chat_template: str | Path | None = None, **options: Any
     ) -> None:
-        settings = EngineOptions(**from_vllm(options))
+        settings = EngineOptions(**from_vllm(without_numpy(options)))
         checkpoint = Checkpoint.open(model, settings.revision)
         tokenizer = Tokenizer(checkpoint)
         template = ChatTemplate(checkpoint, Path(chat_template) if chat_template else None)
         self._loaded = build_engine(checkpoint, settings, workloads=_WORKLOADS)
         self._intake = Intake(self._loaded.info, tokenizer, template)
         self._lock = threading.Lock()
+        self._needs_reset = False
 
     def generate(
         self,
@@ -60,52 +67,56 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continue each prompt, given as text or token ids. All are checked before any runs."""
         began = time.monotonic()
-        pairs = _paired(split_prompts(prompts), sampling_params)
-        grammar = self._intake.grammar(read_response_format(response_format))
-        groups = [
-            self._intake.completion(*pair, grammar=grammar, echo="before" if echo else None)
-            for pair in pairs
-        ]
-        return self._run(groups, began, progress)
+        inputs = split_prompts(without_numpy(prompts))
+        return self._run(inputs, sampling_params, response_format, echo, progress, began)
 
     def chat(
         self,
         messages: _Chat | Sequence[_Chat],
         sampling_params: _Params = None,
         *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         response_format: Mapping[str, Any] | None = None,
         progress: bool = True,
     ) -> list[RequestOutput]:
         """Reply to one conversation, or to each of a list of them."""
         began = time.monotonic()
-        many = isinstance(messages, list | tuple) and all(
-            isinstance(chat, list | tuple) for chat in messages
-        )
-        pairs = _paired(list(messages) if many else [messages], sampling_params)
-        schema = read_response_format(response_format)
-        groups = [self._intake.chat(*pair, chat_template_kwargs, schema) for pair in pairs]
-        return self._run(groups, began, progress)
+        chats = without_numpy(messages)
+        if not isinstance(chats, list | tuple) or any(isinstance(c, Mapping) for c in chats):
+            chats = [chats]
+        tools = list(tools) if isinstance(tools, tuple) else tools
+        offered = read_tools(*without_numpy((tools, tool_choice, parallel_tool_calls)))
+        variables = without_numpy(chat_template_kwargs) or {}
+        ending = read_ending(add_generation_prompt, continue_final_message)
+        inputs = [Conversation(read_messages(chat), offered, variables, ending) for chat in chats]
+        return self._run(inputs, sampling_params, response_format, False, progress, began)
 
-    def _run(self, groups: list[list[Choice]], began: float, progress: bool) -> list[RequestOutput]:
+    def _run(
+        self,
+        inputs: Sequence[Prompt],
+        params: _Params,
+        response_format: Mapping[str, Any] | None,
+        echo: bool,
+        progress: bool,
+        began: float,
+    ) -> list[RequestOutput]:
+        prompts = list(zip(inputs, _params_for_each(params, len(inputs)), strict=True))
+        constraint = read_constraint({"response_format": without_numpy(response_format)})
+        groups = self._intake.prepare(prompts, constraint, "before" if echo else None)
         with self._lock:
-            try:
-                ends = self._drive([choice for group in groups for choice in group], progress)
-            except BaseException:  # such as Ctrl-C in the middle of a step
+            # Ctrl-C may leave the engine in the middle of a step, and a second one may cut short
+            # any cleaning up. So the next call does that, as often as it takes.
+            if self._needs_reset:
                 self._loaded.reset()
-                raise
-        results = []
-        for group in groups:
-            first, ended = group[0], max(ends[choice.request.id] for choice in group)
-            results.append(
-                RequestOutput(
-                    prompt_token_ids=first.request.prompt.tolist(),
-                    outputs=[choice.read() for choice in group],
-                    cached_tokens=first.cached_tokens,
-                    timings=joint_timings(group, began, ended),
-                )
-            )
-        return results
+            self._needs_reset = True
+            ends = self._drive([choice for group in groups for choice in group], progress)
+            self._needs_reset = False
+        return [_result(group, began, max(ends[c.request.id] for c in group)) for group in groups]
 
     def _drive(self, choices: list[Choice], progress: bool) -> dict[int, float]:
         """Run to the end, and say when each request ended."""
@@ -115,9 +126,19 @@ class LLM:
             engine.submit(choice.request)
         columns = *Progress.get_default_columns(), MofNCompleteColumn()
         rate = TextColumn("{task.fields[rate]:,.0f} tokens/s")
-        with Progress(*columns, rate, console=Console(stderr=True), disable=not progress) as bar:
+        # With no thread and no hold on stdout, the bar leaves nothing behind after Ctrl-C.
+        with Progress(
+            *columns,
+            rate,
+            console=Console(stderr=True),
+            disable=not progress,
+            auto_refresh=False,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        ) as bar:
             task = bar.add_task("Generating", total=len(choices), rate=0)
-            began, tokens = time.monotonic(), 0
+            began = drawn = time.monotonic()
+            tokens = 0
             while engine.busy:
                 if idle := engine.idle_seconds:
                     time.sleep(idle)
@@ -128,13 +149,38 @@ class LLM:
                     elif choice.stopped:
                         engine.abort(choice.request.id)
                 tokens += len(output.request_ids)
-                bar.update(task, completed=len(ends), rate=tokens / (time.monotonic() - began))
+                now = time.monotonic()
+                bar.update(task, completed=len(ends), rate=tokens / (now - began))
+                if now - drawn > _BAR_SECONDS:
+                    drawn = now
+                    bar.refresh()
         return ends
 
 
-def _paired(inputs: list[Any], params: _Params) -> list[tuple[Any, SamplingParams]]:
-    if params is None or isinstance(params, SamplingParams):
-        params = [params or SamplingParams()] * len(inputs)
-    if len(params) != len(inputs):
-        raise RequestError(f"there are {len(inputs)} prompts and {len(params)} sampling_params")
-    return list(zip(inputs, params, strict=True))
+def _result(choices: list[Choice], began: float, ended: float) -> RequestOutput:
+    outputs = [gather(choice.index, choice.read()) for choice in choices]
+    for output, choice in zip(outputs, choices, strict=True):
+        output.text = choice.text if choice.turn else output.content
+    first, timings = choices[0], joint_timings(choices, began, ended)
+    return RequestOutput(first.request.prompt.tolist(), outputs, first.cached_tokens, timings)
+
+
+def _params_for_each(given: _Params, count: int) -> list[SamplingParams]:
+    given = without_numpy(given)
+    if isinstance(given, str) or not isinstance(given, Sequence):
+        return [_params(given)] * count
+    if len(given) != count:
+        raise RequestError(f"there are {count} prompts and {len(given)} sampling_params")
+    return [_params(each) for each in given]
+
+
+def _params(given: Any) -> SamplingParams:
+    if isinstance(given, SamplingParams):
+        return given
+    if not isinstance(given, Mapping | None):
+        message = f"sampling_params must be SamplingParams or a dict, not {reprlib.repr(given)}"
+        raise RequestError(message, "sampling_params")
+    if unknown := set(given or ()) - {field.name for field in dataclasses.fields(SamplingParams)}:
+        names = ", ".join(sorted(map(str, unknown)))
+        raise RequestError(f"SamplingParams has no field {names}", "sampling_params")
+    return SamplingParams(**given or {})

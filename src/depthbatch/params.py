@@ -4,11 +4,12 @@ import math
 import numbers
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from depthbatch.errors import RequestError
 
+MAX_CACHE_SALT = 1024  # characters
 MAX_CHOICES = 128
 MAX_LOGIT_BIAS = 1024
 MAX_STOP_STRINGS = 64
@@ -17,7 +18,6 @@ MAX_STOP_TOKENS = 256  # the model's own included
 MAX_TOP_LOGPROBS = 20
 
 _INTEGER_RANGES = {
-    "max_tokens": (1, math.inf),
     "min_tokens": (0, math.inf),
     "n": (1, MAX_CHOICES),
     "top_k": (-1, math.inf),
@@ -25,6 +25,7 @@ _INTEGER_RANGES = {
     "logprobs": (0, MAX_TOP_LOGPROBS),
     "depth": (-math.inf, math.inf),  # the model's range is checked later
     "min_depth": (-math.inf, math.inf),
+    "priority": (-(2**63), 2**63 - 1),
 }
 _NUMBER_RANGES = {
     "temperature": (0, 100),
@@ -35,20 +36,21 @@ _NUMBER_RANGES = {
     "repetition_penalty": (0.01, 100),
     "exit_threshold": (0, math.inf),
 }
+_SWITCHES = ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output")
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How to generate. What is left at None takes the model's or the server's default."""
 
-    max_tokens: int | None = None  # None: to a stop token or the end of the context
+    max_tokens: int | None = None  # -1: to a stop token or the end of the context
     min_tokens: int | None = None
     n: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None  # 0 or -1: all
     min_p: float | None = None
-    seed: int | None = None
+    seed: int | None = None  # -1: none
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
@@ -56,6 +58,10 @@ class SamplingParams:
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None  # how many of the last to keep; -1: all that fit
+    structured_outputs: Mapping[str, Any] | None = None
     logprobs: int | None = None  # how many alternatives to give beside each token's own
     depth: int | None = None
     exit_criterion: str | None = None
@@ -63,8 +69,21 @@ class SamplingParams:
     min_depth: int | None = None
     initial_state: str | None = None
     workload: str | None = None
+    priority: int | None = None  # lower starts first
+    cache_salt: str | None = field(default=None, repr=False)  # a secret
 
     def __post_init__(self) -> None:
+        vars(self).update(without_numpy(vars(self)))
+        for name in ("max_tokens", "truncate_prompt_tokens"):
+            check_limit(name, getattr(self, name))
+        for name in _SWITCHES:
+            if (value := getattr(self, name)) not in (None, False, True):
+                raise RequestError(f"{name} must be true or false, not {reprlib.repr(value)}", name)
+        salt = self.cache_salt
+        if salt is not None and not (isinstance(salt, str) and len(salt) <= MAX_CACHE_SALT):
+            message = f"cache_salt must be a string of at most {MAX_CACHE_SALT} characters"
+            raise RequestError(message, "cache_salt")
+        check_text("cache_salt", salt or "")
         for ranges, whole in ((_INTEGER_RANGES, True), (_NUMBER_RANGES, False)):
             for name, (low, high) in ranges.items():
                 if (value := getattr(self, name)) is not None:
@@ -87,6 +106,23 @@ class SamplingParams:
         if not self.stop:
             return ()
         return (self.stop,) if isinstance(self.stop, str) else self.stop
+
+
+def without_numpy(value: Any) -> Any:
+    """NumPy's scalars and arrays become Python's own, at any depth."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {without_numpy(key): without_numpy(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(without_numpy, value))
+    return value
+
+
+def check_limit(name: str, value: Any) -> None:
+    """A number of tokens, for which -1 stands for as many as fit."""
+    if value is not None and (type(value) is not int or value != -1):
+        check_number(name, value, 1, math.inf, whole=True)
 
 
 def check_number(name: str, value: Any, low: float, high: float, whole: bool = False) -> None:

@@ -11,18 +11,19 @@ import dataclasses, json, re
 from depthbatch.intake import Intake
 from depthbatch.server import connection
 
-def chat(self, messages, params, variables, *others, chat=Intake.chat):
-    choices = chat(self, messages, params, variables, *others)
-    if script := (variables or {}).get("script"):
+def prepare(self, prompts, *others, prepare=Intake.prepare):
+    groups = prepare(self, prompts, *others)
+    variables = getattr(prompts[0][0], "variables", {})
+    if script := variables.get("script"):
         parts = filter(None, re.split("(</?(?:think|tool_call)>)", script))
         rule = " ".join(part if part[0] == "<" else json.dumps(part) for part in parts)
         variables = {"grammar": f"start: {rule}"}
-    if grammar := (variables or {}).get("grammar"):
-        for choice in choices:
+    if grammar := variables.get("grammar"):
+        for choice in groups[0]:
             choice.request = dataclasses.replace(choice.request, grammar=grammar)
-    return choices
+    return groups
 
-Intake.chat = chat
+Intake.prepare = prepare
 connection.STALLED_SECONDS, connection.SENDING_SECONDS, connection.MAX_CONNECTIONS = 1, 2, 50"""
 
 

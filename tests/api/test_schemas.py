@@ -9,7 +9,7 @@ import pytest
 
 from depthbatch import LLM, SamplingParams
 from depthbatch.runner.grammars import Grammars
-from depthbatch.text.grammar import MAX_SCHEMA_CHARACTERS, read_response_format
+from depthbatch.text.grammar import MAX_SCHEMA_CHARACTERS
 from tests.server.running import wait_for
 from tests.support import HI, OURO_MINI, answer
 
@@ -114,8 +114,8 @@ def test_choices_that_are_slow_to_compile_hold_up_no_other_schema(monkeypatch):
 
     monkeypatch.setattr(Grammars, "compile", slowly)
     for schema, n in (SCHEMA, 16), ({"type": "null"}, 1):
-        grammar = llm._intake.grammar(read_response_format(format_of(schema)))
-        for choice in llm._intake.completion("a", SamplingParams(n=n), grammar=grammar):
+        params = SamplingParams(n=n, structured_outputs={"json": schema})
+        for choice in llm._intake.completion("a", params):
             engine.submit(choice.request)
     first = wait_for(lambda: engine.step().finished)
     released.set()

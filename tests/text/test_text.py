@@ -16,6 +16,7 @@ from depthbatch.kernels.sampling import Samples
 from depthbatch.protocol import Finished, Output, Request
 from depthbatch.text.choice import Choice
 from depthbatch.text.echo import Echo
+from depthbatch.text.events import gather
 from depthbatch.text.stops import StopFilter
 from depthbatch.text.tokenizer import Tokenizer
 from depthbatch.text.turn import TurnShape
@@ -30,9 +31,9 @@ def pieces(tokenizer, tokens, is_chat=False, **settings):
         samples = Samples.zeros(1)
         samples.tokens[0] = token
         choice.add(Output(np.array([0]), samples, np.array([1])), 0)
-        texts.append(choice.read().text)
+        texts.append(gather(0, choice.read()).content)
     choice.finish(Finished(0, "length", Timings(), 0))
-    return [*texts, choice.read().text]
+    return [*texts, gather(0, choice.read()).content]
 
 
 @pytest.fixture(scope="module")

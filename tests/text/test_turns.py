@@ -7,6 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from depthbatch import SamplingParams
+from depthbatch.text.events import gather
 from depthbatch.text.reasoning import Thinking
 from depthbatch.text.tools import HERMES, LLAMA, read_tools
 from depthbatch.text.turn import TurnReader, TurnShape
@@ -31,23 +33,18 @@ values = st.recursive(
 calls = st.tuples(st.sampled_from("fg"), st.dictionaries(noise, values, max_size=2))
 
 
-def read(text, format=HERMES, thinking=Thinking.OFF, sizes=(10**6,), reason="stop", tools=TOOLS):
-    """What a client puts together: reasoning, content, calls and the finish reason."""
-    reader, pieces = TurnReader(TurnShape(thinking, tools, format)), []
+def read(text, format=HERMES, thinking=Thinking.OFF, sizes=(10**6,), tools=TOOLS):
+    """What a client puts together: reasoning, content, calls and whether the calls are whole."""
+    reader, events = TurnReader(TurnShape(thinking, tools, format), SamplingParams()), []
     for size in itertools.cycle(sizes):
         if not text:
             break
-        pieces.append(reader.feed(text[:size]))
+        events += reader.feed(text[:size])
         text = text[size:]
-    pieces.append(reader.feed("", reason))
-    found = []
-    for call in (call for piece in pieces for call in piece.calls):
-        if call.name:
-            found.append((call.name, ""))
-        assert call.index == len(found) - 1
-        found[-1] = found[-1][0], found[-1][1] + call.arguments
-    reasoning, content = ("".join(piece[part] for piece in pieces) for part in (0, 1))
-    return reasoning, content, found, pieces[-1].finish_reason
+    turn = gather(0, events + reader.finish())
+    assert [call.index for call in turn.tool_calls] == list(range(len(turn.tool_calls)))
+    found = [(call.name, call.arguments) for call in turn.tool_calls]
+    return turn.reasoning, turn.content, found, "tool_calls" if reader.has_whole_calls else "stop"
 
 
 @pytest.mark.parametrize(
@@ -86,21 +83,15 @@ def test_what_is_no_call_stays_text(format, text):
     assert read(text, format) == read(text, format, sizes=[1]) == ("", text, [], "stop")
 
 
-@pytest.mark.parametrize("reason", ["length", "stop"])
-def test_a_call_that_is_cut_does_not_finish_as_tool_calls(reason):
-    assert read(f"<tool_call>{F[:-3]}", reason=reason) == ("", "", [("f", '{"x": ')], reason)
+def test_a_call_that_is_cut_does_not_finish_as_tool_calls():
+    assert read(f"<tool_call>{F[:-3]}") == ("", "", [("f", '{"x": ')], "stop")
 
 
 def test_arguments_stream_before_the_call_ends():
-    reader = TurnReader(TurnShape(tools=TOOLS))
-    [first] = reader.feed('<tool_call>{"name": "f", "arguments": {"x').calls
-    [second] = reader.feed('": 1').calls
-    assert (first.name, first.arguments, second.name, second.arguments) == (
-        "f",
-        '{"x',
-        None,
-        '": 1',
-    )
+    reader = TurnReader(TurnShape(tools=TOOLS), SamplingParams())
+    [first] = gather(0, reader.feed('<tool_call>{"name": "f", "arguments": {"x')).tool_calls
+    [second] = reader.feed('": 1')
+    assert (first.name, first.arguments, second.name, second.arguments) == ("f", '{"x', "", '": 1')
 
 
 @pytest.mark.parametrize(
@@ -146,3 +137,22 @@ def test_any_arguments_come_back(made, format, indent, sizes):
     reasoning, content, found, reason = read(f"Hm</think>{text}", format, Thinking.BEGUN, sizes)
     assert (reasoning, content, reason) == ("Hm", "", "tool_calls")
     assert [(name, json.loads(arguments)) for name, arguments in found] == made
+
+
+@pytest.mark.parametrize("size", [1, 3, 100])
+@pytest.mark.parametrize(
+    ("stop", "expected"),
+    [
+        ("b", ("a b", "c ", "<think>a b</think>\nc ")),
+        ("\n", ("a b", "c b d", "<think>a b</think>\nc b d")),
+        ("</think>", ("a b", "", "<think>a b")),
+    ],
+)
+def test_a_stop_string_is_not_met_in_reasoning_unless_it_names_a_tag(stop, expected, size):
+    reader = TurnReader(TurnShape(Thinking.POSSIBLE), SamplingParams(stop=stop))
+    text, events = "<think>a b</think>\nc b d", []
+    while text and not reader.stopped:
+        events += reader.feed(text[:size])
+        text = text[size:]
+    turn = gather(0, events + reader.finish())
+    assert (turn.reasoning, turn.content, reader.text) == expected

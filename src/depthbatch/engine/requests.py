@@ -58,6 +58,8 @@ def make_request(
         random_state=_random_state(sampling, info),
         sampling=sampling,
         workload=name,
+        priority=params.priority or 0,
+        cache_salt=params.cache_salt or "",
         overload=None if chose_depth else _overload(sampling, workload, info),
     )
 
@@ -81,6 +83,11 @@ def check_workloads(info: ModelInfo) -> None:
 
 def another_choice(first: Request, request_id: int, choice: int) -> Request:
     return dataclasses.replace(first, id=request_id, seed=_seed(first.sampling.seed, choice))
+
+
+def required_tokens(params: SamplingParams, info: ModelInfo) -> int:
+    """The room that a request is refused without. 0 if it takes what its prompt leaves."""
+    return 0 if info.clamps_max_tokens else max(0, params.max_tokens or 0)
 
 
 def context_error(info: ModelInfo, problem: str, param: str) -> RequestError:
@@ -121,7 +128,9 @@ def _max_tokens(prompt_length: int, params: SamplingParams, info: ModelInfo) -> 
     if room < 1:
         problem = f"The prompt has {prompt_length} tokens, which leaves no room for a reply."
         raise context_error(info, problem, "prompt")
-    max_tokens = params.max_tokens or min(info.defaults.max_tokens or room, room)
+    max_tokens = params.max_tokens or info.defaults.max_tokens or room
+    if max_tokens == -1 or (max_tokens > room and not required_tokens(params, info)):
+        max_tokens = room
     if max_tokens > room:
         problem = (
             f"You asked for {prompt_length + max_tokens}: {prompt_length} in the prompt and"
@@ -145,7 +154,7 @@ def check_tokens(name: str, tokens: Iterable[int], info: ModelInfo) -> None:
 
 
 def _seed(seed: int | None, choice: int) -> int:
-    if seed is None:
+    if seed is None or seed == -1:
         return secrets.randbits(64)
     return int.from_bytes(hashlib.blake2b(f"{seed} {choice}".encode(), digest_size=8).digest())
 

@@ -11,6 +11,17 @@ from depthbatch.workloads import Workload
 _MOST_RETRY_SECONDS = 60
 
 
+def check_sequence_count(count: int, name: str, workload: Workload, seats: int) -> None:
+    """Refuse a request that even an empty queue could not take."""
+    most = workload.max_queue + min(workload.max_batch_size or seats, seats)
+    if count > most:
+        raise RequestError(
+            f"this request has {count} sequences, and the workload {name!r} holds {most} at"
+            " most, running and queued (max_queue): send several requests",
+            "n",
+        )
+
+
 class Queues:
     def __init__(self, seats: int) -> None:
         self._seats = seats
@@ -21,13 +32,7 @@ class Queues:
     def check(self, request: Request, count: int, workload: Workload, load: LaneLoad) -> None:
         """Raise unless `count` sequences like this one may join."""
         name, by_key = request.workload, self._open[request.workload]
-        most = workload.max_queue + min(workload.max_batch_size or self._seats, self._seats)
-        if count > most:
-            raise RequestError(
-                f"this request has {count} sequences, and the workload {name!r} holds {most} at"
-                " most, running and queued (max_queue): send several requests",
-                "n",
-            )
+        check_sequence_count(count, name, workload, self._seats)
         capacity, waiting = load.capacity(workload.max_queue), by_key.total()
         # One key may fill the queue, but the others still get their part of one.
         part = capacity // len(by_key.keys() | {request.owner})

@@ -1,16 +1,16 @@
 """Follows a request for as long as its client is there, and sends the result."""
 
 import asyncio
+import functools
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from depthbatch.server.bodies import StreamOptions
-from depthbatch.server.formats import Format, Json
-from depthbatch.server.service import whole_response
-from depthbatch.server.wire import describe_error, error_response, event
+from depthbatch.server.dialects.base import Dialect
+from depthbatch.server.service import spare_the_loop, whole_response
+from depthbatch.text.events import Tokens, Update
 from depthbatch.timeline.timings import Timings
 
 _STREAM_HEADERS = [
@@ -25,9 +25,9 @@ _TIMED_PARTS = "window", "queue", "prefill", "decode", "paused", "other", "total
 
 
 class Reply(Response):
-    def __init__(self, format: Format, updates: AsyncIterator[None], holds_headers: bool) -> None:
+    def __init__(self, dialect: Dialect, updates: AsyncIterator[None], holds_headers: bool) -> None:
         super().__init__()
-        self._format, self._visit = format, format.visit
+        self._dialect, self._visit = dialect, dialect.visit
         self._updates, self._holds_headers = updates, holds_headers
         self._silent_since: float | None = time.monotonic()  # None during a write
 
@@ -48,16 +48,15 @@ class Reply(Response):
         try:
             async for _ in self._updates:
                 pass
-            response = await whole_response(self._format)
+            response = await whole_response(self._dialect)
             if self._visit.timings:
                 response.headers["server-timing"] = _server_timing(self._visit.timings)
         except Exception as error:
-            self._visit.error, response = error, error_response(error)
+            self._visit.error, response = error, self._dialect.error(error)
         await response(scope, receive, send)
 
     async def _stream(self, scope: Scope, receive: Receive, send: Send) -> None:
-        format, opened = self._format, False
-        options = format.body.stream_options or StreamOptions()
+        opened = False
 
         async def write(data: bytes, more: bool = True) -> None:
             nonlocal opened
@@ -72,30 +71,26 @@ class Reply(Response):
         try:
             if not self._holds_headers:
                 await write(b"")
-            chunks, logprobs = format.opening_chunks(), 0
             async for _ in self._updates:
-                news = [choice.read() for choice in format.choices if choice.has_news]
-                chunks += map(format.chunk, news)
-                logprobs = sum(len(output.logprobs or ()) for output in news)
-                if options.continuous_usage_stats or options.include_usage:
-                    usage = format.usage() if options.continuous_usage_stats else {"usage": None}
-                    chunks = [chunk | usage for chunk in chunks]
-                if all(choice.finished for choice in format.choices):
+                update = self._visit.read()
+                await write(await self._encoded(update), more=not update.timings)
+                if update.timings:
                     break
-                await write(await _events(chunks, logprobs))
-                chunks = []
-            if options.include_usage:
-                chunks.append(format.chunk(None) | format.usage())
-            chunks[-1] |= format.timings()
-            await write(await _events(chunks, logprobs) + b"data: [DONE]\n\n", more=False)
         except Exception as error:
             self._visit.error = error
             if opened:
-                await write(event(describe_error(error)[0]), more=False)
+                await write(b"".join(self._dialect.stream(error)), more=False)
             else:
-                await error_response(error)(scope, receive, send)
+                await self._dialect.error(error)(scope, receive, send)
         finally:
             comments.cancel()
+
+    async def _encoded(self, update: Update) -> bytes:
+        """An echoed prompt, or a slow reader's backlog, is too much to encode on the event loop."""
+        events = (event for events in update.events.values() for event in events)
+        logprobs = sum(len(event.logprobs or ()) for event in events if isinstance(event, Tokens))
+        encode = functools.partial(b"".join, self._dialect.stream(update))
+        return await spare_the_loop(encode, logprobs, _QUICK_LOGPROBS)
 
     async def _keep_alive(self, write: Callable[[bytes], Awaitable[None]]) -> None:
         """Its first comment also sends any headers that were held back for a 429."""
@@ -117,14 +112,6 @@ async def until_client_leaves(work: Awaitable[None], receive: Receive) -> None:
     finally:
         for task in tasks:
             task.cancel()
-
-
-async def _events(chunks: list[Json], logprobs: int) -> bytes:
-    """An echoed prompt, or a slow reader's backlog, is too much to encode on the event loop."""
-    events = map(event, chunks)
-    if logprobs > _QUICK_LOGPROBS:
-        return await asyncio.to_thread(b"".join, events)
-    return b"".join(events)
 
 
 def _server_timing(timings: Timings) -> str:

@@ -1,31 +1,34 @@
 """A completion request's body becomes choices and then a reply, with or without HTTP."""
 
 import asyncio
+import contextlib
 import dataclasses
-import functools
 import reprlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from starlette.responses import Response
+
+from depthbatch.engine.requests import find_workload, required_tokens
 from depthbatch.errors import RequestError
-from depthbatch.intake import Intake, split_prompts
+from depthbatch.intake import Intake
 from depthbatch.options import EngineOptions
-from depthbatch.params import SamplingParams
 from depthbatch.server.access import Access
-from depthbatch.server.bodies import Body, ChatBody, CompletionBody, parse_body
-from depthbatch.server.formats import ChatFormat, CompletionFormat, Format
+from depthbatch.server.dialects.base import Dialect, Query
+from depthbatch.server.dialects.chat import ChatCompletions
+from depthbatch.server.dialects.completions import Completions
 from depthbatch.server.hub import Hub
-from depthbatch.server.visit import CHAT_ROUTE, Visit
-from depthbatch.server.wire import JsonResponse, error_response
+from depthbatch.server.queues import check_sequence_count
+from depthbatch.server.visit import CHAT_ROUTE, COMPLETION_ROUTE, Visit
+from depthbatch.server.wire import error_response
 from depthbatch.text.choice import Choice
-from depthbatch.text.grammar import read_response_format
-from depthbatch.text.tools import read_tools
-from depthbatch.workloads import BACKGROUND
+from depthbatch.text.conversation import Conversation
 
 MAX_SEQUENCES = 1024  # prompts times n, in one request
 MAX_LOGPROBS = 1_000_000  # in one reply of several choices
-_QUICK_BYTES = 8 << 10
+_DIALECTS: dict[str, type[Dialect]] = {CHAT_ROUTE: ChatCompletions, COMPLETION_ROUTE: Completions}
+_QUICK_BYTES, _LARGE_BYTES = 8 << 10, 64 << 10
 # Apart from the threads that tokenize, so that no prompt waits in line behind schemas.
 _GRAMMAR_THREADS = ThreadPoolExecutor(8, "grammar")
 
@@ -41,6 +44,13 @@ class Service:
     engine_options: EngineOptions
     other_names: Sequence[str] = ()  # that the model answers to
 
+    def __post_init__(self) -> None:
+        self._large_texts = asyncio.Semaphore(2)
+
+    def room_to_tokenize(self, size: int) -> contextlib.AbstractAsyncContextManager[None]:
+        """A text that the context does not limit may take over 200 MiB, so few go at once."""
+        return self._large_texts if size > _LARGE_BYTES else contextlib.nullcontext()
+
     def model_alias(self, name: str | None) -> str | None:
         """Check a model's name, and give the workload that follows it after a colon."""
         names = self.model_name, *self.other_names
@@ -54,71 +64,79 @@ class Service:
 
     async def prepare(
         self, visit: Visit, requested_workload: str | None = None, forced: bool = False
-    ) -> Format:
-        """The body's `workload` wins over the one requested beside it, unless that is `forced`."""
-        is_chat = visit.route == CHAT_ROUTE
+    ) -> Dialect:
+        """The body's `workload` wins over the one requested beside it, unless that is `forced`.
 
-        def parse() -> tuple[Body, SamplingParams]:
-            body = parse_body(visit.body, ChatBody if is_chat else CompletionBody)
-            return body, body.sampling()
-
-        body, params = await spare_the_loop(parse, len(visit.body))
-        visit.streamed = bool(body.stream)
-        alias = self.model_alias(body.model)
+        A `forced` request is also outside the limit of its workload's queue.
+        """
+        size = len(visit.body)
+        dialect = _DIALECTS[visit.route](visit, self.model_name, self.intake.tokenizer)
+        query = await spare_the_loop(dialect.parse, size)
+        visit.streamed, alias = query.streamed, self.model_alias(query.model)
         if forced and requested_workload:
             visit.workload = requested_workload
         else:
-            tier = BACKGROUND if body.service_tier == "flex" else None
-            named = (params.workload, requested_workload, tier, alias)
+            named = (query.params.workload, requested_workload, query.workload, alias)
             first = next((name for name in named if name is not None), None)
             visit.workload = self.access.choose_workload(visit.caller, first)
-        params = dataclasses.replace(params, workload=visit.workload)
-        work = functools.partial(self._prompts, body, params)
-        if body.may_need_a_grammar:
-            visit.prompts = await asyncio.wrap_future(_GRAMMAR_THREADS.submit(work))
-        else:
-            visit.prompts = await spare_the_loop(work, len(visit.body) * body.prompt_count)
-        _check_logprob_count(visit.choices)
-        for choice in visit.choices:
-            choice.request = dataclasses.replace(choice.request, owner=visit.caller.name)
-        format = ChatFormat if is_chat else CompletionFormat
-        return format(visit, body, self.model_name, self.intake.tokenizer)
+        self._check_size(query, visit.workload, is_bounded=not forced)
+
+        def work() -> list[list[Choice]]:
+            params = dataclasses.replace(query.params, workload=visit.workload)
+            prompts = [(prompt, params) for prompt in query.prompts]
+            return self.intake.prepare(prompts, query.constraint, query.echo, visit.caller.name)
+
+        has_tools = isinstance(query.prompts[0], Conversation) and query.prompts[0].tools
+        async with self.room_to_tokenize(size if query.params.truncate_prompt_tokens else 0):
+            if query.constraint or has_tools:
+                visit.prompts = await asyncio.wrap_future(_GRAMMAR_THREADS.submit(work))
+            else:
+                visit.prompts = await spare_the_loop(work, size * len(query.prompts))
+        requests = [prompt[0].request for prompt in visit.prompts]
+        prompt_tokens = sum(len(request.prompt) for request in requests)
+        _check_logprob_count(query, prompt_tokens, sum(request.max_tokens for request in requests))
+        return dialect
 
     async def complete(self, visit: Visit, workload: str) -> tuple[int, bytes]:
         """A whole reply with no HTTP, outside the queue's limit. Cancel the task to abort it."""
         try:
-            format = await self.prepare(visit, workload, forced=True)
+            dialect = await self.prepare(visit, workload, forced=True)
             async for _ in self.hub.submit(visit, bound=None):
                 pass
-            response = await whole_response(format)
+            response = await whole_response(dialect)
         except Exception as error:
             visit.error, response = error, error_response(error)
         finally:
             self.hub.end(visit)
         return response.status_code, bytes(response.body)
 
-    def _prompts(self, body: Body, params: SamplingParams) -> list[list[Choice]]:
-        schema = read_response_format(body.response_format)
-        if isinstance(body, ChatBody):
-            tools = read_tools(body.tools, body.tool_choice, body.parallel_tool_calls)
-            variables = body.chat_template_kwargs
-            return [self.intake.chat(body.messages, params, variables, schema, tools)]
-        assert isinstance(body, CompletionBody)
-        prompts, n = split_prompts(body.prompt), params.n or 1
-        if not 0 < len(prompts) * n <= MAX_SEQUENCES:
-            message = f"prompts times n must be 1 to {MAX_SEQUENCES}, not {len(prompts) * n}"
+    def _check_size(self, query: Query, workload: str, is_bounded: bool) -> None:
+        """All that can be refused before any prompt is tokenized."""
+        params, count = query.params, len(query.prompts) * (query.params.n or 1)
+        if not 0 < count <= MAX_SEQUENCES:
+            message = f"prompts times n must be 1 to {MAX_SEQUENCES}, not {count}"
             raise RequestError(message, "prompt")
-        grammar = self.intake.grammar(schema)
-        return [
-            self.intake.completion(prompt, params, index * n, grammar, body.echo_mode)
-            for index, prompt in enumerate(prompts)
+        # The fewest tokens that there can be. A reply too long for the context has its own error.
+        info, longest = self.intake.info, self.intake.tokenizer.longest_token or 1
+        lengths = [
+            len(prompt) // longest if isinstance(prompt, str) else len(prompt)
+            for prompt in query.prompts
+            if isinstance(prompt, str | list) and not params.truncate_prompt_tokens
         ]
+        if (reply_tokens := required_tokens(params, info)) < info.context:
+            _check_logprob_count(query, sum(lengths), reply_tokens * len(query.prompts))
+        if is_bounded:
+            bound = find_workload(workload, self.access.workloads)
+            check_sequence_count(count, workload, bound, self.engine_options.max_num_seqs)
 
 
-async def whole_response(format: Format) -> JsonResponse:
-    if format.choices[0].request.sampling.logprobs is None:
-        return JsonResponse(format.whole())
-    return await asyncio.to_thread(lambda: JsonResponse(format.whole()))  # tens of megabytes
+async def whole_response(dialect: Dialect) -> Response:
+    def write() -> Response:
+        return dialect.whole(dialect.visit.read())
+
+    if dialect.visit.choices[0].request.sampling.logprobs is None:
+        return write()
+    return await asyncio.to_thread(write)  # tens of megabytes
 
 
 async def spare_the_loop(
@@ -128,16 +146,16 @@ async def spare_the_loop(
     return work() if size <= quick else await asyncio.to_thread(work)
 
 
-def _check_logprob_count(choices: list[Choice]) -> None:
-    alternatives = choices[0].request.sampling.logprobs
-    count = sum(len(choice.request.prompt) for choice in choices if choice.echo)
-    what, param = "prompt tokens", "echo"
+def _check_logprob_count(query: Query, prompt_tokens: int, reply_tokens: int) -> None:
+    """The counts are of one choice of every prompt."""
+    n, alternatives = query.params.n or 1, query.params.logprobs
+    count, what, param = prompt_tokens if query.echo else 0, "prompt tokens", "echo"
     if alternatives is not None:
-        count = (1 + alternatives) * (count + sum(c.request.max_tokens for c in choices))
+        count = (1 + alternatives) * (count + reply_tokens)
         what = param = "logprobs"
-    if len(choices) > 1 and count > MAX_LOGPROBS:
+    if n * len(query.prompts) > 1 and n * count > MAX_LOGPROBS:
         raise RequestError(
-            f"these choices could return {count:,} {what}, and the limit is"
+            f"these choices could return {n * count:,} {what} or more, and the limit is"
             f" {MAX_LOGPROBS:,}: ask for less, or send several requests",
             param,
         )

@@ -7,57 +7,59 @@ from depthbatch.errors import RequestError
 
 # With the values, besides null, at which each changes nothing.
 _NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {
-    "add_generation_prompt": (True,),
     "allowed_token_ids": (),
     "audio": (),
     "bad_words": ([],),
     "best_of": (1,),
     "chat_template": (),
-    "continue_final_message": (False,),
+    "custom_logit_processor": (),
     "documents": ([],),
     "dry_multiplier": (0,),
     "dynatemp_range": (0,),
     "include_reasoning": (True,),
-    "include_stop_str_in_output": (False,),
     "logits_processors": ([],),
+    "logprob_token_ids": ([],),
     "lora_path": (),
     "mirostat": (0,),
     "modalities": (["text"],),
-    "no_stop_trim": (False,),
+    "moderation": (),
+    "no_repeat_ngram_size": (0,),
     "prompt_embeds": (),
-    "skip_special_tokens": (True,),
+    "repetition_detection": (),
+    "return_tokens_as_token_ids": (False,),
+    "separate_reasoning": (True,),
+    "stop_regex": ([],),
     "suffix": ("",),
+    "thinking_budget": (),
     "thinking_token_budget": (),
     "top_a": (0,),
     "top_n_sigma": (-1,),
-    "truncate_prompt_tokens": (),
+    "truncation_side": ("left",),
     "typical_p": (1,),
     "use_beam_search": (False,),
-    "verbosity": (),
     "web_search_options": (),
     "xtc_probability": (0,),
 }
 # The same, by the field that does their job here.
 _SPELLED_OTHERWISE: dict[str, dict[str, tuple[Any, ...]]] = {
-    "chat_template_kwargs": dict.fromkeys(
-        ("enable_thinking", "reasoning", "reasoning_effort", "thinking"), ()
-    ),
     "echo with logprobs": {"prompt_logprobs": ()},
+    "include_stop_str_in_output": {"no_stop_trim": (False,)},
     "max_tokens": dict.fromkeys(("max_new_tokens", "max_output_tokens", "n_predict"), ()),
     "min_tokens": {"min_new_tokens": (0,)},
     "repetition_penalty": {"repeat_penalty": (1,)},
-    "response_format": dict.fromkeys(
-        ("ebnf", "grammar", "json_schema", "regex", "structured_outputs"), ()
-    )
-    | {f"guided_{kind}": () for kind in ("choice", "grammar", "json", "regex")},
     "stop": {"stop_sequences": ([],)},
+    "structured_outputs": dict.fromkeys(("ebnf", "grammar", "json_schema", "regex"), ()),
     "tools": {"functions": ([],), "function_call": ("none", "auto")},
 }
 _ON_SOME_ROUTES: dict[str, tuple[Any, ...]] = {
+    "add_generation_prompt": (True,),
+    "continue_final_message": (False,),
     "echo": (False,),
+    **dict.fromkeys(("enable_thinking", "reasoning", "think", "thinking"), (False,)),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
     "top_logprobs": (0,),
+    "truncate_prompt_tokens": (),
 }
 _REFUSED = {
     name: (harmless, advice)

@@ -1,15 +1,18 @@
 """One completion request, from its first byte to its last, whatever becomes of it."""
 
+import re
 import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from depthbatch.server.access import Caller
-from depthbatch.text.choice import Choice
+from depthbatch.text.choice import Choice, joint_timings
+from depthbatch.text.events import Update, Usage
 from depthbatch.timeline.timings import Timings
 
 CHAT_ROUTE, COMPLETION_ROUTE = "/v1/chat/completions", "/v1/completions"
+_CACHE_SALT = re.compile(r'("cache_salt"\s*:\s*)"(?:[^"\\]|\\.)*"?')
 
 
 def new_request_id() -> str:
@@ -34,3 +37,24 @@ class Visit:
     @property
     def choices(self) -> list[Choice]:
         return [choice for prompt in self.prompts for choice in prompt]
+
+    def read(self) -> Update:
+        """Raises if a choice has failed."""
+        choices = self.choices
+        for choice in choices:
+            if failure := choice.failure:
+                raise failure
+        usage = Usage(
+            prompt_tokens=sum(len(prompt[0].request.prompt) for prompt in self.prompts),
+            cached_tokens=sum(prompt[0].cached_tokens for prompt in self.prompts),
+            completion_tokens=sum(choice.token_count for choice in choices),
+            reasoning_tokens=sum(choice.reasoning_tokens for choice in choices),
+        )
+        if all(choice.finished for choice in choices):
+            self.timings = joint_timings(choices, self.began, time.monotonic())
+        events = {index: choice.read() for index, choice in enumerate(choices) if choice.has_news}
+        return Update(events, usage, self.timings)
+
+    def body_for_log(self, size: int) -> str:
+        """Its first `size` bytes, without the secret that it may hold."""
+        return _CACHE_SALT.sub(r'\1"..."', self.body[:size].decode(errors="replace"))

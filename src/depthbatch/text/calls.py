@@ -2,22 +2,17 @@
 
 import json
 import re
+import uuid
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from typing import Any
 
-from depthbatch.text.tags import TagFinder
+from depthbatch.results import ToolCall
+from depthbatch.text.events import Event, Text
+from depthbatch.text.stops import TagFinder
 from depthbatch.text.tools import CallFormat
 
 _ARGUMENT_KEYS = ("arguments", "parameters")  # models mix them up
 _IN_STRING, _OUTSIDE = re.compile(r'["\\]'), re.compile(r'["{}<]')
-
-
-@dataclass
-class CallPiece:
-    index: int
-    name: str | None  # in a call's first piece only
-    arguments: str = ""
 
 
 class _Braces:
@@ -58,29 +53,30 @@ class CallReader:
         self._held = ""  # text, unless a call comes of it
         self._head = ""  # of the object, until it is known to be a call
         self._braces, self._tried = _Braces(), False
-        self._content: list[str] = []
-        self._pieces: list[CallPiece] = []
+        self._events: list[Event] = []
 
     @property
     def is_mid_call(self) -> bool:
         return self._state == self._arguments
 
-    def feed(self, text: str, last: bool = False) -> tuple[str, list[CallPiece]]:
-        """What is new of the text, and at most one piece of each call."""
+    def feed(self, text: str, last: bool = False) -> list[Event]:
         while text:
             text = self._state(text)
         if last and self._state != self._after_call:
-            self._content.append(self._opening.flush() + self._held + self._head)
-        news = "".join(self._content), self._pieces
-        self._content, self._pieces = [], []
-        return news
+            self._say(self._opening.flush() + self._held + self._head)
+        events, self._events = self._events, []
+        return events
+
+    def _say(self, text: str) -> None:
+        if text:
+            self._events.append(Text(text))
 
     def _text(self, text: str) -> str:
         if not self._format.opening:
-            self._content.append(text)
+            self._say(text)
             return ""
         before, after = self._opening.feed(text)
-        self._content.append(before)
+        self._say(before)
         if after is not None:
             self._held, self._state = self._opening.flush(), self._before_object
         return after or ""
@@ -118,9 +114,7 @@ class CallReader:
 
     def _arguments(self, text: str) -> str:
         read, rest, mark = self._to_brace(text)
-        if not self._pieces:
-            self._pieces.append(CallPiece(self.count - 1, None))
-        self._pieces[-1].arguments += read
+        self._events.append(ToolCall(self.count - 1, "", "", read))
         if mark == "<" or self._braces.depth == 1:
             self._state = self._rest_of_object
         return rest
@@ -154,13 +148,13 @@ class CallReader:
         name = call.get("name")
         if not isinstance(name, str) or name not in self._names:
             return False
-        self._pieces.append(CallPiece(self.count, name, arguments))
+        self._events.append(ToolCall(self.count, f"call_{uuid.uuid4().hex[:24]}", name, arguments))
         self.count += 1
         self._held = self._head = ""
         return True
 
     def _give_up(self) -> None:
-        self._content.append(self._held + self._head)
+        self._say(self._held + self._head)
         self._held, self._head, self._state = "", "", self._text
 
 

@@ -1,4 +1,4 @@
-"""One sequence's tokens become its text. Streamed or not, the same pieces are joined."""
+"""One sequence's tokens become events. Streamed or not, a reply is made of the same ones."""
 
 import codecs
 import dataclasses
@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from depthbatch.errors import RequestError
 from depthbatch.kernels.sampling import Samples
 from depthbatch.protocol import Finished, Output, PromptScores, Request
-from depthbatch.results import CompletionOutput, TokenLogprob
+from depthbatch.results import TokenLogprob
 from depthbatch.text.echo import Echo
-from depthbatch.text.reasoning import ReasoningReader, Thinking
-from depthbatch.text.stops import StopFilter
+from depthbatch.text.events import End, Event, Text, Tokens
+from depthbatch.text.reasoning import Thinking
 from depthbatch.text.tokenizer import Tokenizer
-from depthbatch.text.turn import TurnShape
+from depthbatch.text.turn import TurnReader, TurnShape
 from depthbatch.timeline.timings import Timings
 
 _LOGPROB_FLOOR = -9999.0
@@ -31,32 +31,29 @@ class Choice:
         echo: Echo | None = None,
     ) -> None:
         self.index, self.request, self.turn, self.echo = index, request, turn, echo
-        self.token_count = self.reasoning_tokens = 0
+        self.token_count = self.reasoning_tokens = self.loops = 0
         self.finished: Finished | None = None
         self.first_token_at: float | None = None
         self._tokenizer = tokenizer
         self._tags = set(map(tokenizer.added_token, turn.tags if turn else ()))
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._stops = StopFilter(request.sampling.stop_strings)
-        self._reasoning = ReasoningReader(turn.thinking if turn else Thinking.OFF)
-        self._characters = self.loops = 0
-        self._pieces: list[str] = []
-        self._pieces_read = 0
-        self._unread = self._empty()
-        if echo:
-            self._unread.text, self._characters = echo.text, len(echo.text)
-            if self._unread.logprobs is not None:
-                self._unread.logprobs.append(TokenLogprob(int(request.prompt[0]), None, {}, 0))
+        self._reader = TurnReader(turn or TurnShape(), request.sampling)
+        self._characters = len(echo.text) if echo else 0
+        self._events: list[Event] = [Text(echo.text)] if echo else []
+        self._tokens = self._no_tokens()
+        self.has_news = False
+        if echo and self._tokens.logprobs is not None:
+            self._tokens.logprobs.append(TokenLogprob(int(request.prompt[0]), None, {}, 0))
 
     @property
     def text(self) -> str:
         """The whole reply so far, read or not."""
-        return "".join(self._pieces)
+        return self._reader.text
 
     @property
     def stopped(self) -> bool:
         """A stop string was met. The engine runs on until it is told."""
-        return self._stops.matched
+        return self._reader.stopped
 
     @property
     def cached_tokens(self) -> int:
@@ -82,10 +79,6 @@ class Choice:
         message = "the model's logits were not finite: its weights may be damaged"
         return RequestError(message, code="logits_not_finite", status=500)
 
-    @property
-    def has_news(self) -> bool:
-        return bool(self._unread.token_ids or self._unread.finish_reason)
-
     def add_scores(self, scores: PromptScores) -> None:
         assert self.echo
         for row in range(len(scores.samples.tokens)):
@@ -94,57 +87,61 @@ class Choice:
     def add(self, output: Output, row: int) -> None:
         if self.stopped or (self.echo and self.echo.alone):
             return
-        request, samples = self.request, output.samples
-        token, depth = int(samples.tokens[row]), int(output.depths[row])
+        params, token = self.request.sampling, int(output.samples.tokens[row])
         self.first_token_at = self.first_token_at or time.monotonic()
+        self.has_news = True
         self.token_count += 1
-        self.loops += depth
-        self._unread.token_ids.append(token)
-        self._unread.depths.append(depth)
-        self._add_logprob(samples, row, self._characters)
-        is_text = token not in self._tokenizer.special or token in self._tags
-        if is_text and token not in request.stop_tokens:
-            opens_text = self.turn is not None and self.token_count == 1
-            self._write(self._decoder.decode(self._tokenizer.token_bytes(token, opens_text)))
+        self.loops += (depth := int(output.depths[row]))
+        self._tokens.ids.append(token)
+        self._tokens.depths.append(depth)
+        self._add_logprob(output.samples, row, self._characters)
+        opens_text = self.token_count == 1 and self.turn is not None and not self.turn.continues
+        data = self._tokenizer.token_bytes(token, opens_text)
+        may_stop = self.token_count >= (params.min_tokens or 0)
+        is_special = token in self._tokenizer.special and token not in self._tags
+        is_cut = token in self.request.stop_tokens and not params.include_stop_str_in_output
+        if is_cut or (is_special and params.skip_special_tokens):
+            self._events += self._reader.feed_hidden(data.decode(errors="replace"), may_stop)
+        else:
+            self._write(self._decoder.decode(data), may_stop)
 
     def finish(self, finished: Finished) -> None:
-        self.finished = finished
+        self.finished, self.has_news = finished, True
         if not self.stopped:
-            self._write(self._decoder.decode(b"", final=True))
-            self._pieces.append(self._stops.flush())
-        self._unread.finish_reason = "stop" if self.stopped else finished.reason
-        if failure := self.failure:
-            self._unread.error = str(failure)
-        if self.echo and self.echo.alone and finished.reason == "stop":
-            self._unread.finish_reason = "length"
+            self._write(self._decoder.decode(b"", final=True), may_stop=True)
+        self._events += self._reader.finish()
+        reason: str = "stop" if self.stopped else finished.reason
+        if reason == "stop" and self.echo and self.echo.alone:
+            reason = "length"
+        elif reason == "stop" and self._reader.has_whole_calls:
+            reason = "tool_calls"
+        error = str(self.failure) if self.failure else None
+        self._events.append(End(reason, error, self.overload_threshold))
 
-    def read(self) -> CompletionOutput:
+    def read(self) -> list[Event]:
         """What is new since the last read."""
-        news, self._unread = self._unread, self._empty()
-        news.text += "".join(self._pieces[self._pieces_read :])
-        self._pieces_read = len(self._pieces)
-        return news
+        events = [self._tokens, *self._events]
+        self._tokens, self._events, self.has_news = self._no_tokens(), [], False
+        return events
 
     def _add_logprob(self, samples: Samples, row: int, offset: int) -> None:
-        if self._unread.logprobs is not None:
+        if self._tokens.logprobs is not None:
             best = slice(self.request.sampling.logprobs)
             values = samples.top_logprobs[row, best].clip(_LOGPROB_FLOOR).tolist()
             top = dict(zip(samples.top_tokens[row, best].tolist(), values, strict=True))
             own = max(float(samples.logprobs[row]), _LOGPROB_FLOOR)
-            self._unread.logprobs.append(TokenLogprob(int(samples.tokens[row]), own, top, offset))
+            self._tokens.logprobs.append(TokenLogprob(int(samples.tokens[row]), own, top, offset))
 
-    def _write(self, text: str) -> None:
+    def _write(self, text: str, may_stop: bool) -> None:
         self._characters += len(text)
-        if not self._reasoning.is_at_answer:
-            self._reasoning.feed(text)
-            if self._reasoning.has_thought:
-                self.reasoning_tokens = self.token_count
-        may_stop = self.token_count >= (self.request.sampling.min_tokens or 0)
-        self._pieces.append(self._stops.feed(text, may_stop))
+        reasoning = self._reader.reasoning
+        before_answer = reasoning.thinking is not Thinking.OFF
+        self._events += self._reader.feed(text, may_stop)
+        if before_answer and reasoning.has_thought:
+            self.reasoning_tokens = self.token_count
 
-    def _empty(self) -> CompletionOutput:
-        wanted = self.request.sampling.logprobs is not None
-        return CompletionOutput(self.index, logprobs=[] if wanted else None)
+    def _no_tokens(self) -> Tokens:
+        return Tokens(logprobs=None if self.request.sampling.logprobs is None else [])
 
 
 def _raise(choice: Choice, error: Exception) -> None:

@@ -3,11 +3,11 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from depthbatch.errors import RequestError
 from depthbatch.params import check_text
-from depthbatch.text.constraints import Constraint, read_constraint
+from depthbatch.text.constraints import Constraint
 from depthbatch.text.grammar_check import check_grammar
 from depthbatch.text.reasoning import END_THINK, THINK, Thinking
 from depthbatch.text.tokenizer import Tokenizer
@@ -23,13 +23,6 @@ _PLACE = re.compile(r"at (\d+)\(\d+\): (failed to compile JSON schema: )?")
 _QUOTATION = re.compile(r"\n *\d+ \| ")
 _LLAMA_CALL_TOKEN = "<|python_tag|>"
 _TERMINALS = ["TEXT: /(?s:.+)/", r"NOT_AN_OBJECT: /[^{\s](?s:.*)/", r"GAP: /\n{1,2}/"]
-
-
-Schema = Constraint
-
-
-def read_response_format(given: Any) -> Constraint | None:
-    return read_constraint({"response_format": given})
 
 
 class _Part(NamedTuple):

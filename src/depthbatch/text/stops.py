@@ -1,4 +1,4 @@
-"""Finds stop strings in text that arrives in pieces."""
+"""Finds stop strings and tags in text that arrives in pieces."""
 
 from collections.abc import Sequence
 
@@ -6,35 +6,78 @@ from collections.abc import Sequence
 class StopFilter:
     """Passes text on, but for an end that could still turn out to begin a stop string."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], includes_stop: bool = False) -> None:
         self.matched = False
-        self._stops = stops
-        self._held = ""
-        # Where in the held text each stop may have begun. No place is ruled out twice.
-        self._starts = [0] * len(stops)
+        self.held = ""  # after a match, the text that it cut off
+        self._includes_stop = includes_stop
+        # For each stop: the end of the text that could begin it, and a byte for each of those
+        # characters, which is 0 if it is hidden.
+        self._begun = dict.fromkeys(stops, ("", b""))
 
-    def feed(self, piece: str, may_stop: bool = True) -> str:
-        if not self._stops:
+    def names(self, token: str) -> bool:
+        return any(token in stop for stop in self._begun)
+
+    def feed(self, piece: str, may_stop: bool = True, hidden: bool = False) -> str:
+        """A `hidden` piece is a token that is never shown. Only stops that spell it out see it."""
+        if not self._begun:
             return piece
-        text = self._held + piece
-        # A match that ended in earlier text came too soon to count.
-        found = map(text.find, self._stops, self._starts)
-        if may_stop and (starts := [start for start in found if start >= 0]):
-            self.matched, self._held = True, ""
-            return text[: min(starts)]
-        starts = [open_match(text, *pair) for pair in zip(self._stops, self._starts, strict=True)]
-        safe = min(starts)
-        self._held, self._starts = text[safe:], [start - safe for start in starts]
-        return text[:safe]
+        matches = []  # how many shown characters follow each one's start, and its end
+        for stop, (text, shown) in self._begun.items():
+            if hidden and piece not in stop:
+                continue
+            text, shown = text + piece, shown + bytes([not hidden]) * len(piece)
+            if may_stop and (start := text.find(stop)) >= 0:
+                matches.append((shown.count(1, start), shown.count(1, start + len(stop))))
+            start = _open_match(text, stop)
+            self._begun[stop] = text[start:], shown[start:]
+        if matches:
+            self.matched, unsent = True, max(matches)[self._includes_stop]
+        elif self._includes_stop:
+            unsent = 0
+        else:
+            unsent = max(shown.count(1) for _, shown in self._begun.values())
+        text = self.held + ("" if hidden else piece)
+        self.held = text[len(text) - unsent :]
+        return text[: len(text) - unsent]
 
     def flush(self) -> str:
-        held, self._held, self._starts = self._held, "", [0] * len(self._stops)
+        if self.matched:
+            return ""
+        held, self.held = self.held, ""
         return held
 
 
-def open_match(text: str, stop: str, earliest: int = 0) -> int:
+class TagFinder:
+    """Passes text on, but for an end that could still be the tag or the whitespace before it."""
+
+    def __init__(self, tag: str) -> None:
+        self._tag = tag
+        self._blank = self._begun = ""
+
+    def feed(self, piece: str) -> tuple[str, str | None]:
+        """The text before the tag, and what follows the tag once it is met."""
+        text = self._begun + piece
+        start = text.find(self._tag)
+        if start >= 0:
+            self._begun, after = self._tag, text[start + len(self._tag) :]
+        else:
+            start = _open_match(text, self._tag)
+            self._begun, after = text[start:], None
+        if before := text[:start].rstrip():
+            before, self._blank = self._blank + before, text[len(before) : start]
+        else:
+            self._blank += text[:start]
+        return before, after
+
+    def flush(self) -> str:
+        """What was held back, with the tag if it was met."""
+        held, self._blank, self._begun = self._blank + self._begun, "", ""
+        return held
+
+
+def _open_match(text: str, stop: str) -> int:
     """Where the longest end of `text` that is an unfinished `stop` begins."""
-    start = text.find(stop[0], max(earliest, len(text) - len(stop) + 1))
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return len(text) if start < 0 else start

@@ -91,7 +91,7 @@ def _outcome(visit: Visit) -> tuple[Status, int | None, str | None]:
 
 
 def _texts(visit: Visit) -> Texts:
-    request = visit.body[: 4 * MAX_TEXT + 1].decode(errors="replace")
+    request = visit.body_for_log(4 * MAX_TEXT + 1)
     answers = [choice.text for choice in visit.choices]
     each = MAX_TEXT // max(1, len(answers))
     cut = len(request) > MAX_TEXT or any(len(answer) > each for answer in answers)

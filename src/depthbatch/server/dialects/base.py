@@ -1,0 +1,49 @@
+"""What a dialect is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from starlette.responses import Response
+
+from depthbatch.intake import EchoMode, Prompt
+from depthbatch.params import SamplingParams
+from depthbatch.server.visit import Visit
+from depthbatch.text.constraints import Constraint
+from depthbatch.text.events import Update
+from depthbatch.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Query:
+    """What a body asks for, whichever dialect it came in."""
+
+    prompts: Sequence[Prompt]
+    params: SamplingParams
+    constraint: Constraint | None = None
+    echo: EchoMode = None
+    model: str | None = None
+    workload: str | None = None  # that its service tier stands for
+    streamed: bool = False
+
+
+@dataclass
+class Dialect(ABC):
+    """An instance serves one request, so it may keep what `parse` read and `stream` has sent."""
+
+    visit: Visit
+    model: str
+    tokenizer: Tokenizer
+
+    @abstractmethod
+    def parse(self) -> Query: ...
+
+    @abstractmethod
+    def whole(self, update: Update) -> Response: ...
+
+    @abstractmethod
+    def stream(self, update: Update | Exception) -> Iterator[bytes]:
+        """Server-sent events. An error ends a stream that has begun."""
+
+    @abstractmethod
+    def error(self, error: Exception) -> Response: ...
