@@ -1,6 +1,7 @@
 """`response_format`."""
 
 import json
+import re
 import threading
 
 import jsonschema
@@ -8,6 +9,7 @@ import openai
 import pytest
 
 from depthbatch import LLM, SamplingParams
+from depthbatch.runner.digits import MAX_DIGITS
 from depthbatch.runner.grammars import Grammars
 from depthbatch.text.grammar import MAX_SCHEMA_CHARACTERS
 from tests.server.running import wait_for
@@ -54,6 +56,55 @@ def test_a_model_that_only_wants_whitespace_still_ends(mini):
     assert (json.loads(choice.message.content), choice.finish_reason) == ({}, "stop")
 
 
+@pytest.mark.parametrize(
+    ("value", "liked"),
+    [
+        ({"type": "integer"}, "7"),
+        ({"type": "number"}, "7."),
+        ({"type": "number"}, "7e"),
+        ({"type": "number", "minimum": 0, "maximum": 8}, "7."),
+        ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, "0"),
+        ({"type": "integer", "multipleOf": 2}, "7"),
+        ({}, "7"),
+    ],
+    ids=str,
+)
+def test_a_model_that_is_stuck_on_a_digit_still_ends(mini, value, liked):
+    bias = {token(mini, text): 100 - 40 * place for place, text in enumerate(liked)}
+    listed = {"type": "array", "items": value, "minItems": 1, "maxItems": 1}
+    for schema in value, listed, {"type": "object", "properties": {"a": value}, "required": ["a"]}:
+        [choice] = chat(
+            mini, format_of(schema), logit_bias=bias, temperature=0, max_tokens=99
+        ).choices
+        assert choice.finish_reason == "stop"
+        jsonschema.validate(json.loads(choice.message.content), schema)
+        longest = max(map(len, re.findall(r"\d+", choice.message.content)))
+        assert longest in (MAX_DIGITS, MAX_DIGITS + 1)
+
+
+@pytest.mark.parametrize(
+    "rule", [{"maxLength": 40}, {"pattern": "^[0-9]{1,40}$"}, {"pattern": "^7{40}$"}], ids=str
+)
+def test_digits_in_a_string_have_no_cap(mini, rule):
+    schema, bias = {"type": "string", **rule}, {token(mini, "7"): 100}
+    [choice] = chat(mini, format_of(schema), logit_bias=bias).choices
+    assert json.loads(choice.message.content) == "7" * 40
+
+
+def test_a_forced_call_invents_no_keys(mini):
+    parameters = {"properties": {"a": {"type": "boolean"}}, "required": ["a"]}
+    tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
+    settings = {"tools": [tool], "tool_choice": tool, "logit_bias": {token(mini, ","): 100}}
+    [choice] = chat(mini, None, max_tokens=80, **settings).choices
+    assert choice.finish_reason == "tool_calls"
+    assert [*json.loads(choice.message.tool_calls[0].function.arguments)] == ["a"]
+
+
+def test_a_schema_beside_json_object_is_followed(mini):
+    [choice] = chat(mini, {"type": "json_object", "schema": SCHEMA}).choices
+    jsonschema.validate(json.loads(choice.message.content), SCHEMA)
+
+
 def test_completions_take_it_too(mini):
     body = {"prompt": ["a", "b"], "max_tokens": None, "response_format": format_of(SCHEMA)}
     first, second = mini.post("completions", body).json()["choices"]
@@ -92,10 +143,12 @@ def test_a_schema_that_cannot_be_used_is_refused_with_its_cause(mini, schema, ca
     assert cause in error["message"]
 
 
-def test_strict_false_passes_over_what_cannot_be_enforced(mini):
-    schema = {"type": "array", "uniqueItems": True, "maxItems": 0}
-    [choice] = chat(mini, format_of(schema, strict=False)).choices
-    assert json.loads(choice.message.content) == []
+@pytest.mark.parametrize("strict", [{}, {"strict": None}, {"strict": False}], ids=str)
+def test_what_cannot_be_enforced_is_passed_over_unless_strict(mini, strict):
+    empty = {"type": "string", "pattern": "^(?!a)", "maxLength": 0}
+    schema = {"type": "array", "uniqueItems": True, "items": empty, "minItems": 1, "maxItems": 1}
+    [choice] = chat(mini, format_of(schema, **strict)).choices
+    assert json.loads(choice.message.content) == [""]
 
 
 @pytest.mark.parametrize("setting", [{"min_tokens": 5}, {"ignore_eos": True}], ids=str)

@@ -4,6 +4,7 @@ from html.parser import HTMLParser
 import pytest
 
 from depthbatch.bench.charts import Axis
+from depthbatch.bench.tables import number
 from depthbatch.bench.targets import parse_targets
 
 HOSTILE = "<script>[bold]{{x}}\x1b[31m"
@@ -41,6 +42,21 @@ def test_the_page_has_its_pictures_and_text_stays_text(bench, mock, tmp_path):
     lines = [given["points"].split() for tag, given in page.tags if tag == "polyline"]
     assert [len(points) for points in lines] == [2] * (4 * 2 * (2 + 3))
     assert (result.report["format"], result.report["version"]) == ("depthbatch-bench", 1)
+
+
+def test_the_result_comes_first(bench, mock, tmp_path):
+    url, path = mock(ttft_ms=1, gap_ms=1), tmp_path / "page.html"
+    flags = "--concurrency 1,2 --requests 4 --output-tokens 3 --rounds 1 --slo e2e=100s"
+    names = "--variant", "name=fast", "--variant", "name=slow body.fail_every=1"
+    result = bench(f"--url {url} {flags} --html {path}", *names, exit_code=1)
+    fast, slow = result.stdout.splitlines()[:2]
+    best = max(result.report["summary"], key=lambda row: row["all"]["output_tokens_per_s"])
+    rate, ttft = number(best["all"]["output_tokens_per_s"]), number(best["all"]["ttft_ms"]["p50"])
+    assert fast.startswith(f"fast, at its busiest ({best['load']}): {rate} output tokens a second")
+    assert f"4 of 4 requests answered; first token in {ttft} ms" in fast
+    assert slow.endswith(": 0 of 4 requests answered; 0.0% met the latency targets.")
+    text = Page(path).text
+    assert text.index(fast) < text.index(slow) < text.index("Target fast")
 
 
 def test_a_page_is_written_when_nothing_was_answered(bench, mock, tmp_path):

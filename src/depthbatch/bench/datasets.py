@@ -1,6 +1,8 @@
 """Recognise a file of traffic by its content, and read it as samples."""
 
+import contextlib
 import itertools
+import json
 import math
 import re
 from collections.abc import Iterator
@@ -9,19 +11,31 @@ from typing import Any
 
 from depthbatch.bench.cells import offsets, whole_number
 from depthbatch.bench.files import LineError, plain_name, read_rows, read_text
-from depthbatch.bench.samples import Dataset, Messages, Sample
+from depthbatch.bench.samples import BLOCK_TOKENS, Dataset, Messages, Sample
 from depthbatch.bench.settings import BenchError
 
 CHARACTERS_PER_TOKEN = 4
 # Anywhere in a file, as a server's saved output may begin with other lines.
 LOGGED = re.compile(r'"format": ?"depthbatch-request"')
+# The names of a column of times, with the seconds in its unit where the name gives one.
+TIME_UNITS = {
+    name + unit: seconds
+    for name in ("timestamp", "arrivaltime", "arrivaltimestamp", "arrivedat", "arrival", "time")
+    for unit, seconds in {"ms": 1e-3, "us": 1e-6, "ns": 1e-9, "s": 1, "": None}.items()
+}
+# Qwen's traces have Mooncake's columns and these, but count in seconds and in smaller blocks.
+QWEN_COLUMNS, QWEN_BLOCK_TOKENS = {"chatid", "parentchatid", "turn"}, 16
 # What a column holds, and its names, best first.
 COLUMNS = {
-    "time": "timestampms timestamp arrivaltime arrivedat time",
-    "input": "contexttokens inputlength inputtokens prompttokens requesttokens inputlen",
+    "time": " ".join(TIME_UNITS),
+    "input": "contexttokens inputlength inputtokens prompttokens requesttokens inputlen"
+    " numprefilltokens prefilltokens numprompttokens numinputtokens promptlength promptlen"
+    " promptsize inputtoks isl",
     "output": "generatedtokens outputlength outputtokens completiontokens responsetokens outputlen"
-    " maxcompletiontokens maxtokens",
+    " maxcompletiontokens maxtokens numdecodetokens decodetokens numoutputtokens"
+    " numgeneratedtokens tokensize outputtoks osl",
     "blocks": "hashids",
+    "block_size": "blocksize",
     "body": "body",
     "chat": "conversations conversation messages",
     "prompt": "prompt prompts question instruction turns query text input content",
@@ -30,10 +44,14 @@ COLUMNS = {
 NAMES = {column: names.split() for column, names in COLUMNS.items()}
 SET_BY_US = {"model", "prompt", "messages", "n", "max_tokens", "max_completion_tokens"}
 SET_BY_US |= {"stream", "stream_options"}
+TOOL_FIELDS = ("tool_calls", "function_call", "tool_call_id")
 ROLES = {
     **dict.fromkeys(("human", "user"), "user"),
     **dict.fromkeys(("gpt", "assistant", "chatgpt", "bing", "bard", "model"), "assistant"),
-    **{role: role for role in ("system", "developer", "tool")},
+    **dict.fromkeys(("functioncall", "toolcall"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "ipython"), "tool"),
+    **dict.fromkeys(("toolresponse", "toolresult", "functionresponse"), "tool"),
+    **{role: role for role in ("system", "developer")},
 }
 
 
@@ -47,6 +65,7 @@ class Row:
             raise LineError(line, f"expected an object or a string, not {record!r:.60}")
         keys = {plain_name(key): key for key in record}
         self.line, self.record = line, record
+        self.is_qwen = keys.keys() >= QWEN_COLUMNS
         self.keys: dict[str, str] = {}
         for column, names in NAMES.items():
             if name := next((name for name in names if name in keys), None):
@@ -94,8 +113,8 @@ def read_dataset(path: Path, most: int) -> Dataset:
         if not dataset.samples:
             raise BenchError("holds no requests")
         if "time" in first.keys:
-            in_ms = "Mooncake" in dataset.kind or plain_name(first.keys["time"]) == "timestampms"
-            times = offsets(stamps, 0.001 if in_ms else 1.0)
+            usual = 0.001 if dataset.kind == "Mooncake trace" else 1
+            times = offsets(stamps, TIME_UNITS[plain_name(first.keys["time"])] or usual)
             for sample, offset in zip(dataset.samples, times, strict=True):
                 sample.offset = offset
             dataset.samples.sort(key=lambda sample: sample.offset or 0)
@@ -112,6 +131,8 @@ def _kind(row: Row, layout: str) -> str:
         return "conversations"
     if "prompt" in row.keys:
         return f"prompts ({layout})"
+    if row.is_qwen:
+        return "Qwen trace"
     if "blocks" in row.keys or (length_name == "inputlength" and "time" in row.keys):
         return "Mooncake trace"
     return "Azure trace" if length_name == "contexttokens" else f"trace ({layout})"
@@ -127,7 +148,7 @@ def _samples(row: Row, notes: set[str]) -> Iterator[Sample]:
     elif "input" in row.keys:
         lengths = row.count("input"), row.count("output")
         if all(lengths):
-            yield Sample(None, *lengths, blocks=_blocks(row))
+            yield _with_blocks(Sample(None, *lengths), row, notes)
         else:
             notes.add("rows with no input or no output tokens are left out")
     else:
@@ -160,11 +181,21 @@ def _prompt(row: Row) -> str | list[int]:
     return prompt
 
 
-def _blocks(row: Row) -> tuple[int, ...]:
+def _with_blocks(sample: Sample, row: Row, notes: set[str]) -> Sample:
     blocks = row.get("blocks") or []
+    if isinstance(blocks, str):  # a cell of a table
+        with contextlib.suppress(ValueError, RecursionError):
+            blocks = json.loads(blocks)
     if not isinstance(blocks, list):
         raise LineError(row.line, f"{row.keys['blocks']} is {blocks!r:.60}, not a list")
-    return tuple(whole_number(row.line, "a block's id", block, math.inf) for block in blocks)
+    sample.blocks = tuple(whole_number(row.line, "a block's id", each, math.inf) for each in blocks)
+    size = QWEN_BLOCK_TOKENS if row.is_qwen else BLOCK_TOKENS
+    if blocks and row.get("block_size"):
+        size = row.count("block_size") or size
+    if (len(blocks) - 1) * size > (sample.input_tokens or 0):
+        notes.add(f"rows list more blocks of {size} tokens than they fill: add a block_size column")
+    sample.block_tokens = size
+    return sample
 
 
 def _batch_line(row: Row) -> Sample:
@@ -188,19 +219,22 @@ def _turns(row: Row) -> Messages:
 
 def _conversation(row: Row, notes: set[str]) -> Iterator[Sample]:
     """A request for each of the user's turns that is answered or last, with all that led to it."""
-    messages: Messages = []
+    system = row.record.get("system")  # ShareGPT keeps it beside the turns
+    messages: Messages = [{"role": "system", "content": system}] if system else []
+    if row.record.get("tools") not in (None, "", [], "[]"):
+        notes.add("the definitions of tools are not sent")
     for number, turn in enumerate(_turns(row), 1):
         speaker = turn.get("from", turn.get("role"))
         content = turn.get("value", turn.get("content"))
         if (role := ROLES.get(plain_name(str(speaker)))) is None:
             raise LineError(row.line, f"message {number} is from {speaker!r:.60}, an unknown role")
-        if not isinstance(content, str | list) and "tool_calls" not in turn:
+        tools = {key: turn[key] for key in TOOL_FIELDS if turn.get(key)}
+        if isinstance(content, dict):  # a call or its result, saved as an object
+            content = json.dumps(content, ensure_ascii=False)
+        if not isinstance(content, str | list) and not turn.keys() & TOOL_FIELDS:
             raise LineError(row.line, f"message {number} of this conversation has no text")
         if role == "assistant" and messages and messages[-1]["role"] == "user":
             yield _answered(messages[:], content, row, notes)
-        tools: dict[str, Any] = {
-            key: turn[key] for key in ("tool_calls", "tool_call_id") if key in turn
-        }
         messages.append({"role": role, "content": content, **tools})
     if messages and messages[-1]["role"] == "user":
         yield Sample(messages, output_tokens=row.limit())

@@ -6,7 +6,7 @@ import jinja2
 
 from depthbatch.bench import charts
 from depthbatch.bench.report import Report
-from depthbatch.bench.tables import heading, number, tables
+from depthbatch.bench.tables import heading, number, result, tables
 from depthbatch.printing import printable
 
 
@@ -17,6 +17,7 @@ def render_page(report: Report) -> str:
         report=report,
         created=report["created"],
         notes=report["notes"],
+        result=result(report),
         heading=heading(report),
         tables=tables(report),
         series=charts.series(report),

@@ -9,7 +9,6 @@ from depthbatch.bench.samples import Sample
 
 Tokens = NDArray[np.uint8]
 
-TRACE_BLOCK_TOKENS = 512
 FIRST_ID = 32  # ids from here to 255 exist in any vocabulary, and are not special in common ones
 # Each is one token in common vocabularies, so a prompt's words count its tokens.
 WORDS = np.array(
@@ -31,7 +30,7 @@ WORDS = np.array(
 def made_up(length: int, seed: Sequence[int], index: int, sample: Sample, scale: float) -> Tokens:
     """Random token ids. With one seed, prompts share what their samples say that they do."""
     tokens = _draw(length, [*seed, 0, index])
-    size = TRACE_BLOCK_TOKENS * scale
+    size = sample.block_tokens * scale
     for place, block in enumerate(sample.blocks):
         start, end = round(place * size), round((place + 1) * size)
         if start < length:

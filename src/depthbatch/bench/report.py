@@ -50,6 +50,7 @@ def build_report(experiment: Experiment) -> Report:
         },
         "targets": [target.spec.public() for target in experiment.targets],
         "loads": [_load(load) for load in loads.values()],
+        "complete": not experiment.stopped,
         "notes": notes(experiment),
         "summary": summary,
         "ratios": [] if experiment.sweep else list(_ratios(runs, summary, names[0])),

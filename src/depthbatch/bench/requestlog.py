@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from depthbatch.bench.cells import MAX_TOKENS
-from depthbatch.bench.prompts import TRACE_BLOCK_TOKENS
-from depthbatch.bench.samples import Dataset, Sample
+from depthbatch.bench.samples import BLOCK_TOKENS, Dataset, Sample
 from depthbatch.bench.settings import BenchError
 from depthbatch.timeline.logfiles import LogReader, log_folder
 from depthbatch.timeline.record import Record
@@ -75,7 +74,7 @@ def _samples(asked: list[_Asked]) -> Iterator[Sample]:
         outputs = each.outputs or min(each.limit or guess, guess)
         lengths, offset = (each.inputs, outputs), each.time - asked[0].time
         repeats = each.choices // each.prompts
-        size = math.ceil(each.inputs / TRACE_BLOCK_TOKENS) if repeats > 1 else 0
+        size = math.ceil(each.inputs / BLOCK_TOKENS) if repeats > 1 else 0
         for _ in range(each.prompts):
             blocks = range(next_block, next_block + size)
             next_block += size

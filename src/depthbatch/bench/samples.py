@@ -5,6 +5,8 @@ from typing import Any
 
 Messages = list[dict[str, Any]]
 
+BLOCK_TOKENS = 512  # as in Mooncake's traces
+
 
 @dataclass(slots=True)
 class Sample:
@@ -19,6 +21,7 @@ class Sample:
     body: dict[str, Any] | None = None  # the other fields of a ready-made request
     answer: str | None = None
     workload: str | None = None
+    block_tokens: int = BLOCK_TOKENS
 
 
 @dataclass

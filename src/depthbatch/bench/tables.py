@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from depthbatch.bench.figures import PERCENTILES, Figures, look_up
+from depthbatch.bench.notes import SIMULATED
 from depthbatch.bench.report import Report
 
 TOO_FEW = "* Too few samples for this percentile: p90 needs 10, and p99 needs 100."
@@ -67,6 +68,59 @@ def number(value: float | None) -> str:
 
 def percent(share: float | None) -> str:
     return "" if share is None else f"{share:.1%}"
+
+
+def result(report: Report) -> list[str]:
+    """The answer to what was asked, in a line for each target and stream."""
+    lines = []
+    for target in report["targets"]:
+        name = target["name"]
+        rows = [row for row in report["summary"] if row["target"] == name]
+        caveats = [remark for key, remark in SIMULATED.items() if target["settings"].get(key)]
+        caveats += ["was cut short"] * (not report["complete"])
+        who = name + f", which {' and '.join(caveats)}" * bool(caveats)
+        if search := next((each for each in report["sweep"] if each["target"] == name), None):
+            lines.append(f"{who}: {_highest_rate(report, search)}.")
+        elif rows:
+            best = max(rows, key=lambda row: row["all"]["output_tokens_per_s"] or 0)
+            where = f", at its busiest ({best['load']})" * (len(report["loads"]) > 1)
+            lines.append(f"{who}{where}: {_in_brief(best['all'], _versus(report, best))}.")
+            if len(best["streams"]) > 1:
+                lines += [f"  {key}: {_in_brief(each)}." for key, each in best["streams"].items()]
+    return lines or ["Nothing was measured."]
+
+
+def _highest_rate(report: Report, search: Report) -> str:
+    if not search["highest_rate"]["median"]:
+        return "met the latency targets at no rate that was tried"
+    found_limit = all(each["failed"] for each in search["rounds"])
+    rate = f"{'up to' if found_limit else 'at least'} {_range(search['highest_rate'])}"
+    ratio = f", {_range(search['ratio'], '×')} {report['targets'][0]['name']}"
+    return f"meets the latency targets at {rate} requests a second{ratio * bool(search['ratio'])}"
+
+
+def _versus(report: Report, row: Report) -> str:
+    for ratio in report["ratios"]:
+        is_its = (ratio["target"], ratio["load"], ratio["stream"]) == (
+            row["target"],
+            row["load"],
+            None,
+        )
+        if is_its and (spread := ratio["figures"].get("output_tokens_per_s")):
+            return f", {_range(spread, '×')} {ratio['baseline']}"
+    return ""
+
+
+def _in_brief(figures: Figures, versus: str = "") -> str:
+    parts = [f"{figures['requests']['ok']:,} of {figures['requests']['sent']:,} requests answered"]
+    if figures["output_tokens"]:
+        parts.insert(0, f"{number(figures['output_tokens_per_s'])} output tokens a second{versus}")
+    for key, title in {"ttft_ms": "first token in", "tpot_ms": "then one every"}.items():
+        if spread := figures[key]:
+            parts.append(f"{title} {number(spread['p50'])} ms (median)")
+    if figures["goodput"]:
+        parts.append(f"{percent(figures['goodput']['share'])} met the latency targets")
+    return "; ".join(parts)
 
 
 def heading(report: Report) -> list[str]:

@@ -13,7 +13,7 @@ from rich.text import Text
 from depthbatch.bench.experiment import Load
 from depthbatch.bench.report import Report
 from depthbatch.bench.schedule import Schedule
-from depthbatch.bench.tables import Table, heading, tables
+from depthbatch.bench.tables import Table, heading, result, tables
 from depthbatch.printing import printable
 
 REDRAW_EVERY = 0.5  # drawing takes time from the measurement
@@ -53,7 +53,7 @@ def watch(title: str, load: Load, schedule: Schedule) -> Iterator[Callable[[], N
 
 
 def print_report(report: Report) -> None:
-    print_parts(heading(report), tables(report), report["notes"])
+    print_parts([*result(report), "", *heading(report)], tables(report), report["notes"])
 
 
 def print_parts(top: list[str], parts: list[Table], notes: list[str]) -> None:

@@ -11,6 +11,7 @@ from depthbatch.arrays import Ints
 from depthbatch.checkpoint import Checkpoint
 from depthbatch.kernels.sampling import FAILED, SamplingTable
 from depthbatch.protocol import Request
+from depthbatch.runner.digits import MAX_DIGITS, DigitCap
 
 if TYPE_CHECKING:  # the engine also runs without it, on a bare PyTorch image
     from llguidance import LLMatcher, LLTokenizer
@@ -25,16 +26,21 @@ class Grammars:
         self._path, self._vocabulary = checkpoint.folder / "tokenizer.json", vocabulary
         self._eos = next((token for token in eos_tokens if token < vocabulary), None)
         self._matchers: dict[int, LLMatcher] = {}
+        self._digit_runs: dict[int, int] = {}  # by request: the digits that its reply ends with
         self._seated: dict[int, Request] = {}
         # Now, since building it stops every thread. If it fails, so does each grammar.
         with contextlib.suppress(ImportError, OSError, ValueError):
-            _ = self._tokenizer
+            _ = self._digit_cap
 
     @functools.cached_property
     def _tokenizer(self) -> "LLTokenizer":
         from llguidance import LLTokenizer
 
         return LLTokenizer(self._path.read_text(encoding="utf-8"), self._vocabulary, self._eos)
+
+    @functools.cached_property
+    def _digit_cap(self) -> DigitCap:
+        return DigitCap(self._tokenizer)
 
     def compile(self, grammar: str) -> "LLMatcher":
         """Slow, and safe in another thread. Not cached: copies of a matcher fail together."""
@@ -47,15 +53,17 @@ class Grammars:
         return matcher
 
     def add(self, request_id: int, matcher: "LLMatcher") -> None:
-        self._matchers[request_id] = matcher
+        self._matchers[request_id], self._digit_runs[request_id] = matcher, 0
 
     def remove(self, request_id: int) -> str | None:
         """Forget a request's matcher, and say what went wrong with it, if anything did."""
+        self._digit_runs.pop(request_id, None)
         matcher = self._matchers.pop(request_id, None)
         return matcher.get_error() if matcher and matcher.is_error() else None
 
     def clear(self) -> None:
         self._matchers.clear()
+        self._digit_runs.clear()
         self._seated.clear()
 
     def seat(self, seat: int, request: Request) -> None:
@@ -85,6 +93,8 @@ class Grammars:
             if token != FAILED and token not in request.stop_tokens:
                 matcher.consume_token(token)
                 table.complete[seat] = matcher.is_stopped()
+                run = self._digit_runs[request.id]
+                self._digit_runs[request.id] = self._digit_cap.run_after(run, token)
             if matcher.is_error():
                 tokens[row] = FAILED
 
@@ -95,3 +105,5 @@ class Grammars:
         if matcher.is_accepting():
             for token in request.stop_tokens:
                 mask[token >> 5] |= 1 << (token & 31)
+        if self._digit_runs[request.id] >= MAX_DIGITS and "%json" in (request.grammar or ""):
+            self._digit_cap.apply(matcher, mask)

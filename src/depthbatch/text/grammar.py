@@ -21,6 +21,7 @@ _WHITESPACE = r" |\n[ \t]{0,40}"
 # In llguidance's errors: the line that is at fault, and where they go on to quote it.
 _PLACE = re.compile(r"at (\d+)\(\d+\): (failed to compile JSON schema: )?")
 _QUOTATION = re.compile(r"\n *\d+ \| ")
+_JSON = "%json "
 _LLAMA_CALL_TOKEN = "<|python_tag|>"
 _TERMINALS = ["TEXT: /(?s:.+)/", r"NOT_AN_OBJECT: /[^{\s](?s:.*)/", r"GAP: /\n{1,2}/"]
 
@@ -50,23 +51,39 @@ def write_grammar(
         _Part(f"the schema of tool {f.name}", "tools", _rule(_call_schema(f, shape.format)))
         for f in (tools.functions if tools else [])
     ]
+    if constraint:
+        name = f"the schema of {param}" if constraint.kind == "json" else param
+        parts.append(_Part(name, param, _rule(constraint)))
+    _check_size(sum(len(part.rule) for part in parts), param)
+    parts = _with_schemas_rewritten(parts, param)
+    _check(parts, param)
+
     rules = [*_thought(shape.thinking, tokenizer), *_TERMINALS]
     if tools:
-        rules.append("call: " + " | ".join(part.rule for part in parts))
+        rules.append("call: " + " | ".join(part.rule for part in parts[: len(tools.functions)]))
         rules += _answer(tools, shape.format, bool(constraint), tokenizer)
     else:
         rules.append("answer: formatted")
     if constraint:
-        name = f"the schema of {param}" if constraint.kind == "json" else param
-        parts.append(_Part(name, param, _rule(constraint)))
         rules.append(f"formatted: {parts[-1].rule}")
-
-    _check(parts, param)
     return "\n".join(rules)
 
 
+def _with_schemas_rewritten(parts: list[_Part], param: str) -> list[_Part]:
+    """All in one check, so that they share its limit on time."""
+    schemas = [part for part in parts if part.rule.startswith(_JSON)]
+    if not schemas:
+        return parts
+    given = "\n".join(part.rule.removeprefix(_JSON) for part in schemas)
+    check_text(param, given)
+    lines, problem = check_grammar(given, "schemas")
+    if problem:
+        raise _unusable(schemas, problem)
+    pairs = zip(schemas, lines.split("\n"), strict=True)
+    return [part._replace(rule=_JSON + line) for part, line in pairs] + parts[len(schemas) :]
+
+
 def _check(parts: Sequence[_Part], param: str) -> None:
-    _check_size(sum(len(part.rule) for part in parts), param)
     rules = {f"part{index}": part.rule for index, part in enumerate(parts)}
     lines = [f"{name}: {rule}" for name, rule in rules.items()]
     grammar = "\n".join([*lines, "start: " + " | ".join(rules)])
@@ -75,8 +92,7 @@ def _check(parts: Sequence[_Part], param: str) -> None:
         return
     if place := _PLACE.match(problem):  # only the last part may have several lines
         parts, problem = [parts[min(int(place[1]), len(parts)) - 1]], problem[place.end() :]
-    name, param, _ = parts[0] if len(parts) == 1 else ("the schema of these tools", "tools", "")
-    raise _unusable(name, param, problem)
+    raise _unusable(parts, problem)
 
 
 def _check_size(size: int, param: str) -> None:
@@ -85,7 +101,8 @@ def _check_size(size: int, param: str) -> None:
         raise RequestError(f"{message} {MAX_SCHEMA_CHARACTERS:,}", param)
 
 
-def _unusable(name: str, param: str, problem: str) -> RequestError:
+def _unusable(parts: Sequence[_Part], problem: str) -> RequestError:
+    name, param, _ = parts[0] if len(parts) == 1 else ("the schema of these tools", "tools", "")
     problem = _QUOTATION.split(problem)[0][:400].strip()
     return RequestError(f"{name} cannot be used: {problem}", param)
 
@@ -156,7 +173,7 @@ def _rule(constraint: Constraint) -> str:
     check_text(param, content)
     lark, problem = check_grammar(content, constraint.kind)
     if problem:
-        raise _unusable(param, param, problem)
+        raise _unusable([_Part(param, param, content)], problem)
     return f"%lark {{\n{lark}\n}}"
 
 
@@ -169,4 +186,4 @@ def _json_rule(schema: Constraint) -> str:
     except (ValueError, TypeError) as error:  # such as NaN
         message = f"{schema.param} holds what is not JSON: {error}"
         raise RequestError(message, schema.param) from None
-    return f"%json {text}"
+    return _JSON + text

@@ -14,10 +14,14 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from typing import Literal, NamedTuple
+
+from depthbatch.text.schemas import Schema, close_objects, drop_unsupported
 
 MAX_COMPILE_SECONDS = 2  # of processor time
 _MEMORY_BYTES = 2 << 30
+_MAX_SCHEMA_GROWTH = 8  # times; closing an object repeats keys, and the parent must read them
 _STACK_BYTES = 2 << 20  # less than the engine's threads have, so what passes here is safe there
 _TOO_COMPLEX = "it is too deep or too complex to compile"
 
@@ -25,13 +29,13 @@ _idle: "queue.SimpleQueue[subprocess.Popen[bytes]]" = queue.SimpleQueue()
 
 
 class Checked(NamedTuple):
-    lark: str = ""  # what a regex or a client's grammar is in llguidance's Lark
+    text: str = ""  # as llguidance takes it: Lark for a regex or a grammar, or rewritten schemas
     problem: str = ""  # why it can't be used
 
 
 @functools.lru_cache(maxsize=64)
-def check_grammar(text: str, kind: Literal["lark", "regex", "grammar"] = "lark") -> Checked:
-    """It waits for the answer, so call it in a thread."""
+def check_grammar(text: str, kind: Literal["lark", "regex", "grammar", "schemas"] = "lark") -> Checked:
+    """It waits for the answer, so call it in a thread. Schemas come one to a line."""
     child = _take_child()
     assert child.stdin and child.stdout
     child.stdin.write(json.dumps([text, kind]).encode() + b"\n")
@@ -54,7 +58,7 @@ def _take_child() -> "subprocess.Popen[bytes]":
             child.communicate()
         return child
     return subprocess.Popen(
-        [sys.executable, "-P", __file__],
+        [sys.executable, "-P", "-m", __name__],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,  # a panic would quote the client's text
@@ -67,21 +71,49 @@ def _answer_until_the_input_ends() -> None:
     from llguidance.gbnf_to_lark import any_to_lark
 
     tokenizer, limits = LLTokenizer("byte"), LLParserLimits(verbose_errors=False)
-    for line in sys.stdin.buffer:
-        signal.setitimer(signal.ITIMER_PROF, MAX_COMPILE_SECONDS)
-        text, kind = json.loads(line)
+
+    def problem_of(lark: str) -> str:
+        matcher = LLMatcher(tokenizer, lark, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # shows a schema that nothing satisfies
+        return matcher.get_error()
+
+    def answer(text: str, kind: str) -> Checked:
+        if kind == "lark":
+            return Checked(problem=problem_of(text))
+        if kind == "schemas":
+            lines = "\n".join(_rewritten(line, problem_of) for line in text.split("\n"))
+            too_long = len(lines) > _MAX_SCHEMA_GROWTH * max(len(text), 1 << 16)
+            return Checked(problem=_TOO_COMPLEX) if too_long else Checked(lines)
         try:
             if kind == "regex":
-                text = f"start: /{regex_to_lark(text)}/" if text else 'start: ""'
-            elif kind == "grammar":
-                text = any_to_lark(text)
+                lark = f"start: /{regex_to_lark(text)}/" if text else 'start: ""'
+            else:
+                lark = any_to_lark(text)
         except Exception as error:  # the reader of GBNF raises nothing narrower
-            checked = Checked(problem=str(error))
-        else:
-            matcher = LLMatcher(tokenizer, text, log_level=0, limits=limits)
-            matcher.compute_bitmask()  # shows a schema that nothing satisfies
-            checked = Checked("" if kind == "lark" else text, matcher.get_error())
+            return Checked(problem=str(error))
+        return Checked(lark, problem_of(lark))
+
+    for line in sys.stdin.buffer:
+        signal.setitimer(signal.ITIMER_PROF, MAX_COMPILE_SECONDS)
+        try:
+            checked = answer(*json.loads(line))
+        except MemoryError:
+            checked = Checked(problem=_TOO_COMPLEX)
         print(json.dumps(checked), flush=True)
+
+
+def _rewritten(text: str, problem_of: Callable[[str], str]) -> str:
+    def problem_of_schema(schema: Schema) -> str:
+        return problem_of(f"start: %json {json.dumps(schema)}")
+
+    schema = json.loads(text)
+    if schema["x-guidance"]["lenient"]:
+        drop_unsupported(schema, problem_of_schema)
+    # Closing can make the branches of a oneOf seem to exclude each other, when they do not.
+    elif '"oneOf"' in text and problem_of_schema(schema):
+        return text
+    close_objects(schema)
+    return json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
 
 
 if __name__ == "__main__":
