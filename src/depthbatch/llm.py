@@ -24,8 +24,8 @@ from depthbatch.text.conversation import Conversation, read_messages
 from depthbatch.text.events import gather
 from depthbatch.text.template import ChatTemplate
 from depthbatch.text.tokenizer import Tokenizer
-from depthbatch.vllm_flags import from_vllm
 from depthbatch.text.tools import read_tools
+from depthbatch.vllm_flags import from_vllm
 from depthbatch.workloads import BUILT_IN
 
 # A call brings all its prompts at once, so no window could gather more.

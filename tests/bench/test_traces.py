@@ -1,7 +1,7 @@
 """Traces and chats in the shapes that other tools publish."""
 
 import json
-import os
+import itertools
 from pathlib import Path
 
 import pytest
@@ -24,7 +24,8 @@ def requests(tmp_path):
 
 
 def shared_tokens(first, second):
-    return len(os.path.commonprefix([bytes(first.prompt), bytes(second.prompt)]))
+    same = (ours == theirs for ours, theirs in zip(first.prompt, second.prompt, strict=False))
+    return sum(itertools.takewhile(bool, same))
 
 
 def without_chat_ids(**more):

@@ -204,9 +204,9 @@ def test_the_tail_of_each_workload(server):
     for length in [2] * 9 + [200]:
         ids.append(complete(server, workload="few", max_tokens=length))
         ids.append(complete(server, workload="single"))
-    with crowd(server, workload="single", n=60, max_tokens=1000):
-        with held(server, workload="single") as (last, _):
-            time.sleep(0.5)
+    full = crowd(server, workload="single", n=60, max_tokens=1000)
+    with full, held(server, workload="single") as (last, _):
+        time.sleep(0.5)
     server.wait_until_idle()
     served = server.http.get("/v1/requests", params={"since": since}).json()["workloads"]
     assert [each["tail_requests"] for each in served] == [1, 2]

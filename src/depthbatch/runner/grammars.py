@@ -43,7 +43,7 @@ class Grammars:
         return DigitCap(self._tokenizer)
 
     def compile(self, grammar: str) -> "LLMatcher":
-        """Slow, and safe in another thread. Not cached: copies of a matcher fail together."""
+        """Slow, and safe in another thread."""
         from llguidance import LLMatcher, LLParserLimits
 
         limits = LLParserLimits(verbose_errors=False)  # or errors would quote the user's text

@@ -1,6 +1,5 @@
 """A request as the scheduler sees it."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -25,7 +24,7 @@ class Job:
     held_until: float = 0.0  # by its window
     is_compiled: bool = True  # its grammar, if it has one; until then it is passed over
     turn: tuple[int, ...] = ()
-    clock_reading: Reading = field(default_factory=Counter)
+    clock_reading: Reading = field(default_factory=Reading)
     lost_reading: float = 0.0  # of `Slowdown.lost`
     overtaken_tokens: int = 0  # of later requests that were seated while this one was next
 

@@ -90,7 +90,7 @@ class ControlTokens:
             if id in self._texts and not is_added[index]:
                 spelling = self._texts[id]
                 # It is not found if only the normalizer made it, as from full-width letters.
-                start = text.find(spelling, *encoding.token_to_chars(index))
+                start = text.find(spelling, *encoding.token_to_chars(index) or ())
                 end = start + len(spelling)
                 if start >= 0 and bisect.bisect(marks, start) == bisect.bisect(marks, end):
                     aliased += [text[done:start], _alias(id)]
@@ -157,7 +157,7 @@ class ControlTokens:
             content = _alias(id) if id in self._texts else token.content
             names[id] = tokenizers.AddedToken(**token.__getstate__() | {"content": content})
         twin.add_tokens([*names.values()])
-        return twin, {twin.token_to_id(token.content): id for id, token in names.items()}
+        return twin, {twin.token_to_id(token.content) or 0: id for id, token in names.items()}
 
 
 def _alias(id: int) -> str:

@@ -34,7 +34,9 @@ class Checked(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def check_grammar(text: str, kind: Literal["lark", "regex", "grammar", "schemas"] = "lark") -> Checked:
+def check_grammar(
+    text: str, kind: Literal["lark", "regex", "grammar", "schemas"] = "lark"
+) -> Checked:
     """It waits for the answer, so call it in a thread. Schemas come one to a line."""
     child = _take_child()
     assert child.stdin and child.stdout

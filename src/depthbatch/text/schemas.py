@@ -126,17 +126,12 @@ class _Tree:
             # All of these groups hold at once, but only one branch within a group need hold.
             groups = [[each] for each in _under(schema, "allOf")]
             groups += filter(None, (_under(schema, keyword) for keyword in _BRANCHES))
-            has_own = schema.keys() & {
-                "properties",
-                "required",
-                "minProperties",
-                *_OPENING,
-                *_ITEMS,
-            }
+            own_keywords = "properties", "required", "minProperties", *_OPENING, *_ITEMS
+            has_own = schema.keys() & own_keywords
             if len(groups) + bool(has_own) + ("$ref" in schema) > 1:
                 groups += [[self._targets[id(schema)]]] if "$ref" in schema else []
-                for one, other in itertools.combinations([[schema], *map(self._spread, groups)], 2):
-                    pairs += itertools.product(one, other)
+                for two in itertools.combinations([[schema], *map(self._spread, groups)], 2):
+                    pairs += itertools.product(*two)
         for one, other in pairs:  # it grows: two objects' values for one key are partners too
             if one is not other and id(other) not in found[id(one)]:
                 found[id(one)][id(other)], found[id(other)][id(one)] = other, one

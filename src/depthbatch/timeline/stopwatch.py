@@ -1,6 +1,5 @@
 """Adds up each request's time in steps, with a few array operations a step."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -35,7 +34,7 @@ class Timeline:
     drafts_kept: int = 0
     preempted_for: Cause | None = None
     causes: dict[str, float] = field(default_factory=dict)  # seconds
-    holders: Reading = field(default_factory=Counter)
+    holders: Reading = field(default_factory=Reading)
 
     def add(self, cause: str, seconds: float) -> None:
         if seconds > 0:
@@ -52,7 +51,9 @@ class Timeline:
         for name, seconds in causes.items():
             self.add(self.preempted_for or name, seconds * (1 - slow))
         if not self.preempted_for:
-            self.holders.update({key: t for key, t in waited.items() if key[0] != "cause"})
+            for key, seconds in waited.items():
+                if key[0] != "cause":
+                    self.holders[key] += seconds
             self.holders["cause", ""] += sum(causes.get(name, 0.0) for name in _HELD)
 
     def timings(self, now: float, workload: str, mean_depth: float) -> Timings:

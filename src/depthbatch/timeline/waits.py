@@ -1,7 +1,6 @@
 """What a queue is waiting for. One clock serves all its requests, however many they are."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
@@ -32,7 +31,16 @@ Cause = Literal[
 ]
 
 # Sums over time: seconds by "cause", and by a holder's workload its "share" and its "seats".
-Reading = Counter[tuple[Literal["cause", "share", "seats"], str]]
+_Key = tuple[Literal["cause", "share", "seats"], str]
+
+
+class Reading(dict[_Key, float]):
+    def __missing__(self, key: _Key) -> float:
+        return 0.0
+
+    def subtract(self, other: "Reading") -> None:
+        for key, seconds in other.items():
+            self[key] -= seconds
 
 
 class Holding(NamedTuple):
@@ -49,7 +57,7 @@ class WaitClock:
     def __init__(self) -> None:
         self.cause: Cause = "step"
         self._since, self._until = 0.0, math.inf
-        self._totals: Reading = Counter()
+        self._totals = Reading()
         # The part of the totals that is due to a request's own running choices, by parent id.
         self._own_totals: dict[int, Reading] = {}
         self._holders: list[Holding] = []
@@ -68,7 +76,7 @@ class WaitClock:
 
     def read(self, now: float, parent_id: int) -> Reading:
         self._advance(now)
-        reading = self._totals.copy()
+        reading = Reading(self._totals)
         if parent_id in self._own_totals:
             own = self._own_totals[parent_id]
             reading.subtract(own)
@@ -90,7 +98,7 @@ class WaitClock:
         for holding in self._holders:
             _add(self._totals, holding, seconds)
         for parent_id, holding in self._own_holders.items():
-            own = self._own_totals.setdefault(parent_id, Counter())
+            own = self._own_totals.setdefault(parent_id, Reading())
             own["cause", self.cause] += seconds * holding.share
             _add(own, holding, seconds)
 

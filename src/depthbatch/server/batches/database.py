@@ -106,12 +106,11 @@ def _connect(path: Path) -> sqlite3.Connection:
 
 
 def _inspect(path: Path, files: Path) -> int:
-    """Gives the database's version. A damaged one is set aside, and its whole rows take its place."""
+    """Gives its version. A damaged one is set aside, and its whole rows take its place."""
     new_path = path.with_suffix(".new")
     with contextlib.closing(_connect(path)) as db:
-        db.execute(
-            "PRAGMA writable_schema = ON"
-        )  # or SQLite reads none of a file that is cut short
+        # Without this, SQLite reads none of a file that is cut short.
+        db.execute("PRAGMA writable_schema = ON")
         version: int = db.execute("PRAGMA user_version").fetchone()[0]
         if version > VERSION:
             raise ConfigError(

@@ -159,10 +159,8 @@ class Jobs:
                         f"batches.db was damaged, and {lost:,} of the {job['total']:,} lines were"
                         " lost. Submit those that are in neither result file again"
                     )
-                    ending, ids["errors"] = (
-                        "failed",
-                        _errors([Problem("database_damaged", message)]),
-                    )
+                    ending = "failed"
+                    ids["errors"] = _errors([Problem("database_damaged", message)])
                 self._update(job, ending, completed=completed, failed=count - completed, **ids)
 
     def tidy(self) -> Chore:

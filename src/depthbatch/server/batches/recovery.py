@@ -9,7 +9,8 @@ from depthbatch.server.batches.disk import is_damage
 _WHOLE = {
     "files": "json_valid(filename)",
     "jobs": "json_valid(metadata) AND json_valid(errors)",
-    "lines": "json_valid(custom_id) AND instr(body, x'00') = 0 AND job IN (SELECT number FROM jobs)",
+    "lines": "json_valid(custom_id) AND NOT instr(body, x'00')"
+    " AND job IN (SELECT number FROM jobs)",
     "results": "json_valid(CAST(line AS TEXT)) AND job IN (SELECT number FROM jobs)",
 }
 _MOST_LOST_ROWS = 100_000  # one after another, before the rest of a table is given up
