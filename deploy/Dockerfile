@@ -2,8 +2,9 @@
 #   docker build -f deploy/Dockerfile -t depthbatch .
 FROM python:3.11-slim
 
+# On a GPU, Triton needs a C compiler. Python.h comes with this image.
 # Ray, and the wget that KubeRay's probes call, are only for deploy/kuberay.yaml.
-RUN apt-get update && apt-get install --yes --no-install-recommends wget \
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev wget \
     && rm -r /var/lib/apt/lists/*
 COPY pyproject.toml constraints.txt README.md LICENSE /source/
 COPY src /source/src

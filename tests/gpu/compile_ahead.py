@@ -6,6 +6,7 @@ The engine is built on tensors without storage, so the real launches choose the 
 """
 
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -45,10 +46,14 @@ class AbsentWeights:
         return torch.empty(shape, device="meta")
 
 
-def compile_engine(capability, shape, settings):
+def pretend_gpu(capability):
     driver = mock.Mock(get_current_target=lambda: GPUTarget("cuda", capability, 32))
-    driver.get_current_device.return_value = 0
+    driver.get_current_device.return_value = capability  # Triton keeps a target for each
     triton.runtime.driver.set_active(driver)
+
+
+def compile_engine(capability, shape, settings):
+    pretend_gpu(capability)
     kernels, launch = {}, triton.JITFunction.run
 
     def only_compile(function, *arguments, warmup, **keywords):
@@ -66,16 +71,31 @@ def compile_engine(capability, shape, settings):
     return [describe(kernel) for kernel in kernels.values()]
 
 
+def unset_registers(sass):
+    """The uniform registers that are read above any line that sets them."""
+    known, unset = set(), set()
+    for opcode, operands in re.findall(r"\*/\s+(?:@\S+ )?([A-Z][\w.]*) ([^;]*);", sass):
+        target = re.match(r"(?:U?P\w, )?UR(\d+)", operands)
+        sources = re.findall(r"UR(\d+)", operands[target.end() if target else 0 :])
+        unset |= set(map(int, sources)) - known
+        if target:
+            is_pair = ".64" in opcode or "WIDE" in opcode
+            known |= {int(target[1]), int(target[1]) + is_pair}
+    return sorted(unset)
+
+
 def describe(kernel):
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(kernel.asm["cubin"])
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
         words = subprocess.check_output(command, text=True).split()
+        sass = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, file.name], text=True)
     usage, ptx = dict(word.split(":") for word in words if word.count(":") == 1), kernel.asm["ptx"]
     return {
         "name": kernel.name,
         "registers": int(usage["REG"]),
         "stack_bytes": int(usage["STACK"]),
+        "unset_registers": unset_registers(sass),
         "shared_bytes": kernel.metadata.shared,
         "uses": [
             word

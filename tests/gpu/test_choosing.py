@@ -1,11 +1,10 @@
-"""When the GPU is used, and what is said when it cannot be."""
+"""When the GPU is used. test_driver.py has the reasons why it may not be."""
 
 import subprocess
 import sys
 
 import pytest
 import torch
-import triton
 
 from depthbatch import LLM, card
 from depthbatch.config import Settings
@@ -28,14 +27,6 @@ MODEL = GOLDEN / "nanbeige"
 def test_bad_options_are_named(options, message):
     with pytest.raises(ConfigError, match=message):
         LLM(MODEL, device="cuda", **options)
-
-
-def test_a_missing_gpu_is_named(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with triton.knobs.runtime.scope():
-        triton.knobs.runtime.interpret = False
-        with pytest.raises(ConfigError, match="device 'cuda' cannot be used: PyTorch"):
-            LLM(MODEL, device="cuda")
 
 
 def test_weights_that_do_not_fit_are_named(monkeypatch):
@@ -67,12 +58,6 @@ def test_the_device_and_its_batch_sizes_beside_a_gpu(monkeypatch, flags, chosen)
 
 def test_auto_finds_what_is_there():
     assert EngineOptions().device == ("cuda" if ON_GPU else "cpu")
-
-
-def test_a_gpu_that_cannot_be_used_is_explained(monkeypatch, caplog):
-    monkeypatch.setattr(card, "_capability", lambda: 7)
-    assert not card.has_usable_gpu.__wrapped__()
-    assert "compute capability is under 8.0" in caplog.text
 
 
 def test_the_cpu_needs_no_triton():

@@ -6,9 +6,17 @@ from pathlib import Path
 
 import pytest
 
+from tests.gpu.compile_ahead import unset_registers
+
 ROOT = Path(__file__).parents[2]
 KERNELS = {"resolve", "rotation", "norm_add_norm", "store", "attend", "gate", "product"}
 KERNELS |= {"end_loop", "sample"}
+
+
+def run(script, *arguments):
+    command = [sys.executable, "-m", f"tests.gpu.{script}", *map(str, arguments)]
+    lines = subprocess.check_output(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"})
+    return [json.loads(line) for line in lines.splitlines()]
 
 
 @pytest.mark.parametrize(
@@ -16,21 +24,45 @@ KERNELS |= {"end_loop", "sample"}
 )
 def test_the_kernels_compile_for_tensor_cores_and_fit(capability, shape, shared_kib):
     """99 KiB is the least shared memory of any card from sm_80 on."""
-    command = [sys.executable, "-m", "tests.gpu.compile_ahead", str(capability), shape]
-    lines = subprocess.check_output(
-        [*command, "max_num_batched_tokens=16", "deterministic=false"],
-        cwd=ROOT,
-        env=os.environ | {"TRITON_INTERPRET": "0"},
-    )
-    kernels = [json.loads(line) for line in lines.splitlines()]
+    options = "max_num_batched_tokens=16", "deterministic=false"
+    kernels = run("compile_ahead", capability, shape, *options)
     # On Hopper, such small batches keep to our own product, which applies the gate itself.
     assert {kernel["name"][1:] for kernel in kernels} == KERNELS - {"gate" * (capability == 90)}
     for kernel in kernels:
         uses = set(kernel["uses"])
         assert kernel["shared_bytes"] <= shared_kib << 10, kernel
+        assert not kernel["unset_registers"], kernel  # see `_DECODE` in attention.py
         assert "cos.approx" not in uses  # which is useless at large angles
         if kernel["name"] in ("_attend", "_product"):
             assert ("wgmma.mma" if capability == 90 else "mma.sync") in uses, kernel
             assert uses & {"cp.async.cg", "cp.async.bulk"}, kernel
         if kernel["name"] == "_product":
             assert kernel["stack_bytes"] == 0, kernel
+
+
+def test_a_register_that_is_read_before_it_is_set_is_found():
+    """Lines of attention with one stage, as ptxas 12.8.93 compiles it for Hopper."""
+    sass = """
+        /*09b0*/  ULDC UR5, c[0x0][0x250] ;
+        /*09d0*/  USHF.R.S32.HI UR4, URZ, 0x1f, UR5 ;
+        /*09f0*/  UIADD3 UR14, UP0, UR14, 0x20, URZ ;
+        /*0a30*/  UIADD3.X UR15, UR15, -0x3ffffff0, URZ, UP0, !UPT ;
+        /*0a50*/  UIADD3 UR30, UP1, UR14, 0x20, URZ ;
+    """
+    assert unset_registers(sass) == [14, 15]
+
+
+def test_every_tile_that_may_serve_a_row_takes_the_same_instruction():
+    """Or the row's bits might depend on its batch."""
+    [found] = run("compile_tiles", 80, 90, 100)
+    # The one mixture. On Hopper both give the same bits, which test_ops.py checks on the GPU.
+    assert found["90"].pop("attention") == ["mma.sync", "wgmma"]
+    assert found == {
+        "80": {
+            "bfloat16": ["mma.sync"],
+            "int8": ["kWidth 4 + mma.sync"],
+            "attention": ["mma.sync"],
+        },
+        "90": {"bfloat16": ["wgmma"], "int8": ["wgmma"], "int8 without TMA": ["wgmma"]},
+        "100": {"bfloat16": ["tcgen05"], "int8": ["tcgen05"], "attention": ["mma.sync"]},
+    }

@@ -2,17 +2,17 @@ import torch
 import triton
 import triton.language as tl
 
-from depthbatch.kernels.triton import spans
+from depthbatch.kernels.triton import attention
 from tests.gpu.support import send
 
 
 @triton.jit
 def _locate(positions, found):
     at = tl.program_id(0)
-    span = spans.span_of(tl.load(positions + at))
+    span = attention.span_of(tl.load(positions + at))
     tl.store(found + 3 * at, span)
-    tl.store(found + 3 * at + 1, spans.start_of(span))
-    tl.store(found + 3 * at + 2, spans.start_of(span + 1))
+    tl.store(found + 3 * at + 1, attention.start_of(span))
+    tl.store(found + 3 * at + 2, attention.start_of(span + 1))
 
 
 def test_each_position_lies_in_its_span_which_is_the_last_that_is_counted():
@@ -21,4 +21,4 @@ def test_each_position_lies_in_its_span_which_is_the_last_that_is_counted():
     _locate[(len(positions),)](send(positions).int(), found)
     for position, (span, start, end) in zip(positions, found.tolist(), strict=True):
         assert start <= position < end <= start + max(256, position // 4)
-        assert spans.count_spans(position + 1) == span + 1
+        assert attention.count_spans(position + 1) == span + 1

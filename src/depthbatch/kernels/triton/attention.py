@@ -1,9 +1,12 @@
-"""Attention over the slot table, for any mix of prompt chunks and decoded tokens.
+"""Attention over the slot table, for any mix of prefill chunks and decoded tokens.
 
-A *tile* is a run of rows of one line of the table. One program takes a tile, a key head and a part
-of the sequence, and multiplies on tensor cores, with a *lane* for each row and query head of that
-group. Keys come in blocks of absolute positions, and a block that a row cannot see changes no bit
-of its sums. So a row's result depends neither on its tile nor, by `spans.py`, on the parts.
+A *tile* is a run of rows of one sequence at one loop. One program takes a tile, a KV head and a
+*part* of the keys, and multiplies on tensor cores, with a *lane* for each row and query head.
+
+A row's bits must depend neither on its tile nor on the number of parts. So keys come in blocks of
+absolute positions, and a block that a row cannot see changes none of its sums. Blocks are summed in
+fixed *spans*, which are merged in order, whichever programs summed them. The first eight spans are
+of one size, which then doubles every four, so that a long context has few.
 """
 
 import math
@@ -17,13 +20,15 @@ from torch import Tensor
 
 from depthbatch.arrays import Ints, ranges
 from depthbatch.kernels.interface import Attention
-from depthbatch.kernels.triton import spans
-from depthbatch.kernels.triton.overlap import overlaps, take_turn
+from depthbatch.kernels.triton.overlap import has_tcgen05, overlaps, wait_for_previous
 from depthbatch.kernels.triton.rows import LINE, POSITION, SEAT, TILE_FIRST, TILE_ROWS, WORDS
+from depthbatch.kernels.triton.tiles import MMA_ROWS
 
 _MOST_PARTS = 16
 _BLOCK_BYTES = 16 << 10  # of keys
 _BITS_OF_ONE = tl.constexpr(0x3F800000)
+_SPAN = tl.constexpr(256)  # positions
+_NO_PEAK = tl.constexpr(-1e30)  # finite, since a lane may see none of a block
 
 
 class _Launch(NamedTuple):
@@ -31,13 +36,16 @@ class _Launch(NamedTuple):
 
     warps: int
     stages: int
-    turned: bool  # warps share out the left operand's rows, so put the keys there if lanes are few
+    transposed: bool  # warps share out the left operand's rows, so put keys there if lanes are few
 
 
-_TALL = _Launch(4, 3, False)
-_LOW = _Launch(4, 3, True)  # with one stage it faults on Hopper in Triton 3.6, for no known cause
+_PREFILL = _Launch(4, 3, False)
+# Not one stage, which made an illegal access on Hopper. For that variant, ptxas 12.8.93 computes a
+# wgmma descriptor from two registers that it never sets. It doesn't with 2, 3 or 5 stages, and
+# ptxas 12.9.86 doesn't with one.
+_DECODE = _Launch(4, 3, True)
 _SPLIT = _Launch(4, 5, True)  # a key's address is itself loaded: this keeps two blocks on their way
-_CROWDED = _Launch(2, 3, False)  # small, so that many programs fit on a processor
+_CROWDED = _Launch(2, 3, False)  # small, so that many programs fit on a multiprocessor
 
 
 class Tiling(NamedTuple):
@@ -50,6 +58,8 @@ class Tiling(NamedTuple):
     @classmethod
     def of(cls, rows: int, runs: int, group: int, lanes: int, programs: int) -> "Tiling":
         """For `rows` in at most `runs` runs, split to make up to `programs` for each key head."""
+        if has_tcgen05():  # decoding's tiles are too low for it, so keep the others from it too
+            lanes = min(lanes, MMA_ROWS // 2)
         lanes = max(lanes, triton.next_power_of_2(group))
         tiles = min(rows, runs + rows // (lanes // group))
         parts = max(1, min(_MOST_PARTS, programs // tiles))
@@ -82,17 +92,18 @@ def attend(
     width = max(16, triton.next_power_of_2(size))
     block = max(16, min(64, _BLOCK_BYTES // (width * keys.itemsize)))
     out = qkv.new_empty(len(rows), layer.query_heads * size)
-    most_spans = spans.count_spans(length)
+    most_spans = count_spans(length)
     parts = min(tiling.parts, most_spans)
     sums = tiling.tiles * heads * most_spans if parts > 1 else 1
     partial = qkv.new_empty(sums, tiling.lanes, width + 4, dtype=torch.float32)
-    low = _SPLIT if parts > 1 else _CROWDED if tiling.crowded else _LOW
-    launch = low if tiling.lanes < 64 else _TALL
+    decode = _SPLIT if parts > 1 else _CROWDED if tiling.crowded else _DECODE
+    launch = decode if tiling.lanes < MMA_ROWS else _PREFILL
+    transposed = launch.transposed and not has_tcgen05()  # as in `Tiling.of`
     _attend[(heads * tiling.tiles, parts)](
         qkv, rows, keys, values, slots, out, partial, arrivals,
         length, min(layer.window or length, length), most_spans,
         math.log2(math.e) / math.sqrt(size),
-        layer.query_heads // heads, heads, size, tiling.lanes, block, width, launch.turned,
+        layer.query_heads // heads, heads, size, tiling.lanes, block, width, transposed,
         num_warps=launch.warps, num_stages=launch.stages, launch_pdl=overlaps(),
         enable_fp_fusion=False,  # or the two places that merge might round differently
     )  # fmt: skip
@@ -105,7 +116,7 @@ def _attend(
     out: tl.tensor, partial: tl.tensor, arrivals: tl.tensor,
     length: tl.tensor, window: tl.tensor, most_spans: tl.tensor, scale: tl.tensor,
     GROUP: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
-    LANES: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, TURNED: tl.constexpr,
+    LANES: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, TRANSPOSED: tl.constexpr,
 ) -> None:  # fmt: skip
     job = tl.program_id(0)  # the heads of a tile are neighbours, as they are in a slot
     part = tl.program_id(1)
@@ -117,9 +128,9 @@ def _attend(
     line = slots + tl.load(record + LINE).to(tl.int64) * length
     low = tl.maximum(tl.load(record + POSITION) + 1 - window, 0) // BLOCK * BLOCK
     end = tl.load(record + tl.maximum(count - 1, 0) * WORDS + POSITION) + 1
-    first_span, last_span = spans.span_of(low), spans.span_of(end - 1)
+    first_span, last_span = span_of(low), span_of(end - 1)
     parts = tl.minimum(tl.num_programs(1), last_span - first_span + 1)
-    take_turn()
+    wait_for_previous()
     if (count == 0) | (seat < 0) | (part >= parts):
         return
 
@@ -133,15 +144,15 @@ def _attend(
     query = tl.load(qkv + row[:, None] * ((GROUP + 2) * HEADS * SIZE) + column, inside, 0.0)
 
     sums = partial + (job * most_spans * LANES + lane) * (WIDTH + 4)
-    peak, mass, total = spans.empty(LANES, WIDTH)
+    peak, mass, total = _no_sums(LANES, WIDTH)
     for span in range(first_span + part, last_span + 1, parts):
-        own_peak, own_mass, own_total = _sum_up(
+        own_peak, own_mass, own_total = _sum_span(
             query, position, keys + head * SIZE, values + head * SIZE, line,
-            tl.maximum(spans.start_of(span), low), tl.minimum(spans.start_of(span + 1), end),
-            window, scale, HEADS, SIZE, BLOCK, TURNED,
+            tl.maximum(start_of(span), low), tl.minimum(start_of(span + 1), end),
+            window, scale, HEADS, SIZE, BLOCK, TRANSPOSED,
         )  # fmt: skip
         if parts == 1:
-            peak, mass, total = spans.merge(peak, mass, total, own_peak, own_mass, own_total)
+            peak, mass, total = _merge(peak, mass, total, own_peak, own_mass, own_total)
         else:
             mine = sums + span * (LANES * (WIDTH + 4))
             tl.store(mine[:, None] + across, own_total, used[:, None])
@@ -156,8 +167,8 @@ def _attend(
         tl.store(arrivals + job, 0)
         for span in range(first_span, last_span + 1):
             theirs = sums + span * (LANES * (WIDTH + 4))
-            # ".cg" reads past this processor's own cache.
-            peak, mass, total = spans.merge(
+            # ".cg" reads past this multiprocessor's L1 cache.
+            peak, mass, total = _merge(
                 peak, mass, total,
                 tl.load(theirs + WIDTH, used, 0.0, cache_modifier=".cg"),
                 tl.load(theirs + WIDTH + 1, used, 1.0, cache_modifier=".cg"),
@@ -167,13 +178,13 @@ def _attend(
 
 
 @triton.jit
-def _sum_up(
+def _sum_span(
     query: tl.tensor, position: tl.tensor, keys: tl.tensor, values: tl.tensor, line: tl.tensor,
     begin: tl.tensor, end: tl.tensor, window: tl.tensor, scale: tl.tensor,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, TURNED: tl.constexpr,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, TRANSPOSED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     across = tl.arange(0, query.shape[1])[None, :]
-    peak, mass, total = spans.empty(query.shape[0], query.shape[1])
+    peak, mass, total = _no_sums(query.shape[0], query.shape[1])
     for start in range(begin, end, BLOCK):
         seen = start + tl.arange(0, BLOCK)
         slot = tl.load(line + seen, seen < end, 0).to(tl.int64)
@@ -183,21 +194,21 @@ def _sum_up(
         key = tl.load(keys + at, present, 0.0)
         value = tl.load(values + at, present, 0.0)
         distance = position[:, None] - seen[None, :]
-        scores = _dot(query, key.T, None, TURNED) * scale
+        scores = _dot(query, key.T, None, TRANSPOSED) * scale
         scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         fade = tl.exp2(peak - higher)
         weights = tl.exp2(scores - higher[:, None])
         mass = mass * fade + _sum_in_any_order(weights)
         total *= fade[:, None]
-        total = _dot(weights.to(value.dtype), value, total, TURNED)
+        total = _dot(weights.to(value.dtype), value, total, TRANSPOSED)
         peak = higher
     return peak, mass, total
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TURNED: tl.constexpr) -> tl.tensor:
-    if TURNED:
+def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    if TRANSPOSED:
         total = tl.dot(b.T, a.T, None if total is None else total.T, input_precision="ieee").T
     else:
         total = tl.dot(a, b, total, input_precision="ieee")
@@ -209,3 +220,42 @@ def _sum_in_any_order(weights: tl.tensor) -> tl.tensor:
     """In fixed point, since the order of a sum follows the tile's shape. Weights are at most 1."""
     units = (weights + 1.0).to(tl.int32, bitcast=True) - _BITS_OF_ONE
     return tl.sum(units, 1).to(tl.float32) * 2.0**-23
+
+
+def count_spans(length: int) -> int:
+    units = (length - 1) // _SPAN.value
+    doublings = max(0, units.bit_length() - 3)
+    return int(4 * doublings + (units >> doublings) + 1)
+
+
+@triton.jit
+def span_of(position: tl.tensor) -> tl.tensor:
+    units, doublings = position // _SPAN, position * 0
+    while units >= 8:
+        units //= 2
+        doublings += 1
+    return 4 * doublings + units
+
+
+@triton.jit
+def start_of(span: tl.tensor) -> tl.tensor:
+    doublings = tl.maximum(span // 4 - 1, 0)
+    return ((span - 4 * doublings) << doublings) * _SPAN
+
+
+@triton.jit
+def _no_sums(LANES: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The highest score, the sum of the weights under it, and the sum of the weighted values."""
+    peak = tl.full((LANES,), _NO_PEAK, tl.float32)
+    return peak, tl.zeros((LANES,), tl.float32), tl.zeros((LANES, WIDTH), tl.float32)
+
+
+@triton.jit
+def _merge(
+    peak: tl.tensor, mass: tl.tensor, total: tl.tensor,
+    next_peak: tl.tensor, next_mass: tl.tensor, next_total: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    higher = tl.maximum(peak, next_peak)
+    fade, next_fade = tl.exp2(peak - higher), tl.exp2(next_peak - higher)
+    total = total * fade[:, None] + next_total * next_fade[:, None]
+    return higher, mass * fade + next_mass * next_fade, total

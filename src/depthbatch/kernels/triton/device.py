@@ -1,8 +1,9 @@
 """Memory, copies, clocks and graphs: all that differs between a GPU and Triton's interpreter."""
 
+import contextlib
 import gc
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import psutil
@@ -11,15 +12,22 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
-from depthbatch import host
-from depthbatch.card import LEAST_CAPABILITY
+from depthbatch import card, host
 from depthbatch.errors import ConfigError
 
 Programs = Mapping[Hashable, Callable[[], None]]
 
+# Otherwise cuBLAS may round partial sums to 16 bits, and float32 operands to TF32.
+_FLOAT32_SUMS = {
+    "allow_bf16_reduced_precision_reduction": False,
+    "allow_fp16_reduced_precision_reduction": False,
+    "allow_fp16_accumulation": False,
+    "fp32_precision": "ieee",
+}
+
 
 class Mark(Protocol):
-    """A point in the device's queue of work."""
+    """A point in the device's queue of work: a CUDA event."""
 
     def synchronize(self) -> None: ...
 
@@ -30,7 +38,7 @@ class Mark(Protocol):
 class Device(Protocol):
     name: str
     place: torch.device
-    processors: int
+    processors: int  # streaming multiprocessors
 
     def write(self, target: Tensor, source: NDArray[Any]) -> None:
         """Queue a copy. `source` may be changed at once."""
@@ -53,14 +61,11 @@ class Device(Protocol):
 def open_device() -> Device:
     if triton.knobs.runtime.interpret:
         return Interpreter()
-    if not torch.cuda.is_available():
-        cause = "finds no NVIDIA GPU" if torch.version.cuda else "is built without CUDA"
-        raise ConfigError(f"device 'cuda' cannot be used: PyTorch {torch.__version__} {cause}")
-    if torch.cuda.get_device_capability() < (LEAST_CAPABILITY, 0):
-        raise ConfigError(
-            f"device 'cuda' needs compute capability {LEAST_CAPABILITY}.0 or more, which the"
-            f" {torch.cuda.get_device_name()} lacks"
-        )
+    try:
+        card.require_gpu()
+        torch.cuda.init()
+    except (ConfigError, RuntimeError) as error:
+        raise ConfigError(f"device 'cuda' cannot be used: {error}") from None
     return Gpu()
 
 
@@ -99,22 +104,15 @@ class Gpu:
 
     def capture(self, programs: Programs) -> Programs:
         torch.cuda.synchronize()
-        # The collector could free an earlier engine's graphs, which is illegal during a capture.
-        collects = gc.isenabled()
-        gc.disable()
-        try:
-            # A stream of their own: cuBLAS keeps a workspace for each, which these graphs use.
-            with torch.cuda.stream(torch.cuda.Stream()):
-                for program in programs.values():
-                    program()  # Triton compiles and cuBLAS allocates now, since a capture cannot
-                torch.cuda.synchronize()
-                torch.cuda.empty_cache()
-                # No tensor outlives its program, so all of them can use the same memory.
-                pool = torch.cuda.graph_pool_handle()
-                return {key: _graph(program, pool).replay for key, program in programs.items()}
-        finally:
-            if collects:
-                gc.enable()
+        # A stream of their own: cuBLAS keeps a workspace for each, which these graphs use.
+        with _capture_settings(), torch.cuda.stream(torch.cuda.Stream()):
+            for program in programs.values():
+                program()  # Triton compiles and cuBLAS allocates now, since a capture cannot
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+            # No tensor outlives its program, so all of them can use the same memory.
+            pool = torch.cuda.graph_pool_handle()
+            return {key: _graph(program, pool).replay for key, program in programs.items()}
 
     def memory(self) -> tuple[int, int]:
         self.release()
@@ -127,6 +125,21 @@ class Gpu:
         torch.cuda.empty_cache()
 
 
+@contextlib.contextmanager
+def _capture_settings() -> Iterator[None]:
+    """A graph keeps the kernels that it was captured with, so the caller's settings can return."""
+    with contextlib.ExitStack() as undo:
+        # The collector could free an earlier engine's graphs, which is illegal during a capture.
+        if gc.isenabled():
+            gc.disable()
+            undo.callback(gc.enable)
+        matmul = torch.backends.cuda.matmul
+        for name, value in _FLOAT32_SUMS.items():
+            undo.callback(setattr, matmul, name, getattr(matmul, name))
+            setattr(matmul, name, value)
+        yield
+
+
 def _graph(program: Callable[[], None], pool: Any) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin(pool, capture_error_mode="thread_local")
@@ -137,13 +150,13 @@ def _graph(program: Callable[[], None], pool: Any) -> torch.cuda.CUDAGraph:
     return graph
 
 
-class _Moment(NamedTuple):
+class _Timestamp(NamedTuple):
     seconds: float
 
     def synchronize(self) -> None:
         pass
 
-    def elapsed_time(self, later: "_Moment") -> float:
+    def elapsed_time(self, later: "_Timestamp") -> float:
         return 1000 * (later.seconds - self.seconds)
 
 
@@ -161,7 +174,7 @@ class Interpreter:
         return source.clone()
 
     def mark(self) -> Mark:
-        return _Moment(time.perf_counter())
+        return _Timestamp(time.perf_counter())
 
     def capture(self, programs: Programs) -> Programs:
         return programs

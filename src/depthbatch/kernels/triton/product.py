@@ -11,24 +11,24 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from depthbatch.kernels.triton.matrix import Matrix
-from depthbatch.kernels.triton.overlap import overlaps, take_turn
+from depthbatch.kernels.triton.overlap import overlaps, wait_for_previous
 from depthbatch.kernels.triton.rowwise import gated
-from depthbatch.kernels.triton.tiles import Tile
+from depthbatch.kernels.triton.tiles import MMA_ROWS, Tile
 
 
 def product(x: Tensor, matrix: Matrix, dtype: torch.dtype, tile: Tile) -> Tensor:
     (rows, inputs), outputs = x.shape, len(matrix.weight)
     out = x.new_empty(rows, outputs // (1 + matrix.gated), dtype=dtype)
     left, right = x, matrix.weight
-    if tile.by_copy_engine:
+    if tile.tma:
         left = TensorDescriptor.from_tensor(left, [tile.rows, tile.inputs])
         right = TensorDescriptor.from_tensor(right, [tile.outputs, tile.inputs])
-    # Hopper's fastest product needs 64 rows on its left, and only that side can be converted.
-    weights_first = tile.by_copy_engine and (tile.rows < 64 or matrix.scales is not None)
+    # wgmma needs 64 rows in its left operand, and only that one can be converted from int8.
+    weights_first = tile.tma and (tile.rows < MMA_ROWS or matrix.scales is not None)
     # Neighbours in the grid share a panel of weights, which then leaves memory only once.
     _product[(triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs))](
         left, right, matrix.scales, matrix.bias, out, rows, outputs, inputs, out.shape[1],
-        matrix.gated, tile.rows, tile.outputs, tile.inputs, tile.by_copy_engine, weights_first,
+        matrix.gated, tile.rows, tile.outputs, tile.inputs, tile.tma, weights_first,
         num_warps=tile.warps, num_stages=tile.stages, launch_pdl=overlaps(),
     )  # fmt: skip
     return out
@@ -39,14 +39,14 @@ def _product(
     x: tl.tensor, weight: tl.tensor, scales: tl.tensor, bias: tl.tensor, out: tl.tensor,
     rows: tl.tensor, outputs: tl.tensor, inputs: tl.tensor, width: tl.tensor, GATED: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
-    DESCRIBED: tl.constexpr, WEIGHTS_FIRST: tl.constexpr,
+    TMA: tl.constexpr, WEIGHTS_FIRST: tl.constexpr,
 ) -> None:  # fmt: skip
     top, left = tl.program_id(0) * ROWS, tl.program_id(1) * OUTPUTS
-    take_turn()
+    wait_for_previous()
     total = tl.zeros((OUTPUTS, ROWS) if WEIGHTS_FIRST else (ROWS, OUTPUTS), tl.float32)
     for start in range(0, inputs, INPUTS):
-        a = _block(x, top, start, rows, inputs, ROWS, INPUTS, DESCRIBED)
-        b = _block(weight, left, start, outputs, inputs, OUTPUTS, INPUTS, DESCRIBED).to(a.dtype)
+        a = _block(x, top, start, rows, inputs, ROWS, INPUTS, TMA)
+        b = _block(weight, left, start, outputs, inputs, OUTPUTS, INPUTS, TMA).to(a.dtype)
         if WEIGHTS_FIRST:
             total = tl.dot(b, a.T, total, input_precision="ieee")
         else:
@@ -68,10 +68,10 @@ def _product(
 @triton.jit
 def _block(
     source: tl.tensor, top: tl.tensor, left: tl.tensor, height: tl.tensor, width: tl.tensor,
-    HIGH: tl.constexpr, WIDE: tl.constexpr, DESCRIBED: tl.constexpr,
+    HIGH: tl.constexpr, WIDE: tl.constexpr, TMA: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """With zeros past the edges."""
-    if DESCRIBED:
+    if TMA:
         block = source.load([top, left])
     else:
         row, column = top + tl.arange(0, HIGH)[:, None], left + tl.arange(0, WIDE)[None, :]

@@ -1,7 +1,7 @@
 """A batch in device memory: a record of 32-bit words for each row.
 
 The host writes a batch before it knows which tokens left the core in the pass before. So a row may
-carry a condition on its place's *done* flag, and `resolve` settles it on the device. A row that is
+carry a condition on its token's *done* flag, and `resolve` decides it on the device. A row that is
 not to run becomes padding, like those that fill a bucket: it reads no key and writes nothing.
 """
 
@@ -18,7 +18,7 @@ from depthbatch.kernels.conditions import IF_DONE, NEXT_IF_DONE, UNLESS_DONE
 WORDS = tl.constexpr(16)
 SEAT = tl.constexpr(0)  # -1: padding
 POSITION = tl.constexpr(1)
-PLACE = tl.constexpr(2)
+PLACE = tl.constexpr(2)  # where the token's hidden state waits between loops
 LOOP = tl.constexpr(3)  # those run so far
 DEPTH = tl.constexpr(4)
 SLOT = tl.constexpr(5)  # to go into the table; 0: the one that is there
@@ -60,7 +60,7 @@ def indices(rows: Tensor, word: tl.constexpr) -> Tensor:
 
 
 def resolve(rows: Tensor, tables: Tables, in_core: bool, tally: Tensor) -> None:
-    """Settle conditions, and write or look up slots and tokens. Adds the real rows to `tally`."""
+    """Decide conditions, and write or look up slots and tokens. Adds the real rows to `tally`."""
     _, planes, length = tables.slots.shape
     _resolve[(triton.cdiv(len(rows), _BLOCK),)](
         rows, tables.slots, tables.tokens, tables.done, tally,

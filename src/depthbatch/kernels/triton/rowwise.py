@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from depthbatch.kernels.triton.overlap import overlaps, take_turn
+from depthbatch.kernels.triton.overlap import overlaps, wait_for_previous
 from depthbatch.kernels.triton.rows import POSITION, WORDS
 
 _GATE_BLOCK = 1024
@@ -63,7 +63,7 @@ def _norm_add_norm(
         weight = tl.load(second + lane, lane < WIDTH, 0.0)
     if first is not None:
         inner_weight = tl.load(first + lane, lane < WIDTH, 0.0)
-    take_turn()
+    wait_for_previous()
     x = tl.load(source + at, inside, 0.0).to(tl.float32)
     if add is not None:
         residual = tl.load(add + at, inside, 0.0)
@@ -94,7 +94,7 @@ def _gate(
     first, size = tl.program_id(0).to(tl.int64) * BLOCK, count.to(tl.int64) * WIDTH
     source = 2 * first + tl.arange(0, 2 * BLOCK)[None, :]
     at = first + tl.arange(0, BLOCK)[None, :]
-    take_turn()
+    wait_for_previous()
     pairs = tl.load(both + source, source < 2 * size, 0.0).to(tl.float32)
     tl.store(out + at, gated(pairs), at < size)
 

@@ -1,7 +1,8 @@
-"""The race of `kernels/sampling.py`, with no sort: one program for each row scans its logits.
+"""Sampling as in `kernels/sampling.py`, with no sort: one program for each row scans its logits.
 
-Top-k bisects for the k-th logit. Top-p runs the race, and if the winner lies outside the nucleus,
-runs it again among the likelier tokens. Waiting times are fixed, so that finds the same winner.
+Each token draws an exponential waiting time, and the first to arrive wins (the *race*). Top-k
+bisects for the k-th logit. Top-p runs the race, and if the winner lies outside the nucleus, runs it
+again among the likelier tokens. Waiting times are fixed, so that finds the same winner.
 """
 
 import numpy as np
@@ -14,9 +15,9 @@ from depthbatch.arrays import Ints
 from depthbatch.kernels import sampling
 from depthbatch.kernels.sampling import Samples
 from depthbatch.kernels.triton.rows import POSITION, SEAT, WORDS
-from depthbatch.kernels.triton.scans import INFINITY, above, best_after, kth_largest, race
 from depthbatch.kernels.triton.seats import (
     SEAT_WORDS,
+    STEP,
     SeatTables,
     mix,
     real_at,
@@ -25,6 +26,7 @@ from depthbatch.kernels.triton.seats import (
 )
 from depthbatch.params import MAX_LOGIT_BIAS, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
 
+INFINITY = tl.constexpr(float("inf"))
 _TOP = tl.constexpr(MAX_TOP_LOGPROBS)
 RESULT_WORDS = tl.constexpr(2 + 2 * MAX_TOP_LOGPROBS)  # the fields of `Samples`, in order
 _BIASES, _STOPS = tl.constexpr(MAX_LOGIT_BIAS), tl.constexpr(MAX_STOP_TOKENS)
@@ -72,7 +74,7 @@ def _sample(
     result = results + index * RESULT_WORDS
     is_prompt = position < tl.load(settings + _PROMPT_LENGTH)
 
-    peak, token, finite = best_after(raw, INFINITY, -1, COUNT, BLOCK)
+    peak, token, finite = _best_after(raw, INFINITY, -1, COUNT, BLOCK)
     if finite == 0:
         tl.store(result, _FAILED)
         tl.store(history + position, 0, ~is_prompt)  # the next step may start from it
@@ -90,7 +92,7 @@ def _sample(
                 bias_tokens + seat * _BIASES, bias_values + seat * _BIASES,
                 masks + seat * ((COUNT + 31) // 32), COUNT, BLOCK,
             )  # fmt: skip
-            adjusted_peak, token, _ = best_after(adjusted, INFINITY, -1, COUNT, BLOCK)
+            adjusted_peak, token, _ = _best_after(adjusted, INFINITY, -1, COUNT, BLOCK)
         if (real_at(settings + _TEMPERATURE) >= _GREEDY_BELOW) & (adjusted_peak > -INFINITY):
             token = _draw(adjusted, adjusted_peak, settings, position, COUNT, BLOCK)
         tl.store(history + position, token)
@@ -98,12 +100,12 @@ def _sample(
 
     alternatives = tl.load(settings + _LOGPROBS)
     if alternatives >= 0:
-        shift = tl.log(above(raw, -INFINITY, peak, 1.0, COUNT, BLOCK)[1])
+        shift = tl.log(_above(raw, -INFINITY, peak, 1.0, COUNT, BLOCK)[1])
         tl.store(result + 1, (tl.load(raw + token) - peak - shift).to(tl.int32, bitcast=True))
         logit = peak + INFINITY
         other = token
         for rank in range(alternatives):
-            logit, other, _ = best_after(raw, logit, other, COUNT, BLOCK)
+            logit, other, _ = _best_after(raw, logit, other, COUNT, BLOCK)
             tl.store(result + 2 + rank, other)
             tl.store(result + 2 + _TOP + rank, (logit - peak - shift).to(tl.int32, bitcast=True))
 
@@ -175,10 +177,10 @@ def _draw(
     sharpness = 1 / temperature
     least = peak - _HOPELESS * temperature
     if (top_k > 0) & (top_k < COUNT):
-        least = kth_largest(logits, top_k, least, peak, COUNT, BLOCK)
+        least = _kth_largest(logits, top_k, least, peak, COUNT, BLOCK)
     nucleus = INFINITY + top_p
     if top_p < 1:
-        count, mass = above(logits, least, peak, sharpness, COUNT, BLOCK)
+        count, mass = _above(logits, least, peak, sharpness, COUNT, BLOCK)
         ties = tl.maximum(tl.minimum(top_k, COUNT) - count, 0)
         nucleus = top_p * (mass + ties * tl.exp((least - peak) * sharpness))
 
@@ -189,9 +191,95 @@ def _draw(
     refused = peak - INFINITY
     searching = refused < peak
     while searching:
-        token = race(logits, least, refused, peak, sharpness, min_p, key, COUNT, BLOCK)
+        token = _race(logits, least, refused, peak, sharpness, min_p, key, COUNT, BLOCK)
         refused = tl.load(logits + token)
         searching = (top_p < 1) & (refused < peak)
         if searching:
-            searching = above(logits, refused, peak, sharpness, COUNT, BLOCK)[1] >= nucleus
+            searching = _above(logits, refused, peak, sharpness, COUNT, BLOCK)[1] >= nucleus
     return token
+
+
+@triton.jit
+def _race(
+    logits: tl.tensor, least: tl.tensor, refused: tl.tensor, peak: tl.tensor, sharpness: tl.tensor,
+    min_p: tl.tensor, key: tl.tensor, COUNT: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The winner among the logits from `least` on that are above `refused`."""
+    lane = tl.arange(0, BLOCK)
+    best = tl.full((BLOCK,), -1.0, tl.float32)
+    winner = lane
+    for start in range(0, COUNT, BLOCK):
+        at = start + lane
+        logit = tl.load(logits + at, at < COUNT, -INFINITY)
+        weight = tl.exp((logit - peak) * sharpness)
+        bits = mix(key + at.to(tl.uint64) * STEP) >> 12
+        chance = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-52, 1 - 2.0**-24)
+        # -log(1 - chance). The short waits are those that win, and 1 - chance would round them.
+        series = chance * (1 + chance * (1 / 2 + chance * (1 / 3 + chance / 4)))
+        speed = weight / tl.where(chance < 1 / 32, series, -tl.log(1 - chance))
+        better = (logit >= least) & (logit > refused) & (weight >= min_p) & (speed > best)
+        best = tl.where(better, speed, best)
+        winner = tl.where(better, at, winner)
+    return tl.min(tl.where(best == tl.max(best), winner, COUNT - 1))
+
+
+@triton.jit
+def _kth_largest(
+    logits: tl.tensor, k: tl.tensor, low: tl.tensor, high: tl.tensor,
+    COUNT: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Or `low`, if that is more. Each bound moves on to a logit, so few passes are needed."""
+    while low < high:
+        middle = low / 2 + high / 2
+        middle = tl.where((middle > low) & (middle < high), middle, high)
+        counts = tl.full((BLOCK,), 0, tl.int32)
+        over = tl.full((BLOCK,), INFINITY, tl.float32)
+        under = -over
+        for start in range(0, COUNT, BLOCK):
+            at = start + tl.arange(0, BLOCK)
+            logit = tl.load(logits + at, at < COUNT, -INFINITY)
+            counts += (logit >= middle).to(tl.int32)
+            over = tl.where(logit >= middle, tl.minimum(over, logit), over)
+            under = tl.where(logit >= middle, under, tl.maximum(under, logit))
+        count = tl.sum(counts)
+        low = tl.where(count >= k, tl.min(over), low)
+        high = tl.where(count > k, high, tl.max(under))
+    return low
+
+
+@triton.jit
+def _above(
+    logits: tl.tensor, floor: tl.tensor, peak: tl.tensor, sharpness: tl.tensor,
+    COUNT: tl.constexpr, BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """How many logits are above `floor`, and their weight in all."""
+    counts = tl.full((BLOCK,), 0, tl.int32)
+    masses = tl.full((BLOCK,), 0.0, tl.float32)
+    for start in range(0, COUNT, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        logit = tl.load(logits + at, at < COUNT, -INFINITY)
+        counts += (logit > floor).to(tl.int32)
+        masses += tl.where(logit > floor, tl.exp((logit - peak) * sharpness), 0.0)
+    return tl.sum(counts), tl.sum(masses)
+
+
+@triton.jit
+def _best_after(
+    logits: tl.tensor, last_logit: tl.tensor, last_token: tl.tensor,
+    COUNT: tl.constexpr, BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """The next logit and token in order of rank, and 1 if all are finite."""
+    lane = tl.arange(0, BLOCK)
+    best = tl.full((BLOCK,), -INFINITY, tl.float32)
+    winner = lane
+    finite = lane >= 0
+    for start in range(0, COUNT, BLOCK):
+        at = start + lane
+        logit = tl.load(logits + at, at < COUNT, -INFINITY)
+        finite &= (tl.abs(logit) < INFINITY) | (at >= COUNT)
+        later = (logit < last_logit) | ((logit == last_logit) & (at > last_token))
+        better = later & (logit > best)
+        best = tl.where(better, logit, best)
+        winner = tl.where(better, at, winner)
+    peak = tl.max(best)
+    return peak, tl.min(tl.where(best == peak, winner, COUNT - 1)), tl.min(finite.to(tl.int32))

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from depthbatch.kernels.interface import Attention
-from depthbatch.kernels.triton.overlap import overlaps, take_turn
+from depthbatch.kernels.triton.overlap import overlaps, wait_for_previous
 from depthbatch.kernels.triton.rows import SEAT, SLOT, WORDS
 
 
@@ -35,7 +35,7 @@ def _store(
     inside = (row < count) & (lane < HALF)
     real = inside & (tl.load(rows + row * WORDS + SEAT, row < count, -1) >= 0)
     slot = tl.load(rows + row * WORDS + SLOT, row < count, 0).to(tl.int64)
-    take_turn()
+    wait_for_previous()
     source = qkv + index.to(tl.int64) * (2 * HALF) + lane
     a = tl.load(source, inside, 0.0).to(tl.float32)
     b = tl.load(source + HALF, inside, 0.0).to(tl.float32)
