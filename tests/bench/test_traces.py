@@ -1,7 +1,7 @@
 """Traces and chats in the shapes that other tools publish."""
 
-import json
 import itertools
+import json
 from pathlib import Path
 
 import pytest

@@ -15,11 +15,11 @@ from depthbatch.engine.build import _describe
 from depthbatch.errors import ConfigError
 from depthbatch.models.config import Config
 from depthbatch.models.families import model_for
-from depthbatch.models.weights import StoredWeights
 from depthbatch.options import EngineOptions
 from depthbatch.server.access import Access
 from depthbatch.text.template import ChatTemplate
 from depthbatch.text.tokenizer import Tokenizer
+from depthbatch.weights.safetensors import SafetensorsReader
 from tests.support import DATA, GOLDEN, edited_copy
 
 ODD = [None, True, -1, 0, 7, 1.5, "", "x", "\ud83d", "\0", [], [None], [[]], {}, {"x": None}]
@@ -109,7 +109,7 @@ def test_no_code_or_pickle_of_a_checkpoint_runs(tmp_path):
 
 def test_a_model_that_is_too_large_is_refused_before_it_is_read(monkeypatch):
     monkeypatch.setattr(host, "free_memory", lambda: 100_000)
-    monkeypatch.delattr(StoredWeights, "take")
+    monkeypatch.delattr(SafetensorsReader, "take")
     with pytest.raises(ConfigError, match="too large: its weights take 1 MiB in float32"):
         LLM(GOLDEN / "ouro")
     with pytest.raises(ConfigError, match="too large: the free memory ran out"):
@@ -136,8 +136,8 @@ def test_damage_to_the_head_of_a_weights_file(tmp_path, edits):
     path = tmp_path / "model.safetensors"
     path.write_bytes(damaged((GOLDEN / "ouro/model.safetensors").read_bytes(), edits))
     with contextlib.suppress(ConfigError):
-        embedding = StoredWeights([path]).take("model.embed_tokens.weight", 320, 64)
-        assert embedding.shape == (320, 64)
+        embedding = SafetensorsReader([path]).take("model.embed_tokens.weight", 320, 64)
+        assert embedding.floats().shape == (320, 64)
 
 
 def gather(path):

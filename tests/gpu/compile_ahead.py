@@ -13,16 +13,19 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from depthbatch.kernels.triton.backend import TritonBackend
+from depthbatch.layers.blocks import Scope
 from depthbatch.models.config import Config
 from depthbatch.models.families import model_for
 from depthbatch.options import EngineOptions
 from depthbatch.runner.device.stages import DeviceStages
 from depthbatch.steps import Layout
+from depthbatch.weights.weight import Weight
 
 SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
 
@@ -38,12 +41,17 @@ class AbsentGpu:
             program()
 
 
+class Unread(Weight):
+    def slices(self):
+        return ()
+
+
 class AbsentWeights:
     def __contains__(self, name):
         return False
 
     def take(self, name, *shape):
-        return torch.empty(shape, device="meta")
+        return Unread("bfloat16", shape, lambda *_: np.zeros(shape))
 
 
 def pretend_gpu(capability):
@@ -62,9 +70,9 @@ def compile_engine(capability, shape, settings):
 
     config = json.loads((SHAPES / f"{shape}.json").read_text()) | settings.pop("config", {})
     model, options = model_for(Config(config | {"num_hidden_layers": 2})), EngineOptions(**settings)
-    dtype = getattr(torch, settings.get("dtype", "bfloat16"))
+    dtype = settings.get("dtype", "bfloat16")
     backend = TritonBackend(AbsentGpu(), dtype, int8=bool(options.quantization))
-    model.load(AbsentWeights(), backend)
+    model.load(Scope(AbsentWeights(), backend))
     sizes = options.max_num_seqs, options.max_num_batched_tokens, 64, model.loops
     with mock.patch.object(triton.JITFunction, "run", only_compile):
         DeviceStages(model, backend, Layout(*sizes, int(model.has_outer_layers), 99), options, None)

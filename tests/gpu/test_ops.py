@@ -5,18 +5,23 @@ import pytest
 import torch
 
 from depthbatch.kernels.interface import Attention, CacheShape, Rows
-from depthbatch.kernels.reference.backend import ReferenceBackend
 from depthbatch.kernels.triton.attention import Tiling, write_tiles
-from depthbatch.kernels.triton.backend import Cache, Ops, TritonBackend
+from depthbatch.kernels.triton.backend import Cache, Ops
+from depthbatch.kernels.triton.backend import TritonBackend as TakingWeights
 from depthbatch.kernels.triton.matrix import Matrix
 from depthbatch.kernels.triton.product import product
 from depthbatch.kernels.triton.tiles import choose_tile
+from tests.backends import ReferenceBackend, TakingTensors
 from tests.gpu.support import DEVICE, ON_GPU, distance, noise, records, send
 
 pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 
 # bfloat16 rounds to one part in 512, and an operation rounds up to four times.
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 6e-3}
+
+
+class TritonBackend(TakingTensors, TakingWeights):
+    pass
 
 
 def reference(dtype, define, rows, inputs, shape, table):

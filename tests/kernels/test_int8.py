@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from depthbatch.kernels.cpu.backend import CpuBackend
-from depthbatch.kernels.reference.backend import ReferenceBackend
+from tests.backends import CpuBackend, ReferenceBackend
 from tests.kernels.test_ops import ROW_COUNTS, build, noise, plain_rows
 
 

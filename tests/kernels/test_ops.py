@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from depthbatch.kernels.cpu.backend import CpuBackend
 from depthbatch.kernels.cpu.linear import count_twins
 from depthbatch.kernels.cpu.target import BFLOAT16_DOT, PANEL
 from depthbatch.kernels.interface import Attention, CacheShape, Rows
-from depthbatch.kernels.reference.backend import ReferenceBackend
+from tests.backends import CpuBackend, ReferenceBackend
 
 pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 

@@ -3,9 +3,8 @@ import pytest
 import torch
 
 from depthbatch import SamplingParams
-from depthbatch.kernels.cpu.backend import CpuBackend
-from depthbatch.kernels.reference.backend import ReferenceBackend
 from depthbatch.kernels.sampling import FAILED, SamplingTable
+from tests.backends import CpuBackend, ReferenceBackend
 
 VOCABULARY, ROWS, POSITION = 1003, 200, 30
 

@@ -9,7 +9,7 @@ from depthbatch import host
 from depthbatch.checkpoint import Checkpoint
 from depthbatch.engine.defaults import default_params, eos_tokens
 from depthbatch.engine.engine import Engine
-from depthbatch.engine.loading import LoadedModel, gpu_room_for, load_model
+from depthbatch.engine.loading import LoadedModel, load_model
 from depthbatch.engine.requests import check_workloads, make_request
 from depthbatch.errors import ConfigError, RequestError
 from depthbatch.kernels.interface import HostBackend
@@ -27,11 +27,8 @@ from depthbatch.scheduler.scheduler import Scheduler
 from depthbatch.steps import Layout, Runner
 from depthbatch.workloads import BUILT_IN, Workloads
 
-if TYPE_CHECKING:  # these import Triton
-    from depthbatch.kernels.triton.backend import TritonBackend
+if TYPE_CHECKING:
     from depthbatch.runner.device.stages import DeviceStages
-
-_GPU_RESERVE_BYTES = 256 << 20  # the driver's own needs vary a little
 
 
 @dataclass
@@ -86,9 +83,11 @@ def build_engine(
         slots=0,
     )
     if options.device == "cuda":
-        free, share = _gpu_room(loaded, layout, options, grammars), 1.0
+        from depthbatch.engine import gpu
+
+        free, share = gpu.free_memory(model, loaded.backend, layout, options, grammars), 1.0
     else:
-        free, share = host.free_memory(), options.cache_memory_share
+        free, share = max(0, host.free_memory() - loaded.mapped_bytes), options.cache_memory_share
     planes = layout.outer_planes + layout.loops
     token_bytes = planes * loaded.backend.slot_bytes(model.cache)
     cache_tokens = _cache_tokens(options, token_bytes, layout.seats * info.context, free, share)
@@ -141,23 +140,9 @@ def _stages(
     model, backend = loaded.model, loaded.backend
     if options.device != "cuda":
         return ModelStages(model, cast(HostBackend, backend), layout, options, grammars)
-    from depthbatch.runner.device.stages import DeviceStages
+    from depthbatch.engine import gpu
 
-    with gpu_room_for("these max_num_seqs, max_num_batched_tokens and max_model_len"):
-        return DeviceStages(model, cast("TritonBackend", backend), layout, options, grammars)
-
-
-def _gpu_room(
-    loaded: LoadedModel, layout: Layout, options: EngineOptions, grammars: Grammars
-) -> int:
-    """Builds all but the cache, graphs too, and measures the bytes that this leaves."""
-    device = cast("TritonBackend", loaded.backend).device
-    trial = _stages(loaded, layout, options, grammars)
-    used, total = device.memory()
-    del trial
-    device.release()
-    share = 1 if options.kv_cache_tokens else options.gpu_memory_utilization
-    return max(0, min(int(total * share), total - _GPU_RESERVE_BYTES) - used)
+    return gpu.stages(model, backend, layout, options, grammars)
 
 
 def _cache_tokens(

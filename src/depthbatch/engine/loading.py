@@ -1,21 +1,22 @@
-"""Puts a model's weights on a back end."""
+"""Puts a model's weights on a back end. Torch is imported only where it is needed."""
 
-import contextlib
-import importlib.util
 import logging
-from collections.abc import Iterator
+import math
 from dataclasses import dataclass
 
-import torch
+import numpy as np
 
 from depthbatch import host
 from depthbatch.checkpoint import Checkpoint
 from depthbatch.errors import ConfigError
 from depthbatch.kernels.interface import Backend
+from depthbatch.layers.blocks import Scope
 from depthbatch.models.base import Model
 from depthbatch.models.config import Config
-from depthbatch.models.weights import RandomWeights, StoredWeights
 from depthbatch.options import EngineOptions
+from depthbatch.weights.cache import WeightCache
+from depthbatch.weights.safetensors import SafetensorsReader
+from depthbatch.weights.weight import Reader
 
 LOAD_OPTIONS = (
     "revision",
@@ -33,45 +34,58 @@ class LoadedModel:
     model: Model
     backend: Backend
     summary: str
+    mapped_bytes: int  # of weights that are pages of a file, which the system counts as free
 
 
 def load_model(
     model: Model, checkpoint: Checkpoint, config: Config, options: EngineOptions
 ) -> LoadedModel:
-    stored = None if options.random_weights else StoredWeights(checkpoint.weight_files())
+    stored = None if options.random_weights else SafetensorsReader(checkpoint.weight_files())
     declared = config.get("dtype", config.get("torch_dtype"))
-    dtype = _choose_dtype(options, model, stored.dtype if stored else declared)
-    threads = options.threads or host.usable_cores()
-    if options.device == "cuda":
-        backend, where = _gpu_backend(options, getattr(torch, dtype))
-    else:
+    dtype = _choose_dtype(options, model, stored.main_format if stored else declared)
+    kind, int8 = options.quantization or dtype, options.quantization == "int8"
+    reader = _reader(stored, kind, math.inf if options.device == "cuda" else host.free_memory())
+
+    def load(backend: Backend) -> None:
+        model.load(Scope(reader, backend))
         if stored:
-            _check_room(stored.count, options.quantization or dtype)
-        backend, where = _backend(options, getattr(torch, dtype), threads), f"{threads} CPU threads"
-    kind = options.quantization or dtype
-    with _torch_threads(threads), gpu_room_for(f"the weights in {kind}"):
-        model.load(stored or RandomWeights(), backend)
-    if stored:
-        stored.check_all_used()
-    return LoadedModel(model, backend, f"{model.architecture} in {kind} on {where}")
+            stored.check_all_used()
+
+    backend: Backend
+    threads = options.threads or host.usable_cores()
+    where, mapped_bytes = f"{threads} CPU threads", 0
+    if options.device == "cuda":
+        from depthbatch.engine import gpu
+
+        backend = gpu.open_backend(dtype, int8)
+        where = backend.device.name
+        with gpu.room_for(f"the weights in {kind}"):
+            load(backend)
+    elif options.kernels == "reference":
+        from depthbatch.kernels.reference.backend import ReferenceBackend
+
+        load(backend := ReferenceBackend(dtype))
+    else:
+        from depthbatch.kernels.cpu.backend import CpuBackend
+
+        load(backend := CpuBackend(dtype, threads, int8))
+        mapped_bytes = backend.pack(WeightCache())
+    return LoadedModel(model, backend, f"{model.architecture} in {kind} on {where}", mapped_bytes)
 
 
-@contextlib.contextmanager
-def gpu_room_for(what: str) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise ConfigError(f"the GPU has too little free memory for {what}") from None
+def _reader(stored: SafetensorsReader | None, kind: str, free: float) -> Reader:
+    """Refuses what won't fit, or the kernel would end some process, and perhaps not ours."""
+    item_size = np.dtype(kind).itemsize
+    if stored is None:
+        from depthbatch.weights.random import RandomReader
 
-
-def _check_room(parameters: int, dtype: str) -> None:
-    """Or the kernel would end some process to make room, and perhaps not ours."""
-    needed, free = parameters * getattr(torch, dtype).itemsize, host.free_memory()
-    if needed > free:
+        return RandomReader(most_parameters=free / item_size)
+    if (needed := stored.parameters * item_size) > free:
         raise ConfigError(
-            f"the model is too large: its weights take {needed / 2**20:,.0f} MiB in {dtype},"
+            f"the model is too large: its weights take {needed / 2**20:,.0f} MiB in {kind},"
             f" and {free / 2**20:,.0f} MiB of memory is free"
         )
+    return stored
 
 
 def _choose_dtype(options: EngineOptions, model: Model, stored: str | None) -> str:
@@ -83,34 +97,3 @@ def _choose_dtype(options: EngineOptions, model: Model, stored: str | None) -> s
         )
     is_wide = stored in ("float32", "float64")
     return "float32" if is_wide and not model.runs_in_bfloat16 else "bfloat16"
-
-
-@contextlib.contextmanager
-def _torch_threads(count: int) -> Iterator[None]:
-    """Torch counts the machine's cores, not a container's quota. The setting may be a caller's."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
-def _gpu_backend(options: EngineOptions, dtype: torch.dtype) -> tuple[Backend, str]:
-    if importlib.util.find_spec("triton") is None:
-        raise ConfigError("device 'cuda' needs Triton, which comes with PyTorch's CUDA builds")
-    from depthbatch.kernels.triton.backend import TritonBackend
-    from depthbatch.kernels.triton.device import open_device
-
-    device = open_device()
-    return TritonBackend(device, dtype, int8=options.quantization == "int8"), device.name
-
-
-def _backend(options: EngineOptions, dtype: torch.dtype, threads: int) -> Backend:
-    if options.kernels == "reference":
-        from depthbatch.kernels.reference.backend import ReferenceBackend
-
-        return ReferenceBackend(dtype)
-    from depthbatch.kernels.cpu.backend import CpuBackend
-
-    return CpuBackend(dtype, threads, int8=options.quantization == "int8")

@@ -4,10 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from torch import Tensor
-
 from depthbatch.arrays import Floats, Ints
 from depthbatch.kernels.sampling import Samples, SamplingTable
+from depthbatch.weights.weight import Weight
 
 # A back end chooses the form of these, and a model only hands them on.
 Value = Any  # activations, a vector for each row of the batch
@@ -84,12 +83,12 @@ class Stage(Protocol):
 class Backend(Protocol):
     """Takes over a model's weights."""
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    def matrix(self, weight: Weight, bias: Weight | None = None) -> Matrix:
         """Take over a weight of shape [outputs, inputs]."""
 
-    def gated_matrix(self, gate: Tensor, up: Tensor) -> Matrix: ...
+    def gated_matrix(self, gate: Weight, up: Weight) -> Matrix: ...
 
-    def vector(self, weight: Tensor) -> Vector: ...
+    def vector(self, weight: Weight) -> Vector: ...
 
     def slot_bytes(self, shape: CacheShape) -> int: ...
 

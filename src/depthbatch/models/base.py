@@ -5,18 +5,20 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from depthbatch.arrays import Floats
-from depthbatch.kernels.interface import Backend, CacheShape, Ops, Value
+from depthbatch.kernels.interface import CacheShape, Ops, Value
+from depthbatch.layers.blocks import Scope
 from depthbatch.models.config import Config
-from depthbatch.models.weights import Weights
 
 
 class Model(ABC):
     architecture: ClassVar[str]
     exit_criteria: ClassVar[tuple[str, ...]] = ()  # the first is the default
-    turn_ends: ClassVar[tuple[str, ...]] = ()
+    turn_ends: ClassVar[
+        tuple[str, ...]
+    ] = ()  # tokens that end a chat's reply, beside the declared ones
     has_outer_layers: ClassVar[bool] = False  # whether prelude and coda attend, sharing a plane
     has_initial_state: ClassVar[bool] = False
-    can_loop_further: ClassVar[bool] = False  # past `loops`
+    can_loop_further: ClassVar[bool] = False  # whether a request may ask for more than `loops`
     runs_in_bfloat16: ClassVar[bool] = False  # even if it is stored wider
 
     width: int
@@ -31,7 +33,8 @@ class Model(ABC):
         """Read the shape, and refuse what is not implemented, before any weight is fetched."""
 
     @abstractmethod
-    def load(self, weights: Weights, backend: Backend) -> None: ...
+    def load(self, scope: Scope) -> None:
+        """Make the blocks. Every tensor of the checkpoint must be taken."""
 
     @abstractmethod
     def prelude(self, ops: Ops) -> Sequence[Value]:

@@ -3,7 +3,9 @@
 import math
 from typing import Any, NoReturn
 
+from depthbatch.arrays import Floats
 from depthbatch.errors import ConfigError
+from depthbatch.layers.rope import llama3_frequencies, plain_frequencies
 
 
 class Config:
@@ -60,3 +62,22 @@ class Config:
     def invalid(self, key: str, expected: str) -> NoReturn:
         found = "is missing" if self.get(key) is None else f"is {self.get(key)!r}"
         raise ConfigError(f"{key} {found} in {self._name}: it must be {expected}")
+
+
+def rope_frequencies(config: Config, head_size: int) -> Floats:
+    """From the keys that most families share, in their older or their newer spelling."""
+    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    for section in (config, rope):
+        section.only("partial_rotary_factor", 1)
+    config.unset("rope_interleaved")
+    base = (rope if rope.get("rope_theta") else config).number("rope_theta", 10000)
+    plain = plain_frequencies(base, head_size)
+
+    key = "rope_type" if "rope_type" in rope else "type"
+    rope.only(key, "default", "linear", "llama3")
+    if rope.get(key) == "linear":
+        return plain / rope.number("factor")
+    if rope.get(key) == "llama3":
+        keys = "factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"
+        return llama3_frequencies(plain, *map(rope.number, keys))
+    return plain

@@ -2,31 +2,31 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from depthbatch.arrays import Floats
-from depthbatch.kernels.interface import Attention, Backend, CacheShape, Ops, Value
+from depthbatch.kernels.interface import Attention, CacheShape, Ops, Value
+from depthbatch.layers.blocks import Embedding, GatedMLP, Linear, RMSNorm, Scope, SelfAttention
+from depthbatch.layers.rope import Rope, plain_frequencies
 from depthbatch.models.base import Model
 from depthbatch.models.config import Config
-from depthbatch.models.llama import Layer
-from depthbatch.models.parts import Norm, load_embedding_and_head, plain_frequencies
-from depthbatch.models.weights import Weights
+from depthbatch.weights.weight import Weight
 
 _STATE_DEVIATION, _STATE_CUT = math.sqrt(2 / 5), 3
 
 
-@dataclass(frozen=True)
-class Block(Layer):
-    after_attention: Norm
-    after_mlp: Norm
+class SandwichBlock:
+    def __init__(self, scope: Scope, model: "Huginn", cache_layer: int) -> None:
+        self.norm_1, self.norm_2, self.norm_3, self.norm_4 = (
+            RMSNorm.load(scope / f"norm_{i}", model.width, model.epsilon) for i in (1, 2, 3, 4)
+        )
+        self.attention = _attention(scope / "attn", model, cache_layer)
+        self.mlp = _mlp(scope / "mlp", model.width, model.mlp_width)
 
     def __call__(self, ops: Ops, x: Value, rotation: Value) -> Value:
-        x = self.after_attention(ops, ops.linear(self.attend(ops, x, rotation), self.out, add=x))
-        return self.after_mlp(ops, ops.linear(self.expand(ops, x), self.down, add=x))
+        x = self.norm_2(ops, self.attention(ops, self.norm_1(ops, x), rotation, add=x))
+        return self.norm_4(ops, self.mlp(ops, self.norm_3(ops, x), add=x))
 
 
 class Huginn(Model):
@@ -60,37 +60,37 @@ class Huginn(Model):
         config.only("nonlin_name", "SiLU")
         config.only("state_init", "like-init")
 
-    def load(self, weights: Weights, backend: Backend) -> None:
-        def blocks(part: str, count: int, first_cache_layer: int) -> list[Block]:
-            return [
-                self._load_block(weights, backend, f"transformer.{part}.{i}", first_cache_layer + i)
-                for i in range(count)
-            ]
+    def load(self, scope: Scope) -> None:
+        body, backend, width = scope / "transformer", scope.backend, self.width
 
-        self.frequencies = backend.vector(self.frequencies)
-        self.prelude_blocks = blocks("prelude", self.before, 0)
-        adapter = weights.take("transformer.adapter.weight", self.width, 2 * self.width)
-        self.from_state, self.from_token = map(backend.matrix, adapter.chunk(2, dim=1))
-        self.core_blocks = blocks("core_block", self.inside, 0)
-        self.coda_blocks = blocks("coda", self.after, self.before)
-        self.final_norm = self._load_norm(weights, backend, "transformer.ln_f")
-        self.embedding, self.unembedding = load_embedding_and_head(
-            weights, backend, "transformer.wte.weight", (self.vocabulary, self.width), self.tied
+        def blocks(part: str, count: int, first: int = 0) -> list[SandwichBlock]:
+            return [SandwichBlock(body / f"{part}.{i}", self, first + i) for i in range(count)]
+
+        self.rope = Rope(backend, self.frequencies)
+        self.prelude_blocks = blocks("prelude", self.before)
+        adapter = body.take("adapter.weight", width, 2 * width)
+        self.from_state = Linear(backend.matrix(adapter.columns(0, width)))
+        self.from_token = Linear(backend.matrix(adapter.columns(width, 2 * width)))
+        self.core_blocks = blocks("core_block", self.inside)
+        self.coda_blocks = blocks("coda", self.after, first=self.before)
+        self.final_norm = RMSNorm.load(body / "ln_f", width, self.epsilon)
+        self.embedding = Embedding.load(
+            body / "wte", scope / "lm_head", self.vocabulary, width, self.tied
         )
 
     def prelude(self, ops: Ops) -> Sequence[Value]:
-        x = self._run(ops, self.prelude_blocks, ops.embed(self.embedding, math.sqrt(self.width)))
+        x = self._run(ops, self.prelude_blocks, self.embedding(ops, math.sqrt(self.width)))
         # The token's half of the adapter is the same at every loop, so it is applied once.
-        return [ops.linear(x, self.from_token)]
+        return [self.from_token(ops, x)]
 
     def core(self, ops: Ops, state: Value, *fed: Value) -> Sequence[Value]:
-        return [self._run(ops, self.core_blocks, ops.linear(state, self.from_state, add=fed[0]))]
+        return [self._run(ops, self.core_blocks, self.from_state(ops, state, add=fed[0]))]
 
     def coda(self, ops: Ops, state: Value) -> Sequence[Value]:
         return [self._run(ops, self.coda_blocks, self.final_norm(ops, state))]
 
     def head(self, ops: Ops, state: Value) -> Sequence[Value]:
-        return [ops.linear(self.final_norm(ops, state), self.unembedding)]
+        return [self.embedding.lm_head(ops, self.final_norm(ops, state))]
 
     def initial_state(self, position: int) -> Floats:
         """A cut normal that depends on the position alone, so that prefixes can be shared."""
@@ -100,38 +100,29 @@ class Huginn(Model):
             noise[wide] = generator.standard_normal(np.count_nonzero(wide))
         return _STATE_DEVIATION * noise
 
-    def _run(self, ops: Ops, blocks: list[Block], x: Value) -> Value:
-        rotation = ops.rotation(self.frequencies)
+    def _run(self, ops: Ops, blocks: list[SandwichBlock], x: Value) -> Value:
+        rotation = self.rope(ops)
         for block in blocks:
             x = block(ops, x, rotation)
         return x
 
-    def _load_norm(self, weights: Weights, backend: Backend, name: str) -> Norm:
-        return Norm(backend.vector(weights.take(f"{name}.weight", self.width)), self.epsilon)
 
-    def _load_block(self, weights: Weights, backend: Backend, name: str, cache_layer: int) -> Block:
-        width, heads, size = self.width, self.cache.heads, self.cache.head_size
-        qkv = self._pair_by_halves(weights.take(f"{name}.attn.Wqkv.weight", 3 * width, width))
-        bias = None
-        if self.qk_bias:
-            bias = weights.take(f"{name}.attn.qk_bias", 2, 1, heads, size).flatten()
-            bias = self._pair_by_halves(torch.cat([bias, bias.new_zeros(width)]))
-        norms = [self._load_norm(weights, backend, f"{name}.norm_{i}") for i in (1, 2, 3, 4)]
-        gate, up = weights.take(f"{name}.mlp.fc.weight", 2 * self.mlp_width, width).chunk(2)
-        return Block(
-            attention_norm=norms[0],
-            qkv=backend.matrix(qkv, bias),
-            attention=Attention(cache_layer, heads),
-            out=backend.matrix(weights.take(f"{name}.attn.proj.weight", width, width)),
-            after_attention=norms[1],
-            mlp_norm=norms[2],
-            gate_up=backend.gated_matrix(gate, up),
-            down=backend.matrix(weights.take(f"{name}.mlp.proj.weight", width, self.mlp_width)),
-            after_mlp=norms[3],
-        )
+def _attention(scope: Scope, model: Huginn, cache_layer: int) -> SelfAttention:
+    width, heads, size = model.width, model.cache.heads, model.cache.head_size
+    # Huginn rotates neighbours, and we halves. Reordering queries and keys alike changes no score.
+    halves = np.arange(2 * width).reshape(-1, size // 2, 2).transpose(0, 2, 1)
+    order = np.append(halves, np.arange(2 * width, 3 * width))
+    weight, bias = scope.take("Wqkv.weight", 3 * width, width).rows(order), None
+    if model.qk_bias:
+        stored = scope.take("qk_bias", 2, 1, heads, size).floats()
+        bias = Weight.of(np.append(stored, np.zeros(width, np.float32))[order])
+    qkv = Linear(scope.backend.matrix(weight, bias))
+    out = Linear.load(scope / "proj", width, width)
+    return SelfAttention(qkv, Attention(cache_layer, heads), out)
 
-    def _pair_by_halves(self, qkv: Tensor) -> Tensor:
-        """Huginn rotates neighbours. Reordering queries and keys alike changes no score."""
-        rotated = torch.arange(2 * self.width).view(-1, self.cache.head_size // 2, 2)
-        values = torch.arange(2 * self.width, 3 * self.width)
-        return qkv[torch.cat([rotated.transpose(1, 2).flatten(), values])]
+
+def _mlp(scope: Scope, width: int, inner: int) -> GatedMLP:
+    both = scope.take("fc.weight", 2 * inner, width)
+    gate, up = map(both.rows, np.arange(2 * inner).reshape(2, -1))
+    gate_up = Linear(scope.backend.gated_matrix(gate, up))
+    return GatedMLP(gate_up, Linear.load(scope / "proj", inner, width))

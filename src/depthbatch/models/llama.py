@@ -1,42 +1,38 @@
 """Llama, and the decoders that differ from it by a detail: Mistral, Qwen2 and Qwen3."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-import torch
-
-from depthbatch.kernels.interface import Attention, Backend, CacheShape, Matrix, Ops, Value
+from depthbatch.kernels.interface import Attention, CacheShape, Ops, Value
+from depthbatch.layers.blocks import Embedding, GatedMLP, RMSNorm, Scope, SelfAttention
+from depthbatch.layers.rope import Rope
 from depthbatch.models.base import Model
-from depthbatch.models.config import Config
-from depthbatch.models.parts import Norm, load_embedding_and_head, rope_frequencies
-from depthbatch.models.weights import Weights
+from depthbatch.models.config import Config, rope_frequencies
 
 
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: Norm
-    qkv: Matrix
-    attention: Attention
-    out: Matrix
-    mlp_norm: Norm
-    gate_up: Matrix
-    down: Matrix
+class DecoderLayer:
+    def __init__(self, scope: Scope, model: "Llama", index: int) -> None:
+        self.attention_norm = model.norm(scope / "input_layernorm")
+        self.attention = SelfAttention.load(
+            scope / "self_attn",
+            model.width,
+            model.cache,
+            Attention(index, model.query_heads, model.windows[index], epsilon=model.epsilon),
+            qkv_bias=model.qkv_bias,
+            out_bias=model.out_bias,
+            qk_norm=model.qk_norm,
+        )
+        self.mlp_norm = model.norm(scope / "post_attention_layernorm")
+        self.mlp = GatedMLP.load(scope / "mlp", model.width, model.mlp_width)
 
     def __call__(self, ops: Ops, x: Value, rotation: Value) -> Value:
-        x = ops.linear(self.attend(ops, x, rotation), self.out, add=x)
-        return ops.linear(self.expand(ops, x), self.down, add=x)
-
-    def attend(self, ops: Ops, x: Value, rotation: Value) -> Value:
-        qkv = ops.linear(self.attention_norm(ops, x), self.qkv)
-        return ops.attention(qkv, rotation, self.attention)
-
-    def expand(self, ops: Ops, x: Value) -> Value:
-        return ops.linear(self.mlp_norm(ops, x), self.gate_up)
+        x = self.attention(ops, self.attention_norm(ops, x), rotation, add=x)
+        return self.mlp(ops, self.mlp_norm(ops, x), add=x)
 
 
 class Llama(Model):
     architecture = "LlamaForCausalLM"
-    norms_heads = False
+    layer_class = DecoderLayer
+    qk_norm = False
 
     def __init__(self, config: Config) -> None:
         config.only("hidden_act", "silu", "swish")
@@ -68,60 +64,30 @@ class Llama(Model):
         config.unset("use_sliding_window")
         return [None] * self.cache.layers
 
-    def load(self, weights: Weights, backend: Backend) -> None:
-        self.frequencies = backend.vector(self.frequencies)
-        self.layers = [self.load_layer(weights, backend, i) for i in range(self.cache.layers)]
-        self.final_norm = self.load_norm(weights, backend, "model.norm")
-        self.embedding, self.unembedding = load_embedding_and_head(
-            weights, backend, "model.embed_tokens.weight", (self.vocabulary, self.width), self.tied
+    def load(self, scope: Scope) -> None:
+        self.rope = Rope(scope.backend, self.frequencies)
+        self.layers = [
+            self.layer_class(scope / f"model.layers.{i}", self, i) for i in range(self.cache.layers)
+        ]
+        self.final_norm = self.norm(scope / "model.norm")
+        self.embedding = Embedding.load(
+            scope / "model.embed_tokens", scope / "lm_head", self.vocabulary, self.width, self.tied
         )
 
-    def load_norm(self, weights: Weights, backend: Backend, name: str) -> Norm:
-        return Norm(backend.vector(weights.take(f"{name}.weight", self.width)), self.epsilon)
-
-    def load_layer(self, weights: Weights, backend: Backend, index: int) -> Layer:
-        layer, width, size = f"model.layers.{index}", self.width, self.cache.head_size
-        rows = {"q": self.query_heads * size, **dict.fromkeys("kv", self.cache.heads * size)}
-
-        def take(name: str, *shape: int) -> torch.Tensor:
-            return weights.take(f"{layer}.{name}", *shape)
-
-        def joined(part: str, *inputs: int) -> torch.Tensor:
-            return torch.cat([take(f"self_attn.{x}_proj.{part}", rows[x], *inputs) for x in "qkv"])
-
-        query_norm, key_norm = (
-            backend.vector(take(f"self_attn.{x}_norm.weight", size)) if self.norms_heads else None
-            for x in "qk"
-        )
-        return Layer(
-            self.load_norm(weights, backend, f"{layer}.input_layernorm"),
-            backend.matrix(joined("weight", width), joined("bias") if self.qkv_bias else None),
-            Attention(
-                index, self.query_heads, self.windows[index], query_norm, key_norm, self.epsilon
-            ),
-            backend.matrix(
-                take("self_attn.o_proj.weight", width, rows["q"]),
-                take("self_attn.o_proj.bias", width) if self.out_bias else None,
-            ),
-            self.load_norm(weights, backend, f"{layer}.post_attention_layernorm"),
-            backend.gated_matrix(
-                take("mlp.gate_proj.weight", self.mlp_width, width),
-                take("mlp.up_proj.weight", self.mlp_width, width),
-            ),
-            backend.matrix(take("mlp.down_proj.weight", width, self.mlp_width)),
-        )
+    def norm(self, scope: Scope) -> RMSNorm:
+        return RMSNorm.load(scope, self.width, self.epsilon)
 
     def prelude(self, ops: Ops) -> Sequence[Value]:
-        return [ops.embed(self.embedding)]
+        return [self.embedding(ops)]
 
     def core(self, ops: Ops, state: Value, *fed: Value) -> Sequence[Value]:
-        rotation = ops.rotation(self.frequencies)
+        rotation = self.rope(ops)
         for layer in self.layers:
             state = layer(ops, state, rotation)
         return [state]
 
     def head(self, ops: Ops, state: Value) -> Sequence[Value]:
-        return [ops.linear(self.final_norm(ops, state), self.unembedding)]
+        return [self.embedding.lm_head(ops, self.final_norm(ops, state))]
 
 
 class Mistral(Llama):
@@ -134,7 +100,7 @@ class Mistral(Llama):
 
 class Qwen3(Llama):
     architecture = "Qwen3ForCausalLM"
-    norms_heads = True
+    qk_norm = True
 
     def read_windows(self, config: Config) -> list[int | None]:
         window = _window(config) if config.flag("use_sliding_window") else None
@@ -151,7 +117,7 @@ class Qwen3(Llama):
 
 class Qwen2(Qwen3):
     architecture = "Qwen2ForCausalLM"
-    norms_heads = False
+    qk_norm = False
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

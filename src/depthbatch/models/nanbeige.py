@@ -32,4 +32,4 @@ class Nanbeige(Llama):
 
     def head(self, ops: Ops, state: Value) -> Sequence[Value]:
         state = state if self.norms_each_loop else self.final_norm(ops, state)
-        return [ops.linear(state, self.unembedding)]
+        return [self.embedding.lm_head(ops, state)]

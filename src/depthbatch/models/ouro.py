@@ -1,27 +1,28 @@
 """Ouro: Llama's layers with a norm on each branch, looped, with a learned exit gate."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from depthbatch.kernels.interface import Backend, Ops, Value
+from depthbatch.kernels.interface import Ops, Value
+from depthbatch.layers.blocks import Linear, Scope
 from depthbatch.models.config import Config
-from depthbatch.models.llama import Layer, Llama
-from depthbatch.models.parts import Norm
-from depthbatch.models.weights import Weights
+from depthbatch.models.llama import DecoderLayer, Llama
 
 
-@dataclass(frozen=True)
-class SandwichLayer(Layer):
-    after_attention: Norm
-    after_mlp: Norm
+class SandwichLayer(DecoderLayer):
+    def __init__(self, scope: Scope, model: Llama, index: int) -> None:
+        super().__init__(scope, model, index)
+        self.after_attention = model.norm(scope / "input_layernorm_2")
+        self.after_mlp = model.norm(scope / "post_attention_layernorm_2")
 
     def __call__(self, ops: Ops, x: Value, rotation: Value) -> Value:
-        x = self.after_attention(ops, ops.linear(self.attend(ops, x, rotation), self.out), add=x)
-        return self.after_mlp(ops, ops.linear(self.expand(ops, x), self.down), add=x)
+        attended = self.attention(ops, self.attention_norm(ops, x), rotation)
+        x = self.after_attention(ops, attended, add=x)
+        return self.after_mlp(ops, self.mlp(ops, self.mlp_norm(ops, x)), add=x)
 
 
 class Ouro(Llama):
     architecture = "OuroForCausalLM"
+    layer_class = SandwichLayer
     exit_criteria = ("gate-cdf",)
     turn_ends = ("<|endoftext|>", "<|im_end|>")  # some revisions declare only the first
 
@@ -33,24 +34,13 @@ class Ouro(Llama):
             # The publisher reads an early loop out but runs them all, which no real exit equals.
             config.refuse("early_exit_threshold", ": set it to 1.0, and use --exit-threshold")
 
-    def load(self, weights: Weights, backend: Backend) -> None:
-        super().load(weights, backend)
-        self.gate = backend.matrix(
-            weights.take("model.early_exit_gate.weight", 1, self.width),
-            weights.take("model.early_exit_gate.bias", 1),
-        )
-
-    def load_layer(self, weights: Weights, backend: Backend, index: int) -> Layer:
-        name = f"model.layers.{index}"
-        return SandwichLayer(
-            **vars(super().load_layer(weights, backend, index)),
-            after_attention=self.load_norm(weights, backend, f"{name}.input_layernorm_2"),
-            after_mlp=self.load_norm(weights, backend, f"{name}.post_attention_layernorm_2"),
-        )
+    def load(self, scope: Scope) -> None:
+        super().load(scope)
+        self.exit_gate = Linear.load(scope / "model.early_exit_gate", self.width, 1, bias=True)
 
     def core(self, ops: Ops, state: Value, *fed: Value) -> Sequence[Value]:
         state = self.final_norm(ops, *super().core(ops, state))
-        return [state, ops.linear(state, self.gate)]
+        return [state, self.exit_gate(ops, state)]
 
     def head(self, ops: Ops, state: Value) -> Sequence[Value]:
-        return [ops.linear(state, self.unembedding)]
+        return [self.embedding.lm_head(ops, state)]

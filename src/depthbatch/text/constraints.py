@@ -70,13 +70,14 @@ def _response_format(given: Any) -> Constraint | None:
         case {"type": "json_schema", "json_schema": _}:
             raise RequestError(f"{param} needs json_schema.schema, which must be an object", param)
         case {"type": "json_object" | "json_schema", **rest}:  # llama.cpp takes a schema here
-            schema, strict = rest.get("schema"), rest.get("strict")
-            if schema is None and given["type"] == "json_object":
+            beside, strict = rest.get("schema"), rest.get("strict")
+            if beside is None and given["type"] == "json_object":
                 if rest.get("json_schema") is not None:
                     return _response_format({**given, "type": "json_schema"})
-                schema = _ANY_OBJECT
-            if not isinstance(schema, dict):
+                beside = _ANY_OBJECT
+            if not isinstance(beside, dict):
                 raise RequestError(f"{param} needs a schema, which must be an object", param)
+            schema = beside
         case _:
             problem = f"must have the type text, json_object or json_schema: {reprlib.repr(given)}"
             raise RequestError(f"{param} {problem}", param)

@@ -6,35 +6,42 @@ Products are made on pairs of bfloat16 where that is faster, and with `int8` in 
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from depthbatch.arrays import Floats, Ints
 from depthbatch.host import lazy_zeros
 from depthbatch.kernels.cpu import program, sampler
-from depthbatch.kernels.cpu.packing import PackedMatrix, Packer, round_up
+from depthbatch.kernels.cpu.packing import PackedMatrix, pack, round_up
 from depthbatch.kernels.cpu.recorder import Batch, Buffer, Cache, RecordedStage, Recorder
 from depthbatch.kernels.cpu.target import STRIP
 from depthbatch.kernels.cpu.threads import ThreadPool
 from depthbatch.kernels.interface import CacheShape, Stage
 from depthbatch.kernels.sampling import Samples, SamplingTable
+from depthbatch.weights.cache import WeightCache
+from depthbatch.weights.weight import Weight
 
 
 class CpuBackend:
-    def __init__(self, dtype: torch.dtype, threads: int, int8: bool = False) -> None:
-        self._item_size = dtype.itemsize
-        self._packer = Packer(torch.int8 if int8 else dtype)
+    def __init__(self, dtype: str, threads: int, int8: bool = False) -> None:
+        self._item_size = np.dtype(dtype).itemsize
+        self._packed_type = "int8" if int8 else dtype
+        self._matrices: list[PackedMatrix] = []
         self._threads, self._pool = threads, ThreadPool(threads)
         self._sampler: _Sampler | None = None
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> PackedMatrix:
-        return self._packer.plain(weight, bias)
+    def matrix(self, weight: Weight, bias: Weight | None = None) -> PackedMatrix:
+        self._matrices.append(PackedMatrix([weight], bias, self._packed_type))
+        return self._matrices[-1]
 
-    def gated_matrix(self, gate: Tensor, up: Tensor) -> PackedMatrix:
-        return self._packer.gated(gate, up)
+    def gated_matrix(self, gate: Weight, up: Weight) -> PackedMatrix:
+        self._matrices.append(PackedMatrix([gate, up], None, self._packed_type))
+        return self._matrices[-1]
 
-    def vector(self, weight: Tensor) -> Tensor:
-        return weight.to(torch.float32, copy=True).contiguous()
+    def vector(self, weight: Weight) -> Floats:
+        return weight.floats()
+
+    def pack(self, cache: WeightCache | None = None) -> int:
+        """Call after the last matrix, before `compile`. Returns the bytes mapped from `cache`."""
+        return pack(self._matrices, self._threads, cache)
 
     def slot_bytes(self, shape: CacheShape) -> int:
         return shape.layers * shape.heads * 2 * round_up(shape.head_size, STRIP) * self._item_size

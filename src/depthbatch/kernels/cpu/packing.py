@@ -1,111 +1,118 @@
 """Weights rearranged into the order in which the tiles read them."""
 
-from dataclasses import dataclass
+import inspect
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn import functional
+from numpy.typing import NDArray
 
 from depthbatch.host import lazy_zeros
 from depthbatch.kernels.cpu.integers import LARGEST_WEIGHT
 from depthbatch.kernels.cpu.target import BFLOAT16_DOT, LANES, PANEL, STRIP
+from depthbatch.weights.cache import BLOCK_BYTES, Bytes, WeightCache
+from depthbatch.weights.weight import Weight
 
-_ARENA_BYTES = 256 << 20
-_PIECE_WEIGHTS = 1 << 20  # quantized at once, so that their floats stay in cache
-
-
-@dataclass(frozen=True)
-class PackedMatrix:
-    # [strip][input][STRIP], or [strip][pair][STRIP][2], padded with zero columns to whole panels
-    data: Tensor
-    inputs: int
-    outputs: int
-    gated: bool  # each strip holds a vector of gates, then the vector that they gate
-    bias: Tensor | None
-    scales: Tensor | None  # for int8, of each column
-
-    @property
-    def nbytes(self) -> int:
-        return self.data.nbytes
+_MOST_THREADS = 4  # each holds a slice, and memory is soon the limit
 
 
 def round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
-class Packer:
-    """Lays matrices end to end on huge pages, so that a stage reads one stream of memory."""
+class PackedMatrix:
+    """A weight's rows are its columns here, in strips, with zero columns to fill the last panel.
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
-        self._free = torch.empty(0, dtype=torch.uint8)
+    In a gated matrix, each strip holds a vector of gates and then the vector that they gate.
+    It has no `data` until `pack` has placed it.
+    """
 
-    def plain(self, weight: Tensor, bias: Tensor | None) -> PackedMatrix:
-        outputs, inputs = weight.shape
-        strips = _padded(weight, PANEL).view(-1, 2, LANES, inputs)
-        if bias is not None:
-            bias = _padded(bias.to(torch.float32, copy=True)[:, None], PANEL)
-        data, scales = self._pack(strips[:, 0], strips[:, 1])
-        return PackedMatrix(data, inputs, outputs, False, bias, scales)
+    data: NDArray[Any]  # [strip][input][STRIP], or with inputs in pairs [strip][pair][STRIP][2]
+    scales: NDArray[np.float32] | None = None  # for int8, of each column
 
-    def gated(self, gate: Tensor, up: Tensor) -> PackedMatrix:
-        outputs, inputs = gate.shape
-        low, high = (_padded(half, STRIP).view(-1, LANES, inputs) for half in (gate, up))
-        data, scales = self._pack(low, high)
-        return PackedMatrix(data, inputs, outputs, True, None, scales)
+    def __init__(self, parts: Sequence[Weight], bias: Weight | None, dtype: str) -> None:
+        self.parts, self.dtype, self.gated = parts, dtype, len(parts) == 2
+        self.outputs, self.inputs = parts[0].shape
+        self.bias = None if bias is None else np.pad(bias.floats(), (0, -self.outputs % PANEL))
+        strips = round_up(len(parts) * self.outputs, PANEL) // STRIP
+        self._shape: tuple[int, ...] = strips, self.inputs, STRIP
+        if dtype == "int8" or (dtype == "bfloat16" and BFLOAT16_DOT):
+            self._shape = strips, math.ceil(self.inputs / 2), STRIP, 2
+        self.nbytes = math.prod(self._shape) * np.dtype(dtype).itemsize
+        self._scale_bytes = 4 * strips * STRIP if dtype == "int8" else 0
+        self.size = round_up(self.nbytes + self._scale_bytes, 64)
 
-    def _pack(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor | None]:
-        if self.dtype == torch.int8:
-            return self._pack_integers(low, high)
-        if self.dtype == torch.bfloat16 and BFLOAT16_DOT:
-            return self._pack_pairs(low, high), None
-        strips, _, inputs = low.shape
-        data = self._allocate(strips * inputs * STRIP).view(strips, inputs, STRIP)
-        for index, half in enumerate((low, high)):
-            if self.dtype == torch.bfloat16:
-                place = data[:, :, index::2]
-            else:
-                place = data[:, :, index * LANES : (index + 1) * LANES]
-            place.copy_(half.transpose(1, 2))
-        return data, None
+    def place(self, memory: Bytes) -> None:
+        self.data = memory[: self.nbytes].view(self.dtype).reshape(self._shape)
+        if self._scale_bytes:
+            scales = memory[self.nbytes :][: self._scale_bytes]
+            self.scales = scales.view(np.float32).reshape(-1, STRIP)
 
-    def _pack_pairs(self, low: Tensor, high: Tensor) -> Tensor:
-        strips, _, inputs = low.shape
-        data = self._allocate_pairs(strips, inputs)
-        places = data.view(torch.int32)[..., 0].split(LANES, 2)
-        for place, half in zip(places, (low, high), strict=True):
-            even = functional.pad(half, (0, 1)) if inputs % 2 else half
-            place.copy_(even.to(self.dtype).view(torch.int32).transpose(1, 2))
-        return data
+    def fill(self) -> None:
+        """Read the parts into the place given, which must be zeros."""
+        share = STRIP // len(self.parts)
+        for index, part in enumerate(self.parts):
+            for start, rows in part.slices(share):
+                if missing := -len(rows) % share:
+                    rows = np.concatenate([rows, np.zeros((missing, self.inputs), rows.dtype)])
+                strips = slice(start // share, (start + len(rows)) // share)
+                with np.errstate(all="ignore"):  # a NaN fails only the requests that meet it
+                    self._write(strips, index * share, rows.reshape(-1, share, self.inputs))
 
-    def _pack_integers(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-        strips, _, inputs = low.shape
-        data = self._allocate_pairs(strips, inputs)
-        scales = torch.empty(strips, STRIP)
-        step = max(1, _PIECE_WEIGHTS // (inputs * STRIP))
-        for piece in (slice(first, first + step) for first in range(0, strips, step)):
-            columns = functional.pad(torch.cat([low[piece], high[piece]], 1), (0, inputs % 2))
-            columns = columns.float()
-            scales[piece] = columns.abs().amax(2) / LARGEST_WEIGHT
-            columns.div_(scales[piece, :, None].clamp(min=1e-30)).round_()
-            # Seen as 16-bit words, pairs turn several times faster.
-            words = columns.to(torch.int8).view(torch.int16).transpose(1, 2)
-            data[piece].view(torch.int16)[..., 0] = words
-        return data, scales
-
-    def _allocate_pairs(self, strips: int, inputs: int) -> Tensor:
-        return self._allocate(strips * round_up(inputs, 2) * STRIP).view(strips, -1, STRIP, 2)
-
-    def _allocate(self, count: int) -> Tensor:
-        size = count * self.dtype.itemsize
-        if size > len(self._free):
-            arena = lazy_zeros((max(size, _ARENA_BYTES),), np.uint8, huge_pages=True)
-            self._free = torch.from_numpy(arena)
-        taken, self._free = self._free[:size], self._free[round_up(size, 64) :]
-        return taken.view(self.dtype)
+    def _write(self, strips: slice, first: int, block: NDArray[Any]) -> None:
+        """`block` is [strip][column][input], from column `first` of each strip."""
+        columns = slice(first, first + block.shape[1])
+        if block.dtype != self.dtype:
+            block = block.astype(np.float32)
+        if self.scales is not None:
+            scales = self.scales[strips, columns] = np.abs(block).max(2) / LARGEST_WEIGHT
+            block = np.rint(block / np.maximum(scales, 1e-30)[..., None])
+        # As unsigned words from here, which NumPy moves faster.
+        size = self.data.itemsize
+        words = np.ascontiguousarray(block, self.dtype).view(f"u{size}")
+        data = self.data[strips].view(words.dtype)
+        if data.ndim == 4:
+            even = np.pad(words, ((0, 0), (0, 0), (0, 1))) if self.inputs % 2 else words
+            data.view(f"u{2 * size}")[:, :, columns, 0] = even.view(f"u{2 * size}").mT
+        elif self.dtype == "bfloat16":  # a strip's two vectors are the halves of 32-bit words
+            for column in range(0, block.shape[1], LANES):
+                data[:, :, (first + column) // LANES :: 2] = words[:, column : column + LANES].mT
+        else:
+            data[:, :, columns] = words.mT
 
 
-def _padded(weight: Tensor, unit: int) -> Tensor:
-    missing = -len(weight) % unit
-    return functional.pad(weight, (0, 0, 0, missing)) if missing else weight.contiguous()
+def pack(matrices: Sequence[PackedMatrix], threads: int, cache: WeightCache | None) -> int:
+    """Lay the matrices end to end on huge pages, so that a stage reads one stream of memory.
+
+    Returns how many bytes are mapped from the cache.
+    """
+    size, key = round_up(sum(matrix.size for matrix in matrices), BLOCK_BYTES), _key(matrices)
+    mapped = cache.find(key, size) if cache and key else None
+    if mapped is None:
+        memory = lazy_zeros((size,), np.uint8, huge_pages=True)
+        _place(matrices, memory)
+        with ThreadPoolExecutor(min(threads, _MOST_THREADS)) as pool:
+            list(pool.map(PackedMatrix.fill, matrices))
+        mapped = cache.keep(key, memory) if cache and key else None
+    if mapped is None:
+        return 0
+    _place(matrices, mapped)
+    return size
+
+
+def _place(matrices: Sequence[PackedMatrix], memory: Bytes) -> None:
+    for matrix in matrices:
+        matrix.place(memory)
+        memory = memory[matrix.size :]
+
+
+def _key(matrices: Sequence[PackedMatrix]) -> str | None:
+    """All that the packed bytes depend on. The code is its own version, so none is forgotten."""
+    if not all(part.origin for matrix in matrices for part in matrix.parts):
+        return None
+    sources = [Path(__file__), *sorted(Path(inspect.getfile(Weight)).parent.glob("*.py"))]
+    version = [source.read_bytes() for source in sources], LANES, BFLOAT16_DOT, LARGEST_WEIGHT
+    return repr([version, *((m.dtype, [part.origin for part in m.parts]) for m in matrices)])

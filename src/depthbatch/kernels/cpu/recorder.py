@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from depthbatch.arrays import Floats, Ints
 from depthbatch.host import lazy_zeros
@@ -65,20 +64,19 @@ class Recorder:
         self._grouped = False
 
     def embed(self, table: PackedMatrix, scale: float = 1.0) -> Buffer:
-        item_size = table.data.element_size()
         return self._rowwise(
             program.EMBED,
             table.inputs,
             weights=table.data,
-            item_size=item_size,
+            item_size=table.data.itemsize,
             scales=table.scales,
             scale=scale,
         )
 
-    def rotation(self, frequencies: Tensor) -> Buffer:
+    def rotation(self, frequencies: Floats) -> Buffer:
         return self._rowwise(program.ROTATION, 2 * len(frequencies), weights=frequencies)
 
-    def norm(self, x: Buffer, weight: Tensor, epsilon: float, add: Buffer | None = None) -> Buffer:
+    def norm(self, x: Buffer, weight: Floats, epsilon: float, add: Buffer | None = None) -> Buffer:
         return self._rowwise(program.NORM, x.width, x=x, weights=weight, epsilon=epsilon, add=add)
 
     def linear(self, x: Buffer, matrix: PackedMatrix, add: Buffer | None = None) -> Buffer:
@@ -93,7 +91,7 @@ class Recorder:
             x_stride=x.stride,
             inputs=matrix.data.shape[1],
             weights=matrix.data,
-            item_size=matrix.data.element_size(),
+            item_size=matrix.data.itemsize,
             panels=panels,
             twins=linear.count_twins(panels, self._threads),
             gated=matrix.gated,
@@ -187,8 +185,6 @@ class RecordedStage(Stage):
     def _argument(self, value: Any) -> Any:
         if isinstance(value, Buffer):
             value = self._memory[value]
-        if isinstance(value, Tensor):
-            return value.data_ptr()
         return value.ctypes.data if isinstance(value, np.ndarray) else value
 
 

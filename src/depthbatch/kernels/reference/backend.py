@@ -11,6 +11,7 @@ from torch.nn import functional
 from depthbatch.arrays import Floats, Ints
 from depthbatch.kernels.interface import Attention, CacheShape, Rows, Stage
 from depthbatch.kernels.reference.sampler import sample
+from depthbatch.weights.weight import Weight
 
 
 @dataclass
@@ -27,17 +28,17 @@ class _Matrix:
 class ReferenceBackend:
     sample = staticmethod(sample)
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
+    def __init__(self, dtype: str) -> None:
+        self.dtype: torch.dtype = getattr(torch, dtype)
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> _Matrix:
+    def matrix(self, weight: Weight, bias: Weight | None = None) -> _Matrix:
         return _Matrix(self._rounded(weight), None if bias is None else self.vector(bias))
 
-    def gated_matrix(self, gate: Tensor, up: Tensor) -> _Matrix:
+    def gated_matrix(self, gate: Weight, up: Weight) -> _Matrix:
         return _Matrix(self._rounded(up), gate=self._rounded(gate))
 
-    def vector(self, weight: Tensor) -> Tensor:
-        return weight.to(torch.float32, copy=True)
+    def vector(self, weight: Weight) -> Tensor:
+        return torch.tensor(weight.floats())
 
     def slot_bytes(self, shape: CacheShape) -> int:
         return 2 * shape.layers * shape.heads * shape.head_size * self.dtype.itemsize
@@ -54,8 +55,8 @@ class ReferenceBackend:
         inputs = [np.empty((max_rows, width), np.float32) for width in input_widths]
         return _Stage(stage, self.cache, self.table, np.empty((3, max_rows), np.int64), inputs)
 
-    def _rounded(self, weight: Tensor) -> Tensor:
-        return self.vector(weight.to(self.dtype))
+    def _rounded(self, weight: Weight) -> Tensor:
+        return self.vector(weight).to(self.dtype).float()
 
 
 @dataclass

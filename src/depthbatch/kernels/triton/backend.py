@@ -3,7 +3,7 @@
 The residual stream is float32. Products take operands in the weights' type, and sum in float32.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -20,33 +20,28 @@ from depthbatch.kernels.triton.rows import TOKEN, indices
 from depthbatch.kernels.triton.rowwise import Scale
 from depthbatch.kernels.triton.store import store
 from depthbatch.kernels.triton.tiles import choose_tile
+from depthbatch.weights.weight import Weight
 
 _OWN_ROWS = 256  # up to which our product is faster than cuBLAS, on Hopper
 
 
 class TritonBackend:
-    def __init__(self, device: Device, dtype: torch.dtype, int8: bool = False) -> None:
-        self.device, self.dtype, self._int8 = device, dtype, int8
+    def __init__(self, device: Device, dtype: str, int8: bool = False) -> None:
+        self.device, self._int8 = device, int8
+        self.dtype: torch.dtype = getattr(torch, dtype)
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        bias = None if bias is None else self._take(bias, self.dtype)
-        return self._stored(Matrix(self._take(weight, self.dtype), bias))
+    def matrix(self, weight: Weight, bias: Weight | None = None) -> Matrix:
+        matrix = Matrix.load([weight], self.device.place, self.dtype, self._int8)
+        return matrix if bias is None else replace(matrix, bias=self.vector(bias).to(self.dtype))
 
-    def gated_matrix(self, gate: Tensor, up: Tensor) -> Matrix:
-        both = torch.stack([self._take(half, self.dtype) for half in (gate, up)], dim=1)
-        return self._stored(Matrix(both.flatten(0, 1), gated=True))
+    def gated_matrix(self, gate: Weight, up: Weight) -> Matrix:
+        return Matrix.load([gate, up], self.device.place, self.dtype, self._int8)
 
-    def vector(self, weight: Tensor) -> Tensor:
-        return self._take(weight, torch.float32)
+    def vector(self, weight: Weight) -> Tensor:
+        return torch.tensor(weight.floats(), device=self.device.place)
 
     def slot_bytes(self, shape: CacheShape) -> int:
         return 2 * shape.layers * shape.heads * shape.head_size * self.dtype.itemsize
-
-    def _stored(self, matrix: Matrix) -> Matrix:
-        return matrix.in_int8() if self._int8 else matrix
-
-    def _take(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        return torch.empty(weight.shape, dtype=dtype, device=self.device.place).copy_(weight)
 
 
 class Cache:

@@ -1,0 +1,56 @@
+"""The parts of an engine that run on a GPU. They import torch, so a CPU never imports this."""
+
+import contextlib
+import importlib.util
+from collections.abc import Iterator
+from typing import cast
+
+import torch
+
+from depthbatch.errors import ConfigError
+
+if importlib.util.find_spec("triton") is None:
+    raise ConfigError("device 'cuda' needs Triton, which comes with PyTorch's CUDA builds")
+
+from depthbatch.kernels.interface import Backend
+from depthbatch.kernels.triton.backend import TritonBackend
+from depthbatch.kernels.triton.device import open_device
+from depthbatch.models.base import Model
+from depthbatch.options import EngineOptions
+from depthbatch.runner.device.stages import DeviceStages
+from depthbatch.runner.grammars import Grammars
+from depthbatch.steps import Layout
+
+_RESERVE_BYTES = 256 << 20  # the driver's own needs vary a little
+
+
+def open_backend(dtype: str, int8: bool) -> TritonBackend:
+    return TritonBackend(open_device(), dtype, int8)
+
+
+@contextlib.contextmanager
+def room_for(what: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise ConfigError(f"the GPU has too little free memory for {what}") from None
+
+
+def stages(
+    model: Model, backend: Backend, layout: Layout, options: EngineOptions, grammars: Grammars
+) -> DeviceStages:
+    with room_for("these max_num_seqs, max_num_batched_tokens and max_model_len"):
+        return DeviceStages(model, cast(TritonBackend, backend), layout, options, grammars)
+
+
+def free_memory(
+    model: Model, backend: Backend, layout: Layout, options: EngineOptions, grammars: Grammars
+) -> int:
+    """Builds all but the cache, graphs too, and measures the bytes that this leaves."""
+    device = cast(TritonBackend, backend).device
+    trial = stages(model, backend, layout, options, grammars)
+    used, total = device.memory()
+    del trial
+    device.release()
+    share = 1 if options.kv_cache_tokens else options.gpu_memory_utilization
+    return max(0, min(int(total * share), total - _RESERVE_BYTES) - used)

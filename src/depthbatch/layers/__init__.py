@@ -1,0 +1,1 @@
+"""The blocks that models are made of. Each loads itself from a name prefix, and runs on `Ops`."""

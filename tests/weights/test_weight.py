@@ -1,0 +1,44 @@
+"""Lazy weights give the numbers that NumPy gives, and loading holds only a slice at a time."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from depthbatch.kernels.cpu.backend import CpuBackend
+from depthbatch.weights import weight as module
+from depthbatch.weights.safetensors import SafetensorsReader
+from depthbatch.weights.weight import Weight, concat
+
+
+@pytest.mark.parametrize("format", ["float16", "bfloat16", "float32", "float64"])
+def test_cutting_and_joining_in_slices(tmp_path, monkeypatch, format):
+    monkeypatch.setattr(module, "_SLICE_NUMBERS", 50)
+    generator, path = np.random.default_rng(0), tmp_path / "model.safetensors"
+    a, b = generator.normal(size=(23, 12)).astype(format), generator.normal(size=(9, 12))
+    save_file({"a": a, "b": b.astype("bfloat16")}, path)
+    reader, order = SafetensorsReader([path]), generator.permutation(32)[:30]
+    joined = concat(reader.take("a", 23, 12), reader.take("b", 9, 12))
+    weight = joined.rows(order).columns(2, 9)
+
+    wanted = np.concatenate([a.astype("float32"), b.astype("bfloat16").astype("float32")])
+    starts, slices = zip(*weight.slices(unit=4), strict=True)
+    assert starts == tuple(range(0, 30, 4))
+    np.testing.assert_array_equal(np.concatenate(slices).astype("float32"), wanted[order, 2:9])
+    others = joined, joined.rows(order), joined.rows(order[::-1]).columns(2, 9)
+    assert len({w.origin for w in (weight, *others, joined.rows(order).columns(3, 10))}) == 5
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_packing_makes_no_copy_of_a_whole_matrix(int8):
+    array = np.broadcast_to(np.ones(1024, "bfloat16"), (32_768, 1024))
+    backend = CpuBackend("bfloat16", 1, int8)
+    backend.matrix(concat(Weight.of(array), Weight.of(array[:100])))
+    tracemalloc.start()  # it sees NumPy's arrays, but not the mapped memory that they go into
+    try:
+        backend.pack()
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert 0 < peak < array.size / 2
