@@ -1,74 +1,94 @@
-"""Host work for a step of 256 decoding rows, with stages that compute nothing.
+"""The host's share of a decode step on a CPU: all the time in which no kernel runs.
 
-The scheduler's part is what every device needs from the host. The runner's part is the row
-bookkeeping that the CPU path does in NumPy.
+    python benchmarks/host_step.py HuggingFaceTB/SmolLM2-135M-Instruct [--streams 16]
+
+It runs the engine's process as the server does, so the share covers the runner, the scheduler and
+the messages to the front, with caches that the weights have just emptied. To compare with another
+commit, put that commit's `src` on PYTHONPATH, and alternate the two.
 """
 
+import argparse
+import contextlib
+import socket
+import subprocess
 import time
+from collections import Counter
 
 import numpy as np
+from tokenizers import Tokenizer
 
-from depthbatch.engine.engine import Engine
-from depthbatch.kernels.sampling import Samples, SamplingTable
+from depthbatch.checkpoint import Checkpoint
+from depthbatch.engine import worker
+from depthbatch.engine.messages import Orders, Start, frame
+from depthbatch.kernels.cpu.threads import ThreadPool
 from depthbatch.options import EngineOptions
-from depthbatch.protocol import ExitRule, Request
-from depthbatch.runner.runner import HostRunner
-from depthbatch.scheduler.scheduler import Scheduler
-from depthbatch.steps import Layout
+from depthbatch.protocol import Request
+from depthbatch.workloads import BUILT_IN
 
-ROWS, STEPS, LENGTH = 256, 2000, 4096
-
-
-class EmptyStages:
-    def __init__(self, layout, exits):
-        self.table = np.zeros(layout.table_shape, np.int32)
-        self.sampling = SamplingTable(layout.seats, layout.max_length)
-        depths = np.random.default_rng(0).integers(1, 5, (ROWS, LENGTH), np.int8)
-        self._depths = depths if exits else np.full_like(depths, layout.loops)
-        self._samples = [Samples.zeros(count) for count in range(ROWS + 1)]
-
-    def seat(self, seat, request):
-        pass
-
-    def prelude(self, rows):
-        pass
-
-    def core(self, rows):
-        return rows.loops + 1 >= self._depths[rows.seats, rows.positions]
-
-    def sample(self, rows):
-        return self._samples[len(rows)]
+PROMPT = "Here is a long story about a lighthouse keeper and her dog. Once upon a time,"
+WARM_UP = 0.2  # of the calls; it covers the prompts, and the scheduler's first fits of its costs
 
 
-class TimedRunner:
-    def __init__(self, runner):
-        self._runner, self.seconds = runner, 0.0
-
-    def run(self, plan):
-        began = time.perf_counter()
-        report = self._runner.run(plan)
-        self.seconds = time.perf_counter() - began
-        report.core_seconds, report.outer_seconds = 0.00144, 0.0001  # about Ouro-1.4B's on an H100
-        return report
+class EnoughError(Exception):
+    pass
 
 
-def measure(name, loops, exits):
-    layout = Layout(ROWS, ROWS, LENGTH, loops, 0, ROWS * LENGTH * loops)
-    runner = TimedRunner(HostRunner(layout, EmptyStages(layout, exits), time.monotonic))
-    engine = Engine(Scheduler(layout, EngineOptions(), time.monotonic), runner)
-    rule = ExitRule("gate-cdf", 0.5, 1) if exits else None
-    for index in range(ROWS):
-        engine.submit(Request(index, np.array([index]), LENGTH - 1, loops, 0, (2,), rule))
-    times = []
-    for _ in range(STEPS):
-        began = time.perf_counter()
-        engine.step()
-        times.append((time.perf_counter() - began - runner.seconds, runner.seconds))
-    scheduler, bookkeeping = np.mean(times[100:], axis=0) * 1e6
-    print(f"{name:24} scheduler {scheduler:5.0f} µs   runner {bookkeeping:5.0f} µs")
+def time_kernels(most_calls):
+    """Returns a list that gets the program, start and end of each call of the kernels."""
+    calls, init, clock = [], ThreadPool.__init__, time.perf_counter
+
+    def timed_init(pool, *arguments):
+        init(pool, *arguments)
+        work = pool._work
+
+        def timed(shared, threads, thread, program):
+            began = clock()
+            work(shared, threads, thread, program)
+            calls.append((program, began, clock()))
+            if len(calls) == most_calls:
+                raise EnoughError
+
+        pool._work = timed
+
+    ThreadPool.__init__ = timed_init
+    return calls
+
+
+def measure(arguments):
+    checkpoint = Checkpoint.open(arguments.model)
+    prompt = np.array(
+        Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json")).encode(PROMPT).ids
+    )
+    options = EngineOptions(
+        device="cpu", threads=arguments.threads, speculation=arguments.speculation
+    )
+    # A token takes four calls at most if it loops once, and drafts can make 8 tokens in a step.
+    calls, most_tokens = time_kernels(4 * arguments.steps), 8 * arguments.steps
+    requests = [Request(seed, prompt, most_tokens, 1, seed) for seed in range(arguments.streams)]
+    front, engine = socket.socketpair()
+    front.sendall(frame(Start(checkpoint, options, BUILT_IN)))
+    front.sendall(frame(Orders(requests, [], time.monotonic())))
+    reader = subprocess.Popen(["cat"], stdin=front, stdout=subprocess.DEVNULL)
+    with reader, engine, contextlib.suppress(EnoughError):
+        worker._serve(engine)
+    return calls[int(WARM_UP * len(calls)) :]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", help="one that does not loop")
+    parser.add_argument("--streams", type=int, default=1)
+    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--speculation", choices=["auto", "on", "off"], default="auto")
+    programs, began, ended = np.array(measure(parser.parse_args())).T
+    steps = max(Counter(programs).values())
+    whole, host = ended[-1] - ended[0], (began[1:] - ended[:-1]).sum()
+    print(
+        f"{steps} steps of {whole / steps * 1e3:.2f} ms:"
+        f" the host takes {host / steps * 1e6:.0f} µs, or {host / whole:.1%}"
+    )
 
 
 if __name__ == "__main__":
-    measure("one loop", 1, exits=False)
-    measure("4 loops, full depth", 4, exits=False)
-    measure("4 loops, depths 1 to 4", 4, exits=True)
+    main()

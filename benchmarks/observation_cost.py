@@ -76,7 +76,7 @@ def front():
 
 
 def engine():
-    from depthbatch.runner.runner import HostRunner
+    from depthbatch.runner.host import HostRunner
     from depthbatch.scheduler import scheduler
 
     run, in_runner = HostRunner.run, 0.0

@@ -4,7 +4,7 @@ A running request has a *seat*. Its tokens up to `settled` have a depth known in
 prompt, and after a preemption its earlier output. They run in *spans* that the scheduler cuts,
 and a span takes one step for each loop. Later tokens run one at a time, and only the runner
 knows which loop each is at, so such a seat is granted one row a step whatever it does with it,
-or more rows for a *chain* of drafts (see `runner/drafts.py`).
+or more rows for a *chain* of drafts (see `runner/rules/drafts.py`).
 
 A *plane* is a line of a seat's slot table: the first is for layers outside the loop, if the model
 has any, and then comes one for each loop. Reports come in the order of plans, maybe a step late.
@@ -33,7 +33,7 @@ class Layout:
     slots: int  # numbered from 1: slot 0 means none
 
     @property
-    def places(self) -> int:
+    def hidden_states(self) -> int:
         """In the pool of hidden states: for each stream, a step of drafts, and two of spans.
 
         The second lets a higher priority start while a lower one's spans wait between loops.

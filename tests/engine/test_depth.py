@@ -11,8 +11,8 @@ from depthbatch.errors import RequestError
 from depthbatch.models.config import Config
 from depthbatch.models.families import model_for
 from depthbatch.protocol import ExitRule, Request
+from depthbatch.runner.batch import RowBatch
 from depthbatch.runner.exits import ExitRules
-from depthbatch.runner.flight import Flight
 from depthbatch.steps import Layout
 from tests.support import GOLDEN, HI, MINI_PROMPTS, OURO_MINI, answer, edited_copy, run
 
@@ -109,7 +109,7 @@ def test_cosine_rule(threshold, exits):
     for seat in pair:
         rules.seat(seat, Request(0, pair, 1, 4, 0, exit_rule=ExitRule("cosine", threshold, 1)))
     before, after = np.array([[2.0, 0], [0, 0]]), np.array([[3.0, 3], [1, 1]])
-    decided = rules.decide(Flight.new(pair, pair, pair, pair), pair, before, after, None)
+    decided = rules.decide(RowBatch.new(pair, pair, pair, pair), pair, before, after, None)
     assert decided.tolist() == [exits, False]  # 1 - cos 45° is 0.293; a zero state never exits
 
 

@@ -9,7 +9,7 @@ from depthbatch.kernels.conditions import IF_DONE, NEXT_IF_DONE, UNLESS_DONE
 from depthbatch.kernels.sampling import Samples, SamplingTable
 from depthbatch.protocol import ExitRule
 from depthbatch.runner.device.interface import Outcome
-from depthbatch.runner.device.runner import DeviceRunner
+from depthbatch.runner.device.pipeline import DeviceRunner
 from tests.scheduler import test_histories
 from tests.scheduler.fakes import Rig, layout
 
@@ -22,7 +22,7 @@ class FakeDevice:
         self.sampling = SamplingTable(shape.seats, shape.max_length)
         self.calls = []
         self._model, self._outer = model, shape.outer_planes
-        self._done, self._settled = np.zeros(shape.places, bool), np.zeros(shape.seats, int)
+        self._done, self._settled = np.zeros(shape.hidden_states, bool), np.zeros(shape.seats, int)
         self.seat = model.seat
 
     def begin_step(self):
@@ -34,7 +34,7 @@ class FakeDevice:
         self._settled[seat] = settled
 
     def _resolve(self, rows, conditions):
-        done = self._done[rows.places]
+        done = self._done[rows.hidden]
         real = conditions != np.where(done, UNLESS_DONE, IF_DONE)
         rows, moved = rows[real], (done & (conditions == NEXT_IF_DONE))[real]
         rows.positions[moved] += 1
@@ -55,7 +55,7 @@ class FakeDevice:
         planes, table = self._outer + rows.loops, self._model.table
         table[rows.seats, planes, rows.positions] = slots[real]
         exits = self._model.core(rows).astype(bool) & (rows.positions >= self._settled[rows.seats])
-        self._done[rows.places] = done = exits | (rows.loops + 1 == rows.depths)
+        self._done[rows.hidden] = done = exits | (rows.loops + 1 == rows.depths)
         for row in np.flatnonzero(done):
             table[rows.seats[row], planes[row] :, rows.positions[row]] = slots[real][row]
 

@@ -17,7 +17,7 @@ from depthbatch.planning.repeats import RepeatingScheduler
 from depthbatch.planning.requests import RequestMaker
 from depthbatch.planning.simulation import Simulation
 from depthbatch.protocol import ExitRule
-from depthbatch.runner.runner import HostRunner
+from depthbatch.runner.host import HostRunner
 from depthbatch.scheduler.scheduler import Scheduler
 from depthbatch.workloads import Workload
 from tests.planning.helpers import CORE_SECONDS, HEAD_SECONDS, machine, study, traffic

@@ -13,7 +13,7 @@ from depthbatch.engine.engine import Engine
 from depthbatch.kernels.sampling import FAILED, Samples, SamplingTable
 from depthbatch.options import EngineOptions
 from depthbatch.protocol import Request
-from depthbatch.runner.runner import HostRunner
+from depthbatch.runner.host import HostRunner
 from depthbatch.scheduler.scheduler import Scheduler
 from depthbatch.steps import Layout
 from depthbatch.workloads import Workload
@@ -70,7 +70,7 @@ class FakeStages:
         self.sample_calls = self.dear_rows = 0
         self._layout, self._requests = layout, {}
         self._slots = np.zeros(layout.slots + 1, np.int64)
-        self._states = np.zeros(layout.places, np.int64)
+        self._states = np.zeros(layout.hidden_states, np.int64)
         self._for_head = self._states.copy() if layout.outer_planes else self._states
 
     def seat(self, seat, request):
@@ -88,7 +88,7 @@ class FakeStages:
         requests = [self._requests[seat] for seat in rows.seats]
         ids = [request.id for request in requests]
         self.core_calls.append(list(zip(ids, rows.positions.tolist(), loops, strict=True)))
-        return np.array(list(map(exits, requests, self._states[rows.places].tolist(), loops)))
+        return np.array(list(map(exits, requests, self._states[rows.hidden].tolist(), loops)))
 
     def coda(self, rows):
         self._attend(rows, np.zeros_like(rows.seats), self._for_head)
@@ -101,13 +101,13 @@ class FakeStages:
         return samples
 
     def _attend(self, rows, planes, results):
-        self._slots[self.table[rows.seats, planes, rows.positions]] = self._states[rows.places]
+        self._slots[self.table[rows.seats, planes, rows.positions]] = self._states[rows.hidden]
         for (seat, position, place), plane in zip(self._each(rows), planes, strict=True):
             seen = self._slots[self.table[seat, plane, : position + 1]]
             results[place] = hash(tuple(seen.tolist()))
 
     def _each(self, rows):
-        return zip(rows.seats.tolist(), rows.positions.tolist(), rows.places.tolist(), strict=True)
+        return zip(rows.seats.tolist(), rows.positions.tolist(), rows.hidden.tolist(), strict=True)
 
 
 class LateRunner:

@@ -19,9 +19,9 @@ from depthbatch.models.families import model_for
 from depthbatch.options import EngineOptions
 from depthbatch.params import SamplingParams
 from depthbatch.protocol import ModelInfo
-from depthbatch.runner.device.runner import DeviceRunner
+from depthbatch.runner.device.pipeline import DeviceRunner
 from depthbatch.runner.grammars import Grammars
-from depthbatch.runner.runner import HostRunner
+from depthbatch.runner.host import HostRunner
 from depthbatch.runner.stages import ModelStages
 from depthbatch.scheduler.scheduler import Scheduler
 from depthbatch.steps import Layout, Runner

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from depthbatch.arrays import Flags, Floats, Ints
+from depthbatch.arrays import Floats, Ints
 from depthbatch.host import lazy_zeros
 from depthbatch.params import MAX_LOGIT_BIAS, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, SamplingParams
 
@@ -65,7 +65,6 @@ class SamplingTable:
         self.bias_values = np.zeros((seats, MAX_LOGIT_BIAS), np.float32)
         self.masks = lazy_zeros((seats, -(-vocabulary // 32)), np.uint32)  # a bit a token
         self.complete = np.zeros(seats, np.bool_)  # its grammar allows nothing more
-        self._most_stops = 0
 
     def seat(
         self, seat: int, params: SamplingParams, seed: int, stops: Sequence[int], prompt_length: int
@@ -92,11 +91,6 @@ class SamplingTable:
         self.bias_values[seat, : len(bias)] = list(bias.values())
         self.stop_tokens[seat] = _NO_TOKEN
         self.stop_tokens[seat, : len(stops)] = stops
-        self._most_stops = max(self._most_stops, len(stops))
-
-    def is_stop(self, seats: Ints, tokens: Ints) -> Flags:
-        matches: Flags = self.stop_tokens[seats, : self._most_stops] == tokens[:, None]
-        return np.asarray(matches.any(axis=1))
 
 
 class Samples(NamedTuple):

@@ -2,7 +2,7 @@
 
     probe ─► rehearsal ─► machine ─► simulation ─► outcomes ─► search, fleet ─► planner ─► report
                                       ├ repeats (the scheduler)
-                                      └ runner ─► stepper
+                                      └ simulated_runner (the runner's rules)
 
-Only `probe` and `measure` import torch, so the processes that simulate start quickly.
+Only `probe` and `measure` load the model, so the processes that simulate start quickly.
 """

@@ -12,7 +12,7 @@ from depthbatch.engine.requests import make_request
 from depthbatch.kernels.conditions import ALWAYS
 from depthbatch.params import SamplingParams
 from depthbatch.planning.costs import CODA, CORE, HEAD, PRELUDE, STAGES, Costs
-from depthbatch.runner.flight import Flight
+from depthbatch.runner.batch import RowBatch
 from depthbatch.runner.stages import ModelStages
 
 if TYPE_CHECKING:  # it imports Triton
@@ -100,16 +100,16 @@ class Probe:
         self._loaded.stages.table[: batch.seats, :planes, :length] = slots
         return self._run(self._rows(batch), batch)
 
-    def _rows(self, batch: _Batch) -> Flight:
+    def _rows(self, batch: _Batch) -> RowBatch:
         seats = np.repeat(np.arange(batch.seats), batch.rows)
         positions = np.tile(batch.start + np.arange(batch.rows), batch.seats)
-        return Flight.new(seats, positions, np.arange(len(seats)), np.ones_like(seats))
+        return RowBatch.new(seats, positions, np.arange(len(seats)), np.ones_like(seats))
 
-    def _run(self, rows: Flight, batch: _Batch) -> Floats:
+    def _run(self, rows: RowBatch, batch: _Batch) -> Floats:
         stages, seconds = self._loaded.stages, np.zeros(len(STAGES))
         if not isinstance(stages, ModelStages):
             return self._run_on_device(stages, rows, batch)
-        calls: dict[int, Callable[[Flight], Any]] = {PRELUDE: stages.prelude, CORE: stages.core}
+        calls: dict[int, Callable[[RowBatch], Any]] = {PRELUDE: stages.prelude, CORE: stages.core}
         if self._loaded.layout.outer_planes:
             calls[CODA] = stages.coda
         if batch.rows == 1:
@@ -120,7 +120,7 @@ class Probe:
             seconds[stage] = time.perf_counter() - began
         return seconds
 
-    def _run_on_device(self, stages: "DeviceStages", rows: Flight, batch: _Batch) -> Floats:
+    def _run_on_device(self, stages: "DeviceStages", rows: RowBatch, batch: _Batch) -> Floats:
         """By the device's own clock, since a launch returns at once."""
         outer, before = self._loaded.layout.outer_planes, _metered(stages)
         always, no_slots = np.full(len(rows), ALWAYS), np.zeros(len(rows), np.int64)

@@ -9,7 +9,7 @@ from depthbatch.errors import RequestError
 from depthbatch.planning.machine import Machine
 from depthbatch.planning.repeats import RepeatingScheduler
 from depthbatch.planning.requests import RequestMaker
-from depthbatch.planning.runner import SimulatedRunner
+from depthbatch.planning.simulated_runner import SimulatedRunner
 from depthbatch.protocol import Finished, Request
 
 

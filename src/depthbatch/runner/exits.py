@@ -4,7 +4,7 @@ import numpy as np
 
 from depthbatch.arrays import Flags, Floats, Ints
 from depthbatch.protocol import Request
-from depthbatch.runner.flight import Flight
+from depthbatch.runner.batch import RowBatch
 from depthbatch.steps import Layout
 
 _NONE, _GATE_CDF, _LATENT_DIFF, _COSINE = range(4)
@@ -18,16 +18,23 @@ class ExitRules:
         self._criterion = np.zeros(layout.seats, np.int64)
         self._threshold = np.zeros(layout.seats)
         self._min_depth = np.zeros(layout.seats, np.int64)
-        self._staying = np.ones(layout.places, np.float32)  # by place: the chance of no exit so far
+        self._staying = np.ones(layout.hidden_states, np.float32)  # the chance of no exit so far
+        self.in_use = False  # whether any seat has a rule
 
     def seat(self, seat: int, request: Request) -> None:
         self._criterion[seat] = _NONE
         if rule := request.exit_rule:
             self._criterion[seat] = _CODES[rule.criterion]
             self._threshold[seat], self._min_depth[seat] = rule.threshold, rule.min_depth
+        self.in_use = bool(self._criterion.any())
 
     def decide(
-        self, rows: Flight, tokens: Ints, before: Floats, after: Floats, gate: Floats | None
+        self,
+        rows: RowBatch,
+        tokens: Ints,
+        before: Floats,
+        after: Floats,
+        gate: Floats | None = None,
     ) -> Flags:
         criteria, exits = self._criterion[rows.seats], np.zeros(len(rows), np.bool_)
         if not criteria.any():
@@ -36,9 +43,9 @@ class ExitRules:
         # A zero state makes 0/0, which meets no rule.
         with np.errstate(all="ignore"):
             if gate is not None:
-                staying = np.where(rows.loops == 0, np.float32(1), self._staying[rows.places])
+                staying = np.where(rows.loops == 0, np.float32(1), self._staying[rows.hidden])
                 staying *= (1 / (1 + np.exp(gate[:, 0].astype(np.float64)))).astype(np.float32)
-                self._staying[rows.places] = staying
+                self._staying[rows.hidden] = staying
                 exits |= (criteria == _GATE_CDF) & (1 - staying >= thresholds)
             if (chosen := criteria == _LATENT_DIFF).any():
                 old, new = before[chosen].astype(np.float64), after[chosen].astype(np.float64)

@@ -11,7 +11,7 @@ import numpy as np
 from depthbatch.arrays import Flags, Floats, Ints
 from depthbatch.kernels.sampling import mix
 from depthbatch.protocol import Request
-from depthbatch.runner.flight import Flight
+from depthbatch.runner.batch import RowBatch
 from depthbatch.steps import Layout
 
 
@@ -26,7 +26,7 @@ class _Draws:
     def seat(self, seat: int, request: Request) -> None:
         self._prompt_key[seat] = prompt_key(request)
 
-    def _draw(self, rows: Flight, tokens: Ints) -> Ints:
+    def _draw(self, rows: RowBatch, tokens: Ints) -> Ints:
         token_key = (rows.positions << 32 | tokens).astype(np.uint64)
         return mix(mix(self._prompt_key[rows.seats]) + token_key)
 
@@ -34,12 +34,19 @@ class _Draws:
 class ReplayedExits(_Draws):
     """A depth drawn evenly from a list, revealed only once that loop has run."""
 
+    in_use = True
+
     def __init__(self, layout: Layout, depths: Sequence[int]) -> None:
         super().__init__(layout)
         self._depths = np.array(depths)
 
     def decide(
-        self, rows: Flight, tokens: Ints, before: Floats, after: Floats, gate: Floats | None
+        self,
+        rows: RowBatch,
+        tokens: Ints,
+        before: Floats,
+        after: Floats,
+        gate: Floats | None = None,
     ) -> Flags:
         exits: Flags = rows.loops + 1 >= self._depths[self._draw(rows, tokens) % len(self._depths)]
         return exits
@@ -52,7 +59,7 @@ class ReplayedAgreement(_Draws):
         super().__init__(layout)
         self._rates, self._vocabulary = np.array(rates), vocabulary
 
-    def tokens(self, rows: Flight, inputs: Ints) -> Ints:
+    def tokens(self, rows: RowBatch, inputs: Ints) -> Ints:
         final = mix(self._draw(rows, inputs))
         rates = self._rates[np.minimum(rows.loops, len(self._rates)) - 1]
         wrong = (rows.loops < rows.depths) & (mix(final) / 2.0**64 >= rates)

@@ -145,7 +145,7 @@ class Budget:
     def _open_spans(self, batch: Batch, jobs: list[Job], seconds: float, leads: bool) -> None:
         seating = self._seating
         in_flight = sum(job.span for job in jobs if job.span_loop)
-        places = self._layout.places - self._layout.seats - self._layout.rows
+        places = self._layout.hidden_states - self._layout.seats - self._layout.rows
         places -= sum(job.span for job in seating.prefilling.values() if job.span_loop)
         places -= sum(job.span for job in batch.spans if not job.span_loop)
         free = min(self._layout.rows - batch.work.rows, places)

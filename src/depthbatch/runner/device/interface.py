@@ -5,11 +5,11 @@ from typing import NamedTuple, Protocol
 
 from depthbatch.arrays import Flags, Ints
 from depthbatch.kernels.sampling import Samples
-from depthbatch.runner.flight import Flight, Seats
+from depthbatch.runner.batch import RowBatch, Seats
 
 
 class Outcome(NamedTuple):
-    done: Flags  # by place: whether its token has run its last loop
+    done: Flags  # by hidden state: whether its token has run its last loop
     samples: list[Samples]  # for each call of `sample`; those of rows that did not run mean nothing
     core_seconds: float
     outer_seconds: float
@@ -18,23 +18,23 @@ class Outcome(NamedTuple):
 class QueuedStages(Seats, Protocol):
     """`Stages` that only queue their work, and keep the slot table and the tokens themselves.
 
-    `conditions` say, for each row, how it depends on its place's *done* flag as it is then
-    (`kernels/conditions.py`). Each loop sets that flag.
+    `conditions` say, for each row, how it depends on the *done* flag of its hidden state when
+    it runs (`kernels/conditions.py`). Each loop sets that flag.
     """
 
     def begin_step(self) -> None: ...
 
-    def send_seat(self, seat: int, cached: Ints, length: int, settled: int) -> None:
+    def send_seat(self, seat: int, cached: Ints, length: int, known: int) -> None:
         """Take over a seat's cached slots and its first `length` tokens."""
 
-    def prelude(self, rows: Flight, conditions: Ints, slots: Ints, tokens: Ints | None) -> None:
+    def prelude(self, rows: RowBatch, conditions: Ints, slots: Ints, tokens: Ints | None) -> None:
         """`tokens` replace those on the device, which holds no drafts."""
 
-    def core(self, rows: Flight, conditions: Ints, slots: Ints) -> None: ...
+    def core(self, rows: RowBatch, conditions: Ints, slots: Ints) -> None: ...
 
-    def coda(self, rows: Flight, conditions: Ints) -> None: ...
+    def coda(self, rows: RowBatch, conditions: Ints) -> None: ...
 
-    def sample(self, rows: Flight, conditions: Ints) -> None: ...
+    def sample(self, rows: RowBatch, conditions: Ints) -> None: ...
 
     def end_step(self) -> Callable[[], Outcome]:
         """Returns what waits for the step. Call that before the next step's `sample`."""

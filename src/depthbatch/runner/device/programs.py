@@ -51,19 +51,19 @@ class Programs:
         self._deterministic, place = options.deterministic, backend.device.place
         integers = functools.partial(torch.zeros, dtype=torch.int32, device=place)
         reals = functools.partial(torch.zeros, dtype=torch.float32, device=place)
-        places = layout.places + 1
+        hidden = layout.hidden_states + 1
 
         self.rows = integers(layout.rows, rows.WORDS.value)
         self.samples = integers(head_rows, sampler.RESULT_WORDS.value)
         # One copy fetches both the done flags, and how many real rows each stage has run.
-        self.status = integers(places + len(STAGES))
+        self.status = integers(hidden + len(STAGES))
         slots = integers(layout.table_shape)
-        self.tables = rows.Tables(slots, seats.tokens, self.status[:places], layout.outer_planes)
+        self.tables = rows.Tables(slots, seats.tokens, self.status[:hidden], layout.outer_planes)
         self.cache = Cache(backend, model.cache, layout.slots + 1, slots)
         # A token carries its state, and in some models what the prelude made of it too.
-        self.pool = reals(1 + model.has_initial_state, places, model.width)
-        self.for_head = reals(places, model.width) if layout.outer_planes else self.pool[0]
-        self._staying = reals(places)
+        self.pool = reals(1 + model.has_initial_state, hidden, model.width)
+        self.for_head = reals(hidden, model.width) if layout.outer_planes else self.pool[0]
+        self._staying = reals(hidden)
         if model.has_initial_state:
             noise = np.empty((layout.max_length, model.width), np.float32)
             for position in range(layout.max_length):
@@ -104,26 +104,26 @@ class Programs:
         model, batch, stage = self._model, self.rows[: shape.rows], shape.stage
         tally = self.status[len(self.tables.done) + STAGES.index(stage) :]
         rows.resolve(batch, self.tables, stage == "core", tally)
-        places = rows.indices(batch, rows.PLACE)
+        hidden = rows.indices(batch, rows.PLACE)
         tiling = self.tilings[shape]
         ops = Ops(self._backend, self.cache, batch, tiling, self._deterministic, stage == "head")
         if stage == "prelude":
-            _put(self.pool[-1], places, ops.value(*model.prelude(ops)))
+            _put(self.pool[-1], hidden, ops.value(*model.prelude(ops)))
             if model.has_initial_state:
                 noise = self._noise.index_select(0, rows.indices(batch, rows.POSITION))
-                _put(self.pool[0], places, noise * self._seats.random_state(batch))
+                _put(self.pool[0], hidden, noise * self._seats.random_state(batch))
         elif stage == "core":
-            inputs = [part.index_select(0, places) for part in self.pool]
+            inputs = [part.index_select(0, hidden) for part in self.pool]
             state, *gate = map(ops.value, model.core(ops, *inputs))
             exits.end_loop(
                 batch, self.tables, self._seats.records, inputs[0], state,
                 gate[0] if gate else None, self.pool[0], self._staying, self._depths,
             )  # fmt: skip
         elif stage == "coda":
-            [state] = model.coda(ops, self.pool[0].index_select(0, places))
-            _put(self.for_head, places, ops.value(state))
+            [state] = model.coda(ops, self.pool[0].index_select(0, hidden))
+            _put(self.for_head, hidden, ops.value(state))
         else:
-            [logits] = model.head(ops, self.for_head.index_select(0, places))
+            [logits] = model.head(ops, self.for_head.index_select(0, hidden))
             sampler.sample(ops.value(logits), batch, self._seats, self.samples)
             if self._rates is not None:
                 replay.agree(
@@ -132,5 +132,5 @@ class Programs:
                 )  # fmt: skip
 
 
-def _put(pool: Tensor, places: Tensor, states: Tensor) -> None:
-    pool.index_copy_(0, places, states.float())
+def _put(pool: Tensor, hidden: Tensor, states: Tensor) -> None:
+    pool.index_copy_(0, hidden, states.float())

@@ -20,9 +20,9 @@ from depthbatch.kernels.triton.seats import SeatTables
 from depthbatch.models.base import Model
 from depthbatch.options import EngineOptions
 from depthbatch.protocol import Request
+from depthbatch.runner.batch import RowBatch
 from depthbatch.runner.device.interface import Outcome
 from depthbatch.runner.device.programs import STAGES, Programs, Shape, buckets
-from depthbatch.runner.flight import Flight
 from depthbatch.runner.grammars import Grammars
 from depthbatch.runner.replay import prompt_key
 from depthbatch.runner.stages import StageMeter, head_rows, weigh
@@ -33,7 +33,7 @@ from depthbatch.steps import MAX_CHAIN, Layout
 class _Draw:
     """One call of `sample`."""
 
-    places: Ints
+    hidden: Ints
     guided: list[tuple[int, int]]  # rows with a grammar, and their seats
     parts: list[Tensor] = field(default_factory=list)
 
@@ -75,7 +75,7 @@ class DeviceStages:
         self.grammars.seat(seat, request)
         self._requests[seat] = request
 
-    def send_seat(self, seat: int, cached: Ints, length: int, settled: int) -> None:
+    def send_seat(self, seat: int, cached: Ints, length: int, known: int) -> None:
         request = self._requests.pop(seat)
         rule = request.exit_rule
         self.sampling.settings["masked"][seat] = request.grammar is not None
@@ -86,7 +86,7 @@ class DeviceStages:
             threshold=rule.threshold if rule else 0,
             min_depth=rule.min_depth if rule else 0,
             full_depth=request.depth,
-            settled=settled,
+            settled=known,
             random_state=request.random_state,
             prompt_key=prompt_key(request),
         )
@@ -94,17 +94,17 @@ class DeviceStages:
             planes, count = cached.shape
             self._device.write(self.programs.tables.slots[seat, :planes, :count], cached)
 
-    def prelude(self, rows: Flight, conditions: Ints, slots: Ints, tokens: Ints | None) -> None:
+    def prelude(self, rows: RowBatch, conditions: Ints, slots: Ints, tokens: Ints | None) -> None:
         self._launch("prelude", rows, conditions, slots, -1 if tokens is None else tokens)
 
-    def core(self, rows: Flight, conditions: Ints, slots: Ints) -> None:
+    def core(self, rows: RowBatch, conditions: Ints, slots: Ints) -> None:
         self._launch("core", rows, conditions, slots)
 
-    def coda(self, rows: Flight, conditions: Ints) -> None:
+    def coda(self, rows: RowBatch, conditions: Ints) -> None:
         self._launch("coda", rows, conditions)
 
-    def sample(self, rows: Flight, conditions: Ints) -> None:
-        draw = _Draw(rows.places, self.grammars.mask(self.sampling, rows.seats, rows.positions + 1))
+    def sample(self, rows: RowBatch, conditions: Ints) -> None:
+        draw = _Draw(rows.hidden, self.grammars.mask(self.sampling, rows.seats, rows.positions + 1))
         for _, seat in draw.guided:
             self._seats.send_mask(seat)
         for start in range(0, len(rows), self._head_rows):
@@ -122,7 +122,7 @@ class DeviceStages:
             done, tallies = np.split(status.numpy(), [-len(STAGES)])
             samples = [unpack(np.concatenate([part.numpy() for part in d.parts])) for d in draws]
             for draw, drawn in zip(draws, samples, strict=True):
-                guided = [(row, seat) for row, seat in draw.guided if done[draw.places[row]]]
+                guided = [(row, seat) for row, seat in draw.guided if done[draw.hidden[row]]]
                 self.grammars.advance(self.sampling, guided, drawn.tokens)
             return Outcome(done != 0, samples, *self._meter(passes, tallies))
 
@@ -131,7 +131,7 @@ class DeviceStages:
     def _launch(
         self,
         stage: str,
-        rows: Flight,
+        rows: RowBatch,
         conditions: Ints,
         slots: Ints | int = 0,
         tokens: Ints | int = -1,
@@ -139,7 +139,7 @@ class DeviceStages:
         programs, sizes, count = self.programs, self._buckets[stage], len(rows)
         shape = Shape(stage, sizes[bisect_left(sizes, count)], False)
         records = words.padding(shape.rows)
-        columns = rows.seats, rows.positions, rows.places, rows.loops, rows.depths
+        columns = rows.seats, rows.positions, rows.hidden, rows.loops, rows.depths
         for word, column in enumerate((*columns, slots, tokens, conditions)):
             records[:count, word] = column
 
