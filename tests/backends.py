@@ -8,7 +8,7 @@ from depthbatch.weights.weight import Weight
 
 
 def _weight(tensor):
-    return Weight.of(tensor.numpy())
+    return Weight.of(tensor.numpy()) if isinstance(tensor, torch.Tensor) else tensor
 
 
 class TakingTensors:

@@ -13,7 +13,7 @@ VARIANTS = [
     {},
     {"temperature": 1.0, "seed": 7},
     {"logit_bias": {APPLE: 100}, "max_tokens": 5},
-    {"temperature": 0.8, "seed": -1, "top_p": 0.9, "top_k": 50, "max_tokens": 13},
+    {"temperature": 0.8, "seed": -7, "top_p": 0.9, "top_k": 50, "max_tokens": 13},
     {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.7},
 ]
 PARAMS = [dataclasses.replace(BASE, **variant) for variant in VARIANTS]

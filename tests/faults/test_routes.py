@@ -14,7 +14,9 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsBas
 from openai.types.completion_create_params import CompletionCreateParamsBase as CompletionParams
 
 from depthbatch import SamplingParams
-from depthbatch.server import bodies
+from depthbatch.server.dialects.chat import ChatBody
+from depthbatch.server.dialects.completions import CompletionBody
+from depthbatch.server.tokens import DetokenizeBody, TokenizeBody
 from tests.faults.shapes import ODD, draw_fields, fields_of
 from tests.support import HI
 
@@ -44,11 +46,11 @@ def ours(body):
 
 SAMPLING = fields_of(SamplingParams)
 SCHEMAS = {
-    "/v1/chat/completions": SAMPLING | ours(bodies.ChatBody) | fields_of(ChatParams),
-    "/v1/completions": SAMPLING | ours(bodies.CompletionBody) | fields_of(CompletionParams),
+    "/v1/chat/completions": SAMPLING | ours(ChatBody) | fields_of(ChatParams),
+    "/v1/completions": SAMPLING | ours(CompletionBody) | fields_of(CompletionParams),
     "/v1/batches": fields_of(BatchCreateParams),
-    "/tokenize": ours(bodies.TokenizeBody) | {"messages": fields_of(ChatParams)["messages"]},
-    "/detokenize": ours(bodies.DetokenizeBody) | {"tokens": list[int]},
+    "/tokenize": ours(TokenizeBody) | {"messages": fields_of(ChatParams)["messages"]},
+    "/detokenize": ours(DetokenizeBody) | {"tokens": list[int]},
 }
 REPLIES = {
     ("POST", "/v1/chat/completions"): chat.ChatCompletion,
@@ -140,7 +142,8 @@ def test_every_route_but_health_needs_the_key_and_no_file_holds_it(tiny, routes,
     for method, path in routes:
         for given in wrong:
             response = tiny.http.request(method, path, headers={"authorization": given})
-            assert response.status_code == (200 if path in OPEN else 401), (method, path, given)
+            due = 307 if path == "/" else 200 if path in OPEN else 401
+            assert response.status_code == due, (method, path, given)
             assert tiny.secret not in response.text
     for path in [tiny.log, *state.rglob("*")]:
         assert path.is_dir() or tiny.secret.encode() not in path.read_bytes()

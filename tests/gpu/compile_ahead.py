@@ -41,17 +41,12 @@ class AbsentGpu:
             program()
 
 
-class Unread(Weight):
-    def slices(self):
-        return ()
-
-
 class AbsentWeights:
     def __contains__(self, name):
         return False
 
     def take(self, name, *shape):
-        return Unread("bfloat16", shape, lambda *_: np.zeros(shape))
+        return Weight("bfloat16", shape, lambda *_: np.zeros(shape))
 
 
 def pretend_gpu(capability):
@@ -72,7 +67,8 @@ def compile_engine(capability, shape, settings):
     model, options = model_for(Config(config | {"num_hidden_layers": 2})), EngineOptions(**settings)
     dtype = settings.get("dtype", "bfloat16")
     backend = TritonBackend(AbsentGpu(), dtype, int8=bool(options.quantization))
-    model.load(Scope(AbsentWeights(), backend))
+    with mock.patch.object(Weight, "slices", return_value=()):
+        model.load(Scope(AbsentWeights(), backend))
     sizes = options.max_num_seqs, options.max_num_batched_tokens, 64, model.loops
     with mock.patch.object(triton.JITFunction, "run", only_compile):
         DeviceStages(model, backend, Layout(*sizes, int(model.has_outer_layers), 99), options, None)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import gc
 import importlib.util
 import shutil
@@ -139,7 +140,9 @@ print(EngineOptions().device, "torch" in sys.modules)
     assert done.stdout == "cpu False\n" and "PyTorch is built without CUDA" in done.stderr, done
 
 
-def test_graphs_are_captured_with_float32_sums_and_the_callers_settings_return(monkeypatch):
+def test_graphs_are_captured_with_float32_sums_and_the_callers_settings_return(
+    monkeypatch, request
+):
     matmul = torch.backends.cuda.matmul
     callers = {
         "allow_bf16_reduced_precision_reduction": True,
@@ -147,7 +150,8 @@ def test_graphs_are_captured_with_float32_sums_and_the_callers_settings_return(m
         "fp32_precision": "tf32",
     }
     for name, value in callers.items():
-        monkeypatch.setattr(matmul, name, value)
+        request.addfinalizer(functools.partial(setattr, matmul, name, getattr(matmul, name)))
+        setattr(matmul, name, value)
     monkeypatch.setattr(torch, "cuda", mock.Mock(stream=contextlib.nullcontext))
     seen = []
 

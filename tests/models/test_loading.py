@@ -63,7 +63,7 @@ def test_configs_that_are_refused(tmp_path, family, changes, named):
         ({"max_model_len": 4096}, "context is 2048"),
         ({"max_num_seqs": 0}, "max_num_seqs"),
         ({"kv_cache_tokens": 10**13}, "no room for a cache"),
-        ({"dtype": "float16"}, "choose from auto, float32, bfloat16"),
+        ({"dtype": "int4"}, "choose from auto, float32, bfloat16"),
     ],
     ids=str,
 )

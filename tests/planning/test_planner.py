@@ -144,7 +144,7 @@ def test_the_configuration_keeps_all_that_it_started_from(tmp_path, monkeypatch)
 
 @pytest.mark.parametrize(("continuous", "pick"), [(2, "depth"), (2.1, "depth"), (3, "continuous")])
 def test_a_tie_goes_to_depth(continuous, pick):
-    planner = Planner(study(machine(), traffic(rate="1", **SHORT)), [], (), None, print)
+    planner = Planner(study(machine(), traffic(rate=1, **SHORT)), [], (), None, print)
     planner.curves = [
         Curve(candidate, {}, [{"rate": rate, "passes": True}])
         for candidate, rate in [
