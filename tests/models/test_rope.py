@@ -19,7 +19,7 @@ def torch_frequencies(base, size):
     return 1.0 / base ** (torch.arange(0, size, 2).float() / size)
 
 
-@pytest.mark.parametrize("size", [16, 64, 80, 96, 128])
+@pytest.mark.parametrize("size", [16, 64, 80, 128])
 def test_plain(size):
     for base in BASES:
         np.testing.assert_array_equal(plain_frequencies(base, size), torch_frequencies(base, size))
@@ -40,3 +40,7 @@ def test_llama3(size, factor):
         kept = ((8192.0 * plain / (2 * math.pi) - 1.0) / 3.0).clamp(0, 1)
         ours = llama3_frequencies(plain.numpy(), factor, 8192.0, 1.0, 4.0)
         np.testing.assert_array_equal(ours, torch.lerp(plain / factor, plain, kept))
+
+
+def test_huginns():
+    np.testing.assert_array_equal(plain_frequencies(5e4, 96), torch_frequencies(5e4, 96))
