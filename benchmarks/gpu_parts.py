@@ -17,14 +17,14 @@ import numpy as np
 import torch
 import triton
 
+from depthbatch.backends.cuda.device import copy_bandwidth, open_device
 from depthbatch.bench.gain import possible_gain
-from depthbatch.checkpoint import Checkpoint
+from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.core.options import EngineOptions
+from depthbatch.core.params import SamplingParams
+from depthbatch.core.requests import make_request
+from depthbatch.core.workloads import INTERACTIVE, Workload
 from depthbatch.engine.build import LoadedEngine, build_engine
-from depthbatch.engine.requests import make_request
-from depthbatch.kernels.triton.device import copy_bandwidth, open_device
-from depthbatch.options import EngineOptions
-from depthbatch.params import SamplingParams
-from depthbatch.workloads import INTERACTIVE, Workload
 
 SMOKE = triton.knobs.runtime.interpret
 ROUNDS = 1 if SMOKE else 3

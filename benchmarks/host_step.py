@@ -17,13 +17,13 @@ from collections import Counter
 import numpy as np
 from tokenizers import Tokenizer
 
-from depthbatch.checkpoint import Checkpoint
+from depthbatch.backends.cpu.threads import ThreadPool
+from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.core.messages import Orders, Start, frame
+from depthbatch.core.options import EngineOptions
+from depthbatch.core.protocol import Request
+from depthbatch.core.workloads import BUILT_IN
 from depthbatch.engine import worker
-from depthbatch.engine.messages import Orders, Start, frame
-from depthbatch.kernels.cpu.threads import ThreadPool
-from depthbatch.options import EngineOptions
-from depthbatch.protocol import Request
-from depthbatch.workloads import BUILT_IN
 
 PROMPT = "Here is a long story about a lighthouse keeper and her dog. Once upon a time,"
 WARM_UP = 0.2  # of the calls; it covers the prompts, and the scheduler's first fits of its costs

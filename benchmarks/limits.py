@@ -20,10 +20,10 @@ import psutil
 import uvloop
 from served import Cost, Json, Server, check, failures, long_model, serving
 
-from depthbatch import intake, params
+from depthbatch.core import params
+from depthbatch.frontend import bounded_json, grammar, intake, messages, tools
 from depthbatch.server import allowance, bodies, connection, service
 from depthbatch.server.batches.upload import MAX_FILE_BYTES
-from depthbatch.text import bounded_json, grammar, messages, tools
 
 MEMORY_CAP = 1536 << 20
 MOST_SECONDS = 5  # of the front's processor time, for one request

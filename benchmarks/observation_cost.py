@@ -56,8 +56,8 @@ def nothing(*_):
 
 
 def front():
-    from depthbatch.server.hub import Hub
-    from depthbatch.server.observe import attach
+    from depthbatch.server.dispatcher import Dispatcher
+    from depthbatch.server.monitoring import attach
 
     stubs = {
         (attach.Observer, "on_step"): nothing,
@@ -65,7 +65,7 @@ def front():
         (attach.Metrics, "text"): nothing,
         (attach, "page_data"): nothing,
     }
-    switch_on(Hub, lambda visit: visit.workload, stubs, "front", time.process_time)
+    switch_on(Dispatcher, lambda exchange: exchange.workload, stubs, "front", time.process_time)
     popen = subprocess.Popen
 
     def start_engine(command, **settings):
@@ -76,8 +76,8 @@ def front():
 
 
 def engine():
-    from depthbatch.runner.host import HostRunner
-    from depthbatch.scheduler import scheduler
+    from depthbatch.engine.runner.host import HostRunner
+    from depthbatch.engine.scheduler import scheduler
 
     run, in_runner = HostRunner.run, 0.0
 

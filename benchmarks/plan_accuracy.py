@@ -14,7 +14,7 @@ from depthbatch.bench.command import make_loads
 from depthbatch.bench.figures import look_up, summarise
 from depthbatch.bench.settings import engine_fields, engine_settings
 from depthbatch.bench.targets import parse_setting
-from depthbatch.checkpoint import Checkpoint
+from depthbatch.core.checkpoint import Checkpoint
 from depthbatch.planning.costs import Costs
 from depthbatch.planning.measure import measure_model
 from depthbatch.planning.rehearsal import plain, rehearse, send, serving

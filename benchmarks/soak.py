@@ -22,7 +22,7 @@ import psutil
 import uvloop
 from served import Json, Server, check, failures, serving
 
-from depthbatch.timeline.logfiles import LogReader, log_folder
+from depthbatch.observe.logfiles import LogReader, log_folder
 
 ROUNDS, ROUNDS_WITH_KILLS, CLIENTS, COMPARED = 20, 3, 64, 400
 MOST_GROWTH_MIB = 8  # from the first round after the kills to the last

@@ -25,8 +25,8 @@ import transformers
 from serving import launched
 
 from depthbatch import LLM, SamplingParams
-from depthbatch.checkpoint import Checkpoint
-from depthbatch.host import usable_cores
+from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.core.host import usable_cores
 
 PROMPT_TOKENS, OUTPUT_TOKENS = 128, 64
 OURS, OURS_HTTP = "depthbatch", "depthbatch, HTTP"

@@ -2,8 +2,8 @@
 
 import torch
 
-from depthbatch.kernels.cpu import backend as cpu
-from depthbatch.kernels.reference import backend as reference
+from depthbatch.backends.cpu import backend as cpu
+from depthbatch.backends.reference import backend as reference
 from depthbatch.weights.weight import Weight
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from depthbatch.config import Settings, read_config
-from depthbatch.errors import ConfigError
+from depthbatch.core.config import Settings, read_config
+from depthbatch.core.errors import ConfigError
 from tests.support import DATA
 
 VERSION_1 = DATA / "config-v1.toml"

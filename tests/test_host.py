@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from depthbatch import host
+from depthbatch.core import host
 
 GB = 1 << 30
 V1, V2 = "4:memory:/pod/app\n2:cpu,cpuacct:/pod/app\n", "0::/pod/app\n"

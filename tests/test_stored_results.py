@@ -32,7 +32,8 @@ def test_a_result_has_every_field_of_version_1(command, tmp_path, monkeypatch):
     monkeypatch.chdir(DATA)
     run_command(command, *COMMANDS[command].split(), "--json", tmp_path / "now.json")
     now, then = (
-        json.loads(path.read_text()) for path in (tmp_path / "now.json", SAMPLES / f"{command}.json")
+        json.loads(path.read_text())
+        for path in (tmp_path / "now.json", SAMPLES / f"{command}.json")
     )
     assert (now["format"], now["version"]) == (then["format"], then["version"])
     # Notes and findings come and go with the machine's load.

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from depthbatch.config import Settings
-from depthbatch.errors import ConfigError
+from depthbatch.core.config import Settings
+from depthbatch.core.errors import ConfigError
+from depthbatch.core.vllm_flags import FLAGS, from_vllm
 from depthbatch.server import run
-from depthbatch.vllm_flags import FLAGS, from_vllm
 from tests.support import DATA, run_command
 
 RECIPE = """--trust-remote-code --tensor-parallel-size 1 -pp=1 --enable-prefix-caching

@@ -8,7 +8,7 @@ import sys
 import time
 
 if "depthbatch.engine.worker" in sys.orig_argv:
-    from depthbatch.runner.host import HostRunner
+    from depthbatch.engine.runner.host import HostRunner
 
     run, step_seconds = HostRunner.run, float(os.environ["STEP_MS"]) / 1000
 

@@ -8,7 +8,7 @@ from tests.text.templates import THINKING, with_tag_tokens
 # The variable `grammar` reaches the engine unchecked.
 _PATCH = """
 import dataclasses, json, re
-from depthbatch.intake import Intake
+from depthbatch.frontend.intake import Intake
 from depthbatch.server import connection
 
 def prepare(self, prompts, *others, prepare=Intake.prepare):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from depthbatch import LLM, SamplingParams
-from depthbatch.errors import RequestError
+from depthbatch.core.errors import RequestError
 from tests.api.test_tools import TOOLS
 from tests.support import HI, answer, run
 from tests.text.templates import THINKING, with_tag_tokens

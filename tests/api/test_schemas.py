@@ -9,9 +9,9 @@ import openai
 import pytest
 
 from depthbatch import LLM, SamplingParams
-from depthbatch.runner.digits import MAX_DIGITS
-from depthbatch.runner.grammars import Grammars
-from depthbatch.text.grammar import MAX_SCHEMA_CHARACTERS
+from depthbatch.engine.runner.digits import MAX_DIGITS
+from depthbatch.engine.runner.grammars import Grammars
+from depthbatch.frontend.grammar import MAX_SCHEMA_CHARACTERS
 from tests.server.running import wait_for
 from tests.support import HI, OURO_MINI, answer
 

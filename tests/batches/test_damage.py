@@ -5,7 +5,7 @@ import sqlite3
 
 import pytest
 
-from depthbatch.errors import ConfigError, RequestError
+from depthbatch.core.errors import ConfigError, RequestError
 from depthbatch.server.batches import jobs
 from depthbatch.server.batches.bodies import NewBatch
 from tests.batches.support import COMPLETIONS, Echo, desk, ids, jsonl, numbered, until

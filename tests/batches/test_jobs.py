@@ -9,7 +9,7 @@ from collections import Counter
 
 import pytest
 
-from depthbatch.errors import RequestError
+from depthbatch.core.errors import RequestError
 from depthbatch.server.batches import backlog, files, jobs, manager
 from depthbatch.server.batches.disk import Disk
 from depthbatch.server.batches.feeder import MAX_CRASHES

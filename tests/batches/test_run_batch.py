@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from depthbatch.config import Settings
-from depthbatch.errors import ConfigError
+from depthbatch.core.config import Settings
+from depthbatch.core.errors import ConfigError
 from depthbatch.server.batches.feeder import Feeder
 from depthbatch.server.batches.offline import open_job
 from tests.batches.support import CHAT, Echo, ids, jsonl, numbered, parse, request

@@ -8,8 +8,8 @@ import time
 
 import pytest
 
-from depthbatch.config import Settings
-from depthbatch.errors import ConfigError
+from depthbatch.core.config import Settings
+from depthbatch.core.errors import ConfigError
 from depthbatch.server.batches.database import VERSION, open_database
 from depthbatch.server.batches.offline import open_job
 from tests.batches.support import Echo, desk, ids, jsonl, numbered

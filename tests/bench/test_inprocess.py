@@ -6,12 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from depthbatch import SamplingParams, host
+from depthbatch import SamplingParams
 from depthbatch.bench import inprocess, limit
-from depthbatch.checkpoint import Checkpoint
-from depthbatch.config import ConfigFile
-from depthbatch.engine.requests import make_request
-from depthbatch.options import EngineOptions
+from depthbatch.core import host
+from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.core.config import ConfigFile
+from depthbatch.core.options import EngineOptions
+from depthbatch.core.requests import make_request
 
 MINI = Path(__file__).parents[1] / "data" / "ouro-mini"
 SHORT = "--input-tokens 10 --output-tokens 6"

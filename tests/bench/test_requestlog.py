@@ -3,7 +3,7 @@ import pytest
 
 from depthbatch.bench.datasets import read_dataset
 from depthbatch.bench.settings import BenchError
-from depthbatch.timeline.record import Record
+from depthbatch.observe.record import Record
 from tests.bench.helpers import requests_of
 
 

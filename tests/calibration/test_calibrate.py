@@ -10,12 +10,12 @@ from depthbatch.calibration.intervals import figures, ratio_of_sums
 from depthbatch.calibration.passages import Passage, Reader
 from depthbatch.calibration.replies import with_replies
 from depthbatch.calibration.report import build_report, describe
-from depthbatch.calibration.sweep import Trial
-from depthbatch.checkpoint import Checkpoint
-from depthbatch.config import Settings
+from depthbatch.calibration.sweep import Measurement
+from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.core.config import Settings
+from depthbatch.core.options import EngineOptions
 from depthbatch.engine.build import build_engine
-from depthbatch.options import EngineOptions
-from depthbatch.text.tokenizer import Tokenizer
+from depthbatch.frontend.tokenizer import Tokenizer
 from tests.support import DATA, GOLDEN, OURO_MINI, run_command
 
 PROMPTS = DATA / "ouro-mini-prompts.jsonl"
@@ -85,10 +85,10 @@ def test_intervals_cover_the_truth_as_often_as_they_claim():
     assert covered >= 52
 
 
-def trial(fields, seconds, added, held_out=None):
+def measurement(fields, seconds, added, held_out=None):
     losses = [added, added if held_out is None else held_out] * 10
     scores = [Scores(np.full(4, 2 + loss), np.full(4, 3), np.zeros(4)) for loss in losses]
-    return Trial(fields, scores, [seconds * noise for noise in (1, 1.1, 0.9, 1)], 80)
+    return Measurement(fields, scores, [seconds * noise for noise in (1, 1.1, 0.9, 1)], 80)
 
 
 def gate(threshold):
@@ -99,28 +99,38 @@ def gate(threshold):
     ("others", "config", "words"),
     [
         (
-            [trial({"depth": 3}, 3, 0.01), trial(gate(0.3), 2, 0.01), trial(gate(0.1), 1, 0.1)],
+            [
+                measurement({"depth": 3}, 3, 0.01),
+                measurement(gate(0.3), 2, 0.01),
+                measurement(gate(0.1), 1, 0.1),
+            ],
             ['exit_criterion = "gate-cdf"', "exit_threshold = 0.3"],
             "Early exits beat a fixed depth",
         ),
         (
-            [trial({"depth": 3}, 3, 0.01), trial(gate(0.3), 3, 0)],
+            [measurement({"depth": 3}, 3, 0.01), measurement(gate(0.3), 3, 0)],
             ["depth = 3"],
             "A fixed depth does as well as early exits",
         ),
-        ([trial({"depth": 3}, 3, 0.01, held_out=0.05)], ["depth = 4"], "it fails the check"),
-        ([trial({"depth": 2}, 2, 0.5), trial(gate(0.9), 5, 0)], ["depth = 4"], "Keep full depth"),
+        ([measurement({"depth": 3}, 3, 0.01, held_out=0.05)], ["depth = 4"], "it fails the check"),
+        (
+            [measurement({"depth": 2}, 2, 0.5), measurement(gate(0.9), 5, 0)],
+            ["depth = 4"],
+            "Keep full depth",
+        ),
     ],
 )
 def test_the_fastest_setting_within_the_limit_is_recommended(others, config, words):
-    trials = [trial({"depth": 4}, 4, 0), *others]
-    choice = choose(trials, 0.02)
+    measurements = [measurement({"depth": 4}, 4, 0), *others]
+    choice = choose(measurements, 0.02)
     settings = dict.fromkeys(("model", "engine", "prompts", "concurrency", "depth"))
-    report = build_report(trials, choice, settings | {"max_loss": 0.02})
-    findings = describe(report, trials, choice, [])
+    report = build_report(measurements, choice, settings | {"max_loss": 0.02})
+    findings = describe(report, measurements, choice, [])
     assert findings.config == config
     assert words in " ".join(findings.advice)
-    assert figures(others[0], trials[0])["speedup"].value == pytest.approx(4 / others[0].seconds[0])
+    assert figures(others[0], measurements[0])["speedup"].value == pytest.approx(
+        4 / others[0].seconds[0]
+    )
 
 
 def test_answers_are_scored_and_a_text_without_one_may_score_itself(tmp_path):

@@ -9,9 +9,9 @@ import weakref
 import pytest
 
 from depthbatch import LLM, SamplingParams
-from depthbatch.engine.requests import make_request
-from depthbatch.runner.grammars import Grammars
-from depthbatch.workloads import INTERACTIVE, Workload
+from depthbatch.core.requests import make_request
+from depthbatch.core.workloads import INTERACTIVE, Workload
+from depthbatch.engine.runner.grammars import Grammars
 from tests.server.running import wait_for
 from tests.support import OURO_MINI
 
@@ -124,7 +124,7 @@ def test_slow_compiles_are_waiting_delay_no_other_and_are_named(bench):
     slow.append(bench.submit(grammar("a") + SLOW))
     others = bench.submit(grammar("b")), bench.submit(None)
     bench.finish(*others)
-    load = bench.engine.scheduler.lane_loads()[INTERACTIVE]
+    load = bench.engine.scheduler.workload_loads()[INTERACTIVE]
     assert (bench.engine.scheduler.waiting, load.waiting, load.running) == (11, 11, 0)
     bench.step()
     began = time.monotonic()

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from depthbatch import LLM, SamplingParams
-from depthbatch.errors import RequestError
+from depthbatch.core.errors import RequestError
+from depthbatch.core.protocol import ExitRule, Request
+from depthbatch.engine.runner.batch import RowBatch
+from depthbatch.engine.runner.exits import ExitRules
+from depthbatch.engine.steps import Layout
 from depthbatch.models.config import Config
 from depthbatch.models.families import model_for
-from depthbatch.protocol import ExitRule, Request
-from depthbatch.runner.batch import RowBatch
-from depthbatch.runner.exits import ExitRules
-from depthbatch.steps import Layout
 from tests.support import GOLDEN, HI, MINI_PROMPTS, OURO_MINI, answer, edited_copy, run
 
 PROMPTS = MINI_PROMPTS[:16]

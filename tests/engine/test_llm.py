@@ -1,12 +1,13 @@
 """The offline API."""
 
+import pickle
 import subprocess
 import sys
 
 import pytest
 
 from depthbatch import LLM, SamplingParams
-from depthbatch.errors import RequestError
+from depthbatch.core.errors import RequestError
 from tests.support import GOLDEN, HI, OURO_MINI, answer, run
 
 SEEDED = SamplingParams(max_tokens=12, seed=1, ignore_eos=True)
@@ -85,7 +86,7 @@ def test_a_request_that_can_never_fit_is_refused_and_one_that_just_fits_runs():
     ("module", "unwanted"),
     [
         ("depthbatch.server.run", {"torch", "numba"}),
-        ("depthbatch.scheduler.scheduler", {"torch", "numba"}),
+        ("depthbatch.engine.scheduler.scheduler", {"torch", "numba"}),
         ("depthbatch.cli.main", {"torch", "numba", "numpy", "fastapi"}),
         ("depthbatch.engine.build", {"fastapi", "uvicorn", "pydantic", "huggingface_hub"}),
     ],
@@ -100,3 +101,14 @@ def test_a_stop_string_that_is_a_special_token(llm):
     params = SamplingParams(max_tokens=5, logit_bias={1: 100}, stop="<|im_start|>")
     [output] = run(llm, "def", params)[0].outputs
     assert (output.token_ids, output.finish_reason) == ([1], "stop")
+
+
+def test_modules_that_moved_still_import_and_unpickle():
+    from depthbatch.errors import ConfigError
+    from depthbatch.llm import LLM as Former
+
+    assert Former is LLM
+    with pytest.raises(ConfigError):
+        LLM("./absent")
+    for module, name in [("results", "RequestOutput"), ("timeline.timings", "Timings")]:
+        assert pickle.loads(f"cdepthbatch.{module}\n{name}\n.".encode()).__name__ == name

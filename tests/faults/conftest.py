@@ -8,7 +8,7 @@ SECRET = "correct-horse"
 _PATCH = """
 import collections, gc, threading
 from depthbatch.server import allowance, run
-from depthbatch.text.tokenizer import Tokenizer
+from depthbatch.frontend.tokenizer import Tokenizer
 
 def make_app(service, make_app=run.make_app):
     app = make_app(service)

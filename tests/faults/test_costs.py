@@ -1,8 +1,8 @@
 """Work that a request could make far larger than its job needs, counted and not timed."""
 
-from depthbatch.checkpoint import Checkpoint
-from depthbatch.text.stops import StopFilter
-from depthbatch.text.tokenizer import Tokenizer
+from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.frontend.stops import StopFilter
+from depthbatch.frontend.tokenizer import Tokenizer
 from tests.support import OURO_MINI
 
 

@@ -10,8 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 
-from depthbatch.checkpoint import WEIGHTS, Checkpoint
-from depthbatch.errors import ConfigError
+from depthbatch.core.checkpoint import WEIGHTS, Checkpoint
+from depthbatch.core.errors import ConfigError
 
 OLD, NEW = "a" * 40, "b" * 40
 

@@ -8,17 +8,18 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from depthbatch import LLM, host
-from depthbatch.checkpoint import WEIGHT_INDEX, Checkpoint
-from depthbatch.config import Settings
+from depthbatch import LLM
+from depthbatch.core import host
+from depthbatch.core.checkpoint import WEIGHT_INDEX, Checkpoint
+from depthbatch.core.config import Settings
+from depthbatch.core.errors import ConfigError
+from depthbatch.core.options import EngineOptions
 from depthbatch.engine.build import _describe
-from depthbatch.errors import ConfigError
+from depthbatch.frontend.template import ChatTemplate
+from depthbatch.frontend.tokenizer import Tokenizer
 from depthbatch.models.config import Config
 from depthbatch.models.families import model_for
-from depthbatch.options import EngineOptions
 from depthbatch.server.access import Access
-from depthbatch.text.template import ChatTemplate
-from depthbatch.text.tokenizer import Tokenizer
 from depthbatch.weights.safetensors import SafetensorsReader
 from tests.support import DATA, GOLDEN, edited_copy
 

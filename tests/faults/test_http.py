@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from depthbatch.checkpoint import Checkpoint
-from depthbatch.text.tokenizer import Tokenizer
+from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.frontend.tokenizer import Tokenizer
 from tests.server.running import wait_for
 from tests.support import OURO_MINI
 

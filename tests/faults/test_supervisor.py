@@ -7,21 +7,21 @@ import types
 import numpy as np
 import pytest
 
-from depthbatch.checkpoint import Checkpoint
-from depthbatch.engine import supervisor
-from depthbatch.engine.client import EngineProcess
-from depthbatch.engine.messages import Load, Ready, Start, Step
-from depthbatch.errors import ConfigError, EngineError
-from depthbatch.kernels.sampling import Samples
-from depthbatch.options import EngineOptions
-from depthbatch.protocol import Finished, ModelInfo, Output, Request
+from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.core.errors import ConfigError, EngineError
+from depthbatch.core.messages import Load, Ready, Start, Step
+from depthbatch.core.options import EngineOptions
+from depthbatch.core.protocol import Finished, ModelInfo, Output, Request
+from depthbatch.core.sampling import Samples
+from depthbatch.core.timings import Timings
+from depthbatch.core.workloads import BUILT_IN
+from depthbatch.frontend import supervisor
+from depthbatch.frontend.choice import Choice
+from depthbatch.frontend.client import EngineProcess
+from depthbatch.frontend.tokenizer import Tokenizer
 from depthbatch.server.access import Caller
-from depthbatch.server.hub import Hub
-from depthbatch.server.visit import Visit
-from depthbatch.text.choice import Choice
-from depthbatch.text.tokenizer import Tokenizer
-from depthbatch.timeline.timings import Timings
-from depthbatch.workloads import BUILT_IN
+from depthbatch.server.dispatcher import Hub
+from depthbatch.server.exchange import Exchange
 from tests.support import GOLDEN
 
 START = Start(Checkpoint(GOLDEN / "ouro"), EngineOptions(), BUILT_IN)
@@ -109,7 +109,7 @@ def play(monkeypatch):
 
 def submit(hub, number):
     choice = Choice(0, Request(number, np.array([1]), 9, 1, 0), Tokenizer(START.checkpoint))
-    visit = Visit(str(number), "", Caller(), prompts=[[choice]])
+    visit = Exchange(str(number), "", Caller(), prompts=[[choice]])
     return visit, hub.submit(visit, None)
 
 

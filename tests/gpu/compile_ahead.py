@@ -18,13 +18,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from depthbatch.kernels.triton.backend import TritonBackend
+from depthbatch.backends.cuda.backend import TritonBackend
+from depthbatch.core.options import EngineOptions
+from depthbatch.engine.runner.device.stages import DeviceStages
+from depthbatch.engine.steps import Layout
 from depthbatch.layers.blocks import Scope
 from depthbatch.models.config import Config
 from depthbatch.models.families import model_for
-from depthbatch.options import EngineOptions
-from depthbatch.runner.device.stages import DeviceStages
-from depthbatch.steps import Layout
 from depthbatch.weights.weight import Weight
 
 SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"

@@ -14,11 +14,11 @@ import torch
 import triton
 from triton.backends.nvidia.compiler import CUDABackend
 
-from depthbatch.kernels.interface import Attention
-from depthbatch.kernels.triton.attention import Tiling, attend
-from depthbatch.kernels.triton.matrix import Matrix
-from depthbatch.kernels.triton.product import product
-from depthbatch.kernels.triton.tiles import choose_tile
+from depthbatch.backends.cuda.attention import Tiling, attend
+from depthbatch.backends.cuda.matrix import Matrix
+from depthbatch.backends.cuda.product import product
+from depthbatch.backends.cuda.tiles import choose_tile
+from depthbatch.backends.interface import Attention
 from tests.gpu.compile_ahead import pretend_gpu
 
 INSTRUCTIONS = {"tt.dot": "mma.sync", "ttng.warp_group_dot": "wgmma", "ttng.tc_gen5_mma": "tcgen05"}

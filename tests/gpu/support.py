@@ -3,8 +3,8 @@ import pytest
 import torch
 import triton
 
-from depthbatch.kernels.triton import rows as words
-from depthbatch.kernels.triton.device import open_device
+from depthbatch.backends.cuda import rows as words
+from depthbatch.backends.cuda.device import open_device
 
 ON_GPU = not triton.knobs.runtime.interpret
 DEVICE = open_device()

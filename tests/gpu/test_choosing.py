@@ -6,11 +6,12 @@ import sys
 import pytest
 import torch
 
-from depthbatch import LLM, card
-from depthbatch.config import Settings
-from depthbatch.errors import ConfigError
-from depthbatch.kernels.triton.backend import TritonBackend
-from depthbatch.options import EngineOptions
+from depthbatch import LLM
+from depthbatch.backends.cuda.backend import TritonBackend
+from depthbatch.core import gpu_check
+from depthbatch.core.config import Settings
+from depthbatch.core.errors import ConfigError
+from depthbatch.core.options import EngineOptions
 from tests.gpu.support import ON_GPU
 from tests.support import GOLDEN
 
@@ -51,7 +52,7 @@ def test_weights_that_do_not_fit_are_named(monkeypatch):
     ids=str,
 )
 def test_the_device_and_its_batch_sizes_beside_a_gpu(monkeypatch, flags, chosen):
-    monkeypatch.setattr(card, "has_usable_gpu", lambda: True)
+    monkeypatch.setattr(gpu_check, "has_usable_gpu", lambda: True)
     options = Settings.gather(None, flags).engine
     assert (options.device, options.max_num_seqs, options.max_num_batched_tokens) == chosen
 

@@ -16,10 +16,11 @@ import pytest
 import torch
 import triton
 
-from depthbatch import LLM, card
-from depthbatch.errors import ConfigError
-from depthbatch.kernels.triton import device
-from depthbatch.options import EngineOptions
+from depthbatch import LLM
+from depthbatch.backends.cuda import device
+from depthbatch.core import gpu_check
+from depthbatch.core.errors import ConfigError
+from depthbatch.core.options import EngineOptions
 from tests.support import GOLDEN
 
 DRIVER = """
@@ -57,12 +58,14 @@ def machine(library, tmp_path, monkeypatch):
         specs = {"torch": SimpleNamespace(origin=tmp_path / "__init__.py")}
         specs |= {} if has_triton else {"triton": None}
         util = SimpleNamespace(find_spec=lambda name: specs.get(name, find(name)))
-        monkeypatch.setattr(card, "importlib", SimpleNamespace(util=util))
-        monkeypatch.setattr(card, "ctypes", SimpleNamespace(**vars(ctypes)))
-        monkeypatch.setattr(card.ctypes, "CDLL", lambda name: load(path))
-        monkeypatch.setattr(card, "sysconfig", mock.Mock(sysconfig, get_path=lambda *_: headers))
-        monkeypatch.setattr(card, "_DRIVER_RELEASE", tmp_path / "release")
-        monkeypatch.setattr(card, "has_usable_gpu", card.has_usable_gpu.__wrapped__)
+        monkeypatch.setattr(gpu_check, "importlib", SimpleNamespace(util=util))
+        monkeypatch.setattr(gpu_check, "ctypes", SimpleNamespace(**vars(ctypes)))
+        monkeypatch.setattr(gpu_check.ctypes, "CDLL", lambda name: load(path))
+        monkeypatch.setattr(
+            gpu_check, "sysconfig", mock.Mock(sysconfig, get_path=lambda *_: headers)
+        )
+        monkeypatch.setattr(gpu_check, "_DRIVER_RELEASE", tmp_path / "release")
+        monkeypatch.setattr(gpu_check, "has_usable_gpu", gpu_check.has_usable_gpu.__wrapped__)
         monkeypatch.setenv("CC", cc)
 
     return set_up
@@ -131,7 +134,7 @@ def test_what_only_torch_finds_wrong_is_passed_on(machine, monkeypatch):
 def test_the_installed_torch_is_read_without_importing_it(library):
     script = """
 import ctypes, sys
-from depthbatch.options import EngineOptions
+from depthbatch.core.options import EngineOptions
 ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), "capability").value = 9
 print(EngineOptions().device, "torch" in sys.modules)
 """

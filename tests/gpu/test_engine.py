@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from depthbatch import LLM, SamplingParams
+from depthbatch.backends.cuda import rows as words
 from depthbatch.calibration.forcing import Scorer
 from depthbatch.calibration.passages import Passage
-from depthbatch.errors import ConfigError
-from depthbatch.kernels.triton import rows as words
+from depthbatch.core.errors import ConfigError
+from depthbatch.engine.runner.device.programs import Shape
 from depthbatch.planning.probe import Probe
-from depthbatch.runner.device.programs import Shape
 from tests.engine.test_guided import drive
 from tests.gpu.compile_ahead import SHAPES
 from tests.gpu.support import DEVICE, ON_GPU, needs_gpu

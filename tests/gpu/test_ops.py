@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from depthbatch.kernels.interface import Attention, CacheShape, Rows
-from depthbatch.kernels.triton.attention import Tiling, write_tiles
-from depthbatch.kernels.triton.backend import Cache, Ops
-from depthbatch.kernels.triton.backend import TritonBackend as TakingWeights
-from depthbatch.kernels.triton.matrix import Matrix
-from depthbatch.kernels.triton.product import product
-from depthbatch.kernels.triton.tiles import choose_tile
+from depthbatch.backends.cuda.attention import Tiling, write_tiles
+from depthbatch.backends.cuda.backend import Cache, Ops
+from depthbatch.backends.cuda.backend import TritonBackend as TakingWeights
+from depthbatch.backends.cuda.matrix import Matrix
+from depthbatch.backends.cuda.product import product
+from depthbatch.backends.cuda.tiles import choose_tile
+from depthbatch.backends.interface import Attention, CacheShape, Rows
 from tests.backends import ReferenceBackend, TakingTensors
 from tests.gpu.support import DEVICE, ON_GPU, distance, noise, records, send
 

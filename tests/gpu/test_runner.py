@@ -4,12 +4,12 @@ from collections import Counter
 
 import numpy as np
 
+from depthbatch.backends.conditions import IF_DONE, NEXT_IF_DONE, UNLESS_DONE
+from depthbatch.core.protocol import ExitRule
+from depthbatch.core.sampling import Samples, SamplingTable
 from depthbatch.engine.engine import Engine
-from depthbatch.kernels.conditions import IF_DONE, NEXT_IF_DONE, UNLESS_DONE
-from depthbatch.kernels.sampling import Samples, SamplingTable
-from depthbatch.protocol import ExitRule
-from depthbatch.runner.device.interface import Outcome
-from depthbatch.runner.device.pipeline import DeviceRunner
+from depthbatch.engine.runner.device.interface import Outcome
+from depthbatch.engine.runner.device.pipeline import DeviceRunner
 from tests.scheduler import test_histories
 from tests.scheduler.fakes import Rig, layout
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from depthbatch import SamplingParams
-from depthbatch.kernels.reference.sampler import sample as reference
-from depthbatch.kernels.sampling import FAILED, SamplingTable
-from depthbatch.kernels.triton.sampler import RESULT_WORDS, sample, unpack
-from depthbatch.kernels.triton.seats import SeatTables
+from depthbatch.backends.cuda.sampler import RESULT_WORDS, sample, unpack
+from depthbatch.backends.cuda.seats import SeatTables
+from depthbatch.backends.reference.sampler import sample as reference
+from depthbatch.core.sampling import FAILED, SamplingTable
 from tests.gpu.support import DEVICE, ON_GPU, records, send
 
 VOCABULARY, DRAWS = (128_257, 16) if ON_GPU else (4100, 3)

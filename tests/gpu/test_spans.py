@@ -2,7 +2,7 @@ import torch
 import triton
 import triton.language as tl
 
-from depthbatch.kernels.triton import attention
+from depthbatch.backends.cuda import attention
 from tests.gpu.support import send
 
 

@@ -6,7 +6,7 @@ import sys
 
 from llvmlite import binding
 
-from depthbatch.kernels.cpu.target import BFLOAT16_DOT, LANES
+from depthbatch.backends.cpu.target import BFLOAT16_DOT, LANES
 
 KINDS = {(4, False), (8, False), (16, False), (16, True)}  # lanes, and bfloat16 dot products
 
@@ -24,6 +24,6 @@ def others():
 
 
 if __name__ == "__main__":
-    program = "from depthbatch.kernels.cpu.threads import ThreadPool; ThreadPool(1)"
+    program = "from depthbatch.backends.cpu.threads import ThreadPool; ThreadPool(1)"
     for environment in [os.environ, *others().values()]:  # in turn, as they share a cache
         subprocess.check_call([sys.executable, "-c", program], env=environment)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from depthbatch.kernels.cpu.bandwidth import PATTERNS, reader
+from depthbatch.backends.cpu.bandwidth import PATTERNS, reader
 
 
 @pytest.mark.parametrize("lines", [1, 100, 1001, 4096])

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from depthbatch.kernels.cpu.linear import count_twins
-from depthbatch.kernels.cpu.target import BFLOAT16_DOT, PANEL
-from depthbatch.kernels.interface import Attention, CacheShape, Rows
+from depthbatch.backends.cpu.linear import count_twins
+from depthbatch.backends.cpu.target import BFLOAT16_DOT, PANEL
+from depthbatch.backends.interface import Attention, CacheShape, Rows
 from tests.backends import CpuBackend, ReferenceBackend
 
 pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

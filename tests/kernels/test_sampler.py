@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from depthbatch import SamplingParams
-from depthbatch.kernels.sampling import FAILED, SamplingTable
+from depthbatch.core.sampling import FAILED, SamplingTable
 from tests.backends import CpuBackend, ReferenceBackend
 
 VOCABULARY, ROWS, POSITION = 1003, 200, 30

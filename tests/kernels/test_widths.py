@@ -14,7 +14,7 @@ HERE = Path(__file__).parent
 @pytest.mark.parametrize(("lanes", "dot"), others())
 def test_other_vector_widths(lanes, dot):
     environment = others()[lanes, dot]
-    program = "from depthbatch.kernels.cpu import target; print(target.LANES, target.BFLOAT16_DOT)"
+    program = "from depthbatch.backends.cpu import target; print(target.LANES, target.BFLOAT16_DOT)"
     chosen = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
     assert chosen == f"{lanes} {dot}\n"
     files = [HERE / "test_ops.py", HERE / "test_int8.py", HERE / "test_sampler.py"]
@@ -29,7 +29,7 @@ def test_other_vector_widths(lanes, dot):
 
 def test_a_second_start_compiles_nothing():
     program = (
-        "from depthbatch.kernels.cpu import threads; threads.ThreadPool(1);"
+        "from depthbatch.backends.cpu import threads; threads.ThreadPool(1);"
         "print(len(threads._entry().stats.cache_hits), len(threads._work.signatures))"
     )
     for _ in range(2):

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from depthbatch import LLM, SamplingParams
-from depthbatch.errors import ConfigError, RequestError
+from depthbatch.core.errors import ConfigError, RequestError
 from tests.support import GOLDEN, HI, answer, edited_copy, run
 
 GREEDY = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True, logprobs=0)

@@ -11,8 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from typer.testing import CliRunner
 
 from depthbatch.cli.main import app
-from depthbatch.timeline.record import Record
-from depthbatch.timeline.timings import Timings
+from depthbatch.core.timings import Timings
+from depthbatch.observe.record import Record
 from tests.server.running import wait_for
 
 KEY = "sesame"

@@ -5,8 +5,8 @@ import socket
 
 import pytest
 
-from depthbatch.state import default_state_dir
-from depthbatch.timeline.logfiles import LogWriter
+from depthbatch.core.state import default_state_dir
+from depthbatch.observe.logfiles import LogWriter
 from tests.observe.helpers import explain, record
 
 

@@ -5,10 +5,10 @@ from datetime import datetime
 
 import pytest
 
-from depthbatch.errors import RequestError
-from depthbatch.timeline.explanations import explain_many, explain_one, explain_two
-from depthbatch.timeline.moments import parse_moment
-from depthbatch.timeline.timings import BatchSize, Drafts, Timings
+from depthbatch.core.errors import RequestError
+from depthbatch.core.timings import BatchSize, Drafts, Timings
+from depthbatch.observe.explanations import explain_many, explain_one, explain_two
+from depthbatch.observe.moments import parse_moment
 from tests.observe.helpers import record
 
 

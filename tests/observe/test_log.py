@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 
 from depthbatch.bench.datasets import read_dataset
-from depthbatch.errors import RequestError
-from depthbatch.server.observe import journal
-from depthbatch.server.observe.writer import BackgroundWriter
-from depthbatch.timeline.causes import CAUSES
-from depthbatch.timeline.logfiles import LogReader, LogWriter
-from depthbatch.timeline.record import Record
+from depthbatch.core.errors import RequestError
+from depthbatch.observe.causes import CAUSES
+from depthbatch.observe.logfiles import LogReader, LogWriter
+from depthbatch.observe.record import Record
+from depthbatch.server.monitoring import journal
+from depthbatch.server.monitoring.writer import BackgroundWriter
 from tests.observe.helpers import explain, record
 
 ROOT = Path(__file__).parents[2]

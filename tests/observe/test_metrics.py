@@ -13,9 +13,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from depthbatch.protocol import Finished, Output
-from depthbatch.server.observe.counts import Counts
-from depthbatch.timeline.timings import Timings
+from depthbatch.core.protocol import Finished, Output
+from depthbatch.core.timings import Timings
+from depthbatch.server.monitoring.counts import Counts
 from tests.observe.helpers import (
     KEY,
     MODEL,
@@ -113,7 +113,7 @@ def test_drafts_of_one_step_are_one_gap_and_every_choices_preemptions_count(monk
         return SimpleNamespace(request=request, stopped=stopped)
 
     counts, choices = Counts(), {1: choice(stopped=True), 2: choice(stopped=False)}
-    monkeypatch.setattr("depthbatch.server.observe.counts.time", clock := SimpleNamespace())
+    monkeypatch.setattr("depthbatch.server.monitoring.counts.time", clock := SimpleNamespace())
     for now, ids in ((10.0, [1]), (10.25, [1, 1, 1])):
         clock.monotonic = partial(float, now)
         counts.add_step(Output(np.array(ids), depths=np.array(ids)), choices)

@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from depthbatch.timeline.logfiles import LogReader
+from depthbatch.observe.logfiles import LogReader
 from tests.observe.helpers import (
     bearer,
     body,

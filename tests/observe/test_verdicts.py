@@ -9,8 +9,8 @@ import psutil
 import pytest
 from pydantic import TypeAdapter
 
-from depthbatch.timeline.explanations import explain_many, explain_one, explain_two
-from depthbatch.timeline.record import Record
+from depthbatch.observe.explanations import explain_many, explain_one, explain_two
+from depthbatch.observe.record import Record
 from tests.observe.helpers import complete, explanation, fresh_prompt, held, samples, value
 from tests.server.running import wait_for
 

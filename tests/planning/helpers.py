@@ -4,17 +4,17 @@ import numpy as np
 
 from depthbatch.bench.scenario import Stream
 from depthbatch.bench.traffic import Traffic
-from depthbatch.checkpoint import Checkpoint
-from depthbatch.options import EngineOptions
-from depthbatch.params import SamplingParams
+from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.core.options import EngineOptions
+from depthbatch.core.params import SamplingParams
+from depthbatch.core.protocol import ModelInfo
+from depthbatch.core.workloads import BUILT_IN
+from depthbatch.engine.steps import Layout
 from depthbatch.planning.costs import Costs
 from depthbatch.planning.demand import Demand
 from depthbatch.planning.machine import Machine
 from depthbatch.planning.requests import RequestMaker
 from depthbatch.planning.search import Study
-from depthbatch.protocol import ModelInfo
-from depthbatch.steps import Layout
-from depthbatch.workloads import BUILT_IN
 from tests.support import OURO_MINI
 
 CORE_SECONDS, ROW_SECONDS, HEAD_SECONDS = 0.010, 0.001, 0.002

@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from depthbatch.config import Settings
+from depthbatch.core.config import Settings
+from depthbatch.core.workloads import BUILT_IN, Workload
+from depthbatch.observe.record import Record
 from depthbatch.planning.config import config_lines
 from depthbatch.planning.findings import describe
 from depthbatch.planning.fleet import Sizing, deal
@@ -13,8 +15,6 @@ from depthbatch.planning.planner import POLICIES, Planner
 from depthbatch.planning.report import build_report
 from depthbatch.planning.search import Curve
 from depthbatch.planning.workers import workers
-from depthbatch.timeline.record import Record
-from depthbatch.workloads import BUILT_IN, Workload
 from tests.planning.helpers import machine, study, traffic
 from tests.support import OURO_MINI, run_command
 

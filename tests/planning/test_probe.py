@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from depthbatch.checkpoint import Checkpoint
+from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.core.options import EngineOptions
 from depthbatch.engine.build import build_engine
-from depthbatch.options import EngineOptions
 from depthbatch.planning.costs import CORE, STAGES
 from depthbatch.planning.probe import Probe
 from tests.support import OURO_MINI

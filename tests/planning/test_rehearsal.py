@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from depthbatch.errors import EngineError
+from depthbatch.core.errors import EngineError
 from depthbatch.planning import rehearsal
 from depthbatch.planning.simulation import Simulation
 from tests.planning.helpers import machine

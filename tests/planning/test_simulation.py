@@ -8,18 +8,18 @@ import numpy as np
 import pytest
 
 from depthbatch.bench.schedule import Schedule
+from depthbatch.core.protocol import ExitRule
+from depthbatch.core.sampling import Samples, SamplingTable
+from depthbatch.core.workloads import Workload
 from depthbatch.engine.engine import Engine
-from depthbatch.kernels.sampling import Samples, SamplingTable
+from depthbatch.engine.runner.host import HostRunner
+from depthbatch.engine.scheduler.scheduler import Scheduler
 from depthbatch.planning.costs import CODA, CORE, HEAD, PRELUDE
 from depthbatch.planning.outcomes import Outcomes
 from depthbatch.planning.planner import POLICIES
 from depthbatch.planning.repeats import RepeatingScheduler
 from depthbatch.planning.requests import RequestMaker
 from depthbatch.planning.simulation import Simulation
-from depthbatch.protocol import ExitRule
-from depthbatch.runner.host import HostRunner
-from depthbatch.scheduler.scheduler import Scheduler
-from depthbatch.workloads import Workload
 from tests.planning.helpers import CORE_SECONDS, HEAD_SECONDS, machine, study, traffic
 
 LENGTHS = {"input_tokens": "5-150", "output_tokens": "1-30"}
@@ -38,7 +38,7 @@ class CostedStages:
 
     def _spend(self, stage, rows):
         self.now += self._costs.by_rows[stage, len(rows)]
-        self.now += self._costs.stream_context[stage] * rows.positions.sum()
+        self.now += self._costs.decode_context[stage] * rows.positions.sum()
 
     def prelude(self, rows):
         self._spend(PRELUDE, rows)
@@ -56,12 +56,12 @@ class CostedStages:
         return Samples.zeros(len(rows))._replace(tokens=np.full(len(rows), 7, np.int32))
 
 
-def real_times(machine, streams, depths):
+def real_times(machine, decodes, depths):
     stages = CostedStages(machine, depths)
     options = dataclasses.replace(machine.options, speculation="off")
     scheduler = Scheduler(machine.layout, options, lambda: stages.now, machine.info.workloads)
     engine = Engine(scheduler, HostRunner(machine.layout, stages, lambda: stages.now))
-    schedule = Schedule(streams, 0, {}, RequestMaker(machine.checkpoint, machine.info))
+    schedule = Schedule(decodes, 0, {}, RequestMaker(machine.checkpoint, machine.info))
     records, preemptions = {}, 0
     while not schedule.done:
         for record, request in schedule.take_due(stages.now):
@@ -82,7 +82,7 @@ def real_times(machine, streams, depths):
 def simulate(monkeypatch):
     """Gives each request's token times, its depths, and the number of plans."""
 
-    def run(machine, streams, repeats=True):
+    def run(machine, decodes, repeats=True):
         depths, plans = defaultdict(list), []
 
         def take_output(scheduler):
@@ -92,7 +92,7 @@ def simulate(monkeypatch):
             return output
 
         monkeypatch.setattr(RepeatingScheduler, "take_output", take_output)
-        records = Simulation(machine, streams, repeats).run()
+        records = Simulation(machine, decodes, repeats).run()
         return [list(record.arrivals) for record in records], depths, len(plans)
 
     return run
@@ -107,23 +107,23 @@ def assert_same(times, expected):
 @pytest.mark.parametrize("loops", [1, 3])
 def test_every_token_comes_when_the_real_runner_would_make_it(simulate, policy, loops):
     server = machine(loops, policy=policy)
-    streams = [traffic(rate=3 / loops, requests=25, arrival="gamma:2", **LENGTHS)]
-    times, depths, plans = simulate(server, streams)
-    assert_same(times, real_times(server, streams, depths)[0])
+    decodes = [traffic(rate=3 / loops, requests=25, arrival="gamma:2", **LENGTHS)]
+    times, depths, plans = simulate(server, decodes)
+    assert_same(times, real_times(server, decodes, depths)[0])
     assert plans < 8 * len(times)
 
 
 @pytest.mark.parametrize("policy", ["continuous", "depth"])
 def test_so_do_early_exits_outer_layers_and_preemptions(simulate, policy):
     server = machine(4, 1, cache=170, policy=policy, replay_depths=(1, 2, 4), prefix_caching=False)
-    streams = [traffic(rate=2, requests=20, input_tokens="5-40", output_tokens="20-70")]
-    stepwise, depths, _ = simulate(server, streams, repeats=False)
-    expected, preemptions = real_times(server, streams, depths)
+    decodes = [traffic(rate=2, requests=20, input_tokens="5-40", output_tokens="20-70")]
+    stepwise, depths, _ = simulate(server, decodes, repeats=False)
+    expected, preemptions = real_times(server, decodes, depths)
     assert preemptions
     assert {depth for own in depths.values() for depth in own} == {1, 2, 4}
     assert_same(stepwise, expected)
     # The coda's rule is learned from fewer reports, so it may differ now and then.
-    ends = [np.mean([own[-1] for own in run]) for run in (simulate(server, streams)[0], expected)]
+    ends = [np.mean([own[-1] for own in run]) for run in (simulate(server, decodes)[0], expected)]
     assert ends[0] == pytest.approx(ends[1], rel=0.03)
 
 

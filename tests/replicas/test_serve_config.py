@@ -7,7 +7,7 @@ import yaml
 from ray import cloudpickle
 from ray.serve.schema import ServeDeploySchema
 
-from depthbatch.errors import ConfigError
+from depthbatch.core.errors import ConfigError
 from depthbatch.replicas.application import build
 
 EXAMPLE = Path(__file__).parents[2] / "deploy/kuberay.yaml"

@@ -9,14 +9,14 @@ from collections import defaultdict
 
 import numpy as np
 
+from depthbatch.core.options import EngineOptions
+from depthbatch.core.protocol import Request
+from depthbatch.core.sampling import FAILED, Samples, SamplingTable
+from depthbatch.core.workloads import Workload
 from depthbatch.engine.engine import Engine
-from depthbatch.kernels.sampling import FAILED, Samples, SamplingTable
-from depthbatch.options import EngineOptions
-from depthbatch.protocol import Request
-from depthbatch.runner.host import HostRunner
-from depthbatch.scheduler.scheduler import Scheduler
-from depthbatch.steps import Layout
-from depthbatch.workloads import Workload
+from depthbatch.engine.runner.host import HostRunner
+from depthbatch.engine.scheduler.scheduler import Scheduler
+from depthbatch.engine.steps import Layout
 
 VOCABULARY = 12
 FRAGILE = 1 << 40  # sampling fails now and then for seeds from here up

@@ -5,11 +5,11 @@ import re
 
 import pytest
 
-from depthbatch.timeline.causes import CAUSES, REASONS
-from depthbatch.timeline.explanations import explain_one
-from depthbatch.timeline.slowdown import Slowdown
-from depthbatch.timeline.waits import Cause
-from depthbatch.workloads import Workload
+from depthbatch.core.workloads import Workload
+from depthbatch.observe.causes import CAUSES, REASONS
+from depthbatch.observe.explanations import explain_one
+from depthbatch.observe.slowdown import Slowdown
+from depthbatch.observe.waits import Cause
 from tests.observe.helpers import record
 from tests.scheduler.fakes import Rig, layout
 

@@ -7,8 +7,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from depthbatch.protocol import ExitRule
-from depthbatch.workloads import Workload
+from depthbatch.core.protocol import ExitRule
+from depthbatch.core.workloads import Workload
 from tests.scheduler.fakes import FRAGILE, VOCABULARY, Rig, layout, oracle
 
 
@@ -122,12 +122,12 @@ def assert_it_got_its_due(rig, request, was_aborted):
 
 
 def assert_each_slot_is_in_one_place(rig):
-    ledger, pool = rig.scheduler.ledger, rig.scheduler.ledger.pool
+    cache, pool = rig.scheduler.cache, rig.scheduler.cache.pool
     places = [
         pool._returned[: pool._count],
         np.arange(pool.touched + 1, rig.layout.slots + 1),
-        ledger._owned[ledger._owned > 0],
-        *(block.slots.ravel() for block in ledger._index._blocks.values()),
+        cache._owned[cache._owned > 0],
+        *(block.slots.ravel() for block in cache._index._blocks.values()),
         *(pending.plan.slots for pending in rig.scheduler._pending),
     ]
     assert np.array_equal(np.sort(np.concatenate(places)), np.arange(1, rig.layout.slots + 1))
@@ -149,7 +149,7 @@ def play(seed):
     rig.drain()
 
     assert_each_slot_is_in_one_place(rig)
-    assert rig.scheduler.ledger.available == rig.layout.slots
+    assert rig.scheduler.cache.available == rig.layout.slots
     assert (rig.scheduler.running, rig.scheduler.waiting) == (0, 0)
     for call in rig.stages.core_calls:
         assert len(call) <= rig.layout.rows

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from depthbatch.protocol import ExitRule
+from depthbatch.core.protocol import ExitRule
 from tests.scheduler.fakes import Rig, layout
 
 EARLY = ExitRule("", 0.33, 1)  # a third of the tokens leave at each loop
@@ -11,7 +11,7 @@ EARLY = ExitRule("", 0.33, 1)  # a third of the tokens leave at each loop
 either_runner = pytest.mark.parametrize("late", [False, True])
 
 
-def streams(rig, count, max_tokens=100, **settings):
+def decodes(rig, count, max_tokens=100, **settings):
     return [rig.submit([index], max_tokens, **settings) for index in range(count)]
 
 
@@ -25,7 +25,7 @@ def test_a_place_is_filled_in_the_step_after_it_is_freed():
 
 
 @pytest.mark.parametrize("loops", [1, 4])
-def test_a_long_prompt_stops_neither_short_ones_nor_streams(loops):
+def test_a_long_prompt_stops_neither_short_ones_nor_decodes(loops):
     rig = Rig(layout(rows=32, max_length=1100, loops=loops))
     stream = rig.submit([1], 1000)
     long = rig.submit([2] * 1000, 1)
@@ -54,8 +54,8 @@ def test_a_few_short_requests_pass_a_long_one_that_waits_for_cache():
     rig.submit([1] * 300, 50)
     blocked = rig.submit([2] * 300, 1)
     rig.step()
-    rig.scheduler._lanes["interactive"].line._served += 10_000  # it has waited out its patience
-    short = streams(rig, 10, max_tokens=2)
+    rig.scheduler._queues["interactive"].line._served += 10_000  # it has waited out its patience
+    short = decodes(rig, 10, max_tokens=2)
     rig.step(20)
     assert [request.id in rig.finished for request in short] == [True] * 4 + [False] * 6
     rig.drain()
@@ -111,7 +111,7 @@ def test_timings_tell_queue_prefill_decode_and_pause_apart():
 @either_runner
 def test_depth_policy_keeps_every_place_busy_at_mixed_loops(late):
     rig = Rig(layout(loops=4), late)
-    streams(rig, 8, exit_rule=EARLY)
+    decodes(rig, 8, exit_rule=EARLY)
     rig.step(100)
     assert all(len(call) == 8 for call in rig.stages.core_calls)
     assert sum(len({loop for _, _, loop in call}) > 1 for call in rig.stages.core_calls) > 85
@@ -128,9 +128,9 @@ def test_prompt_chunks_ride_with_tokens_at_other_loops():
 
 def test_continuous_policy_loops_in_step_and_drops_exited_rows():
     rig = Rig(layout(loops=4), policy="continuous")
-    streams(rig, 4, exit_rule=EARLY)
+    decodes(rig, 4, exit_rule=EARLY)
     rig.step(10)
-    streams(rig, 4, exit_rule=EARLY)
+    decodes(rig, 4, exit_rule=EARLY)
     rig.drain()
     assert all(len({loop for _, _, loop in call}) == 1 for call in rig.stages.core_calls)
     assert sum(map(len, rig.stages.core_calls)) == sum(map(sum, rig.depths.values()))
@@ -140,7 +140,7 @@ def test_continuous_policy_loops_in_step_and_drops_exited_rows():
 def test_at_one_depth_late_arrivals_fall_into_step(late):
     rig = Rig(layout(loops=4), late, outer_cost=0.1)
     for _ in range(4):
-        streams(rig, 1)
+        decodes(rig, 1)
         rig.step(5)
     rig.step(12)
     before = rig.stages.sample_calls
@@ -152,7 +152,7 @@ def test_at_one_depth_late_arrivals_fall_into_step(late):
 def test_a_dear_coda_gathers_tokens_and_beats_both_extremes():
     def seconds(outer_cost, charged, policy="depth"):
         rig = Rig(layout(seats=16, loops=32, outer_planes=1), outer_cost=outer_cost, policy=policy)
-        streams(rig, 16, max_tokens=40, exit_rule=ExitRule("", 0.12, 4))
+        decodes(rig, 16, max_tokens=40, exit_rule=ExitRule("", 0.12, 4))
         rig.drain()
         return len(rig.stages.core_calls) + charged * rig.stages.sample_calls
 
@@ -164,12 +164,12 @@ def test_a_dear_coda_gathers_tokens_and_beats_both_extremes():
 def test_skipped_loops_take_no_slots_so_more_requests_are_admitted():
     def admitted(rule):
         rig = Rig(layout(seats=32, loops=4, cache_tokens=600))
-        for request in streams(rig, 4, 200, exit_rule=rule):
+        for request in decodes(rig, 4, 200, exit_rule=rule):
             while len(rig.tokens[request.id]) < 100:
                 rig.step()
-        used = rig.layout.slots - rig.scheduler.ledger.available
+        used = rig.layout.slots - rig.scheduler.cache.available
         loops_run = sum(map(len, rig.stages.core_calls))
-        streams(rig, 28)
+        decodes(rig, 28)
         rig.step()
         assert used == loops_run
         return rig.scheduler.running, used / sum(map(len, rig.tokens.values()))

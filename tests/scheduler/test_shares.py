@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from depthbatch.workloads import Workload
+from depthbatch.core.workloads import Workload
 from tests.scheduler.fakes import VOCABULARY, Rig, layout
 
 # What is short: the engine's sizes, how many chats are open, and their prompts' length.

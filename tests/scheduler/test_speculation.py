@@ -5,11 +5,11 @@ import pytest
 from tests.scheduler.fakes import Rig, layout
 
 
-def seconds_and_drafts(mode, streams, seed, loops, outer_cost):
+def seconds_and_drafts(mode, decodes, seed, loops, outer_cost):
     shape = layout(seats=32, rows=256, max_length=400, loops=loops, cache_tokens=20_000)
     rig = Rig(shape, outer_cost=outer_cost, row_cost=0.25, speculation=mode)
-    for index in range(streams):
-        rig.submit([index], 300 if streams == 1 else 40, seed=seed)
+    for index in range(decodes):
+        rig.submit([index], 300 if decodes == 1 else 40, seed=seed)
     rig.drain()
     return rig.clock(), sum(end.timings.drafts.made for end in rig.finished.values())
 

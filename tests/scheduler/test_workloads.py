@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from depthbatch.protocol import ExitRule
-from depthbatch.scheduler.cost import StepCosts, Work
-from depthbatch.workloads import Workload
+from depthbatch.core.protocol import ExitRule
+from depthbatch.core.workloads import Workload
+from depthbatch.engine.scheduler.cost import StepCosts, Work
 from tests.scheduler.fakes import Rig, layout
 
 CHAT, BULK = Workload(), Workload(priority=10, min_share=0.1, max_queue=1000)
@@ -188,12 +188,12 @@ def test_a_request_times_out_in_the_queue_but_not_once_it_has_started():
 
 def test_step_costs_are_learned_and_not_forgotten():
     def truth(work):
-        return 0.01 + 0.001 * max(0, work.rows - 4) + 1e-6 * work.stream_context
+        return 0.01 + 0.001 * max(0, work.rows - 4) + 1e-6 * work.decode_context
 
     costs, rng = StepCosts(), np.random.default_rng(0)
     for _ in range(400):
-        streams = int(rng.choice([1, 2, 8, 30]))
-        work = Work(streams, 0, streams * int(rng.integers(2000)))
+        decodes = int(rng.choice([1, 2, 8, 30]))
+        work = Work(decodes, 0, decodes * int(rng.integers(2000)))
         work = work.with_prompt(int(rng.choice([0, 0, 20, 200])), 0)
         costs.observe(work, truth(work) * rng.uniform(0.8, 1.2))
     for _ in range(5000):

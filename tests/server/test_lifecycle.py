@@ -9,8 +9,8 @@ import openai
 import psutil
 import pytest
 
+from depthbatch.core.state import holding
 from depthbatch.server.batches.database import open_database
-from depthbatch.state import holding
 from tests.server.running import command, serving, wait_for
 from tests.support import GOLDEN, HI, OURO_MINI, edited_copy
 

@@ -6,12 +6,12 @@ import json
 import pytest
 
 from depthbatch import LLM
-from depthbatch.config import ConfigFile
-from depthbatch.errors import RequestError
-from depthbatch.options import EngineOptions
+from depthbatch.core.config import ConfigFile
+from depthbatch.core.errors import RequestError
+from depthbatch.core.options import EngineOptions
 from depthbatch.server.access import Access, Caller
+from depthbatch.server.exchange import CHAT_ROUTE, COMPLETION_ROUTE, Exchange
 from depthbatch.server.service import Service
-from depthbatch.server.visit import CHAT_ROUTE, COMPLETION_ROUTE, Visit
 from tests.support import HI, OURO_MINI
 
 
@@ -23,9 +23,9 @@ def service():
 
 def prepared(service, **body):
     route = CHAT_ROUTE if "messages" in body else COMPLETION_ROUTE
-    visit = Visit("id", route, Caller("key"), body=json.dumps(body).encode())
-    asyncio.run(service.prepare(visit))
-    return visit
+    exchange = Exchange("id", route, Caller("key"), body=json.dumps(body).encode())
+    asyncio.run(service.prepare(exchange))
+    return exchange
 
 
 @pytest.mark.parametrize(
@@ -59,6 +59,6 @@ def test_every_choice_has_its_requests_priority_salt_and_parent(service, prompts
 
 
 def test_a_body_is_logged_without_its_salt(service):
-    visit = prepared(service, cache_salt='no"rth', prompt="a")
-    assert json.loads(visit.body_for_log(1000)) == {"cache_salt": "...", "prompt": "a"}
-    assert visit.body_for_log(18) == '{"cache_salt": "..."'
+    exchange = prepared(service, cache_salt='no"rth', prompt="a")
+    assert json.loads(exchange.body_for_log(1000)) == {"cache_salt": "...", "prompt": "a"}
+    assert exchange.body_for_log(18) == '{"cache_salt": "..."'

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from depthbatch.errors import RequestError
-from depthbatch.text import bounded_json
-from depthbatch.text.bounded_json import JsonReader
+from depthbatch.core.errors import RequestError
+from depthbatch.frontend import bounded_json
+from depthbatch.frontend.bounded_json import JsonReader
 
 strings = st.text('[]{},"\\é\n', max_size=6)
 values = st.recursive(

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from depthbatch.errors import RequestError
-from depthbatch.text.constraints import read_constraint
-from depthbatch.text.reasoning import Thinking
-from depthbatch.text.tools import read_tools
-from depthbatch.text.turn import TurnShape
+from depthbatch.core.errors import RequestError
+from depthbatch.frontend.constraints import read_constraint
+from depthbatch.frontend.reasoning import Thinking
+from depthbatch.frontend.tools import read_tools
+from depthbatch.frontend.turn import TurnShape
 from tests.text.test_grammar import F, G, admits, tools  # noqa: F401
 
 OPENINGS = [

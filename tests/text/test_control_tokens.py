@@ -6,12 +6,12 @@ import pytest
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
-from depthbatch.checkpoint import Checkpoint
-from depthbatch.text.conversation import Conversation, read_messages
-from depthbatch.text.prompt import PromptWriter
-from depthbatch.text.template import ChatTemplate
-from depthbatch.text.tokenizer import Tokenizer
-from depthbatch.text.tools import read_tools
+from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.frontend.conversation import Conversation, read_messages
+from depthbatch.frontend.prompt import PromptWriter
+from depthbatch.frontend.template import ChatTemplate
+from depthbatch.frontend.tokenizer import Tokenizer
+from depthbatch.frontend.tools import read_tools
 from tests.support import HI
 from tests.text.templates import HERMES_LIKE, call, calling, result, say, tool, with_tag_tokens
 

@@ -5,13 +5,13 @@ import json
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from depthbatch.checkpoint import Checkpoint
-from depthbatch.text.constraints import read_constraint
-from depthbatch.text.grammar import write_grammar
-from depthbatch.text.reasoning import Thinking
-from depthbatch.text.tokenizer import Tokenizer
-from depthbatch.text.tools import HERMES, LLAMA, read_tools
-from depthbatch.text.turn import TurnShape
+from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.frontend.constraints import read_constraint
+from depthbatch.frontend.grammar import write_grammar
+from depthbatch.frontend.reasoning import Thinking
+from depthbatch.frontend.tokenizer import Tokenizer
+from depthbatch.frontend.tools import HERMES, LLAMA, read_tools
+from depthbatch.frontend.turn import TurnShape
 from tests.support import OURO_MINI
 from tests.text.templates import with_tag_tokens
 

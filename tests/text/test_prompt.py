@@ -7,13 +7,13 @@ import re
 
 import pytest
 
-from depthbatch.checkpoint import Checkpoint
-from depthbatch.errors import ConfigError, RequestError
-from depthbatch.text.conversation import Conversation, read_messages
-from depthbatch.text.prompt import PromptWriter
-from depthbatch.text.template import ChatTemplate
-from depthbatch.text.tokenizer import Tokenizer
-from depthbatch.text.tools import HERMES, LLAMA, read_tools
+from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.core.errors import ConfigError, RequestError
+from depthbatch.frontend.conversation import Conversation, read_messages
+from depthbatch.frontend.prompt import PromptWriter
+from depthbatch.frontend.template import ChatTemplate
+from depthbatch.frontend.tokenizer import Tokenizer
+from depthbatch.frontend.tools import HERMES, LLAMA, read_tools
 from tests.support import DATA, HI
 from tests.text.templates import HERMES_LIKE, LLAMA_LIKE, XML_LIKE, call, calling, result, say, tool
 

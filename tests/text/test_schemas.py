@@ -5,9 +5,9 @@ import json
 import jsonschema
 import pytest
 
-from depthbatch.errors import RequestError
-from depthbatch.text.tools import read_tools
-from depthbatch.text.turn import TurnShape
+from depthbatch.core.errors import RequestError
+from depthbatch.frontend.tools import read_tools
+from depthbatch.frontend.turn import TurnShape
 from tests.support import OURO_MINI
 from tests.text.test_grammar import judge
 

@@ -10,17 +10,17 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models
 
 from depthbatch import SamplingParams
-from depthbatch.checkpoint import Checkpoint
-from depthbatch.errors import ConfigError
-from depthbatch.kernels.sampling import Samples
-from depthbatch.protocol import Finished, Output, Request
-from depthbatch.text.choice import Choice
-from depthbatch.text.echo import Echo
-from depthbatch.text.events import gather
-from depthbatch.text.stops import StopFilter
-from depthbatch.text.tokenizer import Tokenizer
-from depthbatch.text.turn import TurnShape
-from depthbatch.timeline.timings import Timings
+from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.core.errors import ConfigError
+from depthbatch.core.protocol import Finished, Output, Request
+from depthbatch.core.sampling import Samples
+from depthbatch.core.timings import Timings
+from depthbatch.frontend.choice import Choice
+from depthbatch.frontend.echo import Echo
+from depthbatch.frontend.events import gather
+from depthbatch.frontend.stops import StopFilter
+from depthbatch.frontend.tokenizer import Tokenizer
+from depthbatch.frontend.turn import TurnShape
 from tests.support import OURO_MINI, SMOLLM2, edited_copy
 
 

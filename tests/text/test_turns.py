@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from depthbatch import SamplingParams
-from depthbatch.text.events import gather
-from depthbatch.text.reasoning import Thinking
-from depthbatch.text.tools import HERMES, LLAMA, read_tools
-from depthbatch.text.turn import TurnReader, TurnShape
+from depthbatch.frontend.events import gather
+from depthbatch.frontend.reasoning import Thinking
+from depthbatch.frontend.tools import HERMES, LLAMA, read_tools
+from depthbatch.frontend.turn import TurnReader, TurnShape
 
 TOOLS = read_tools([{"type": "function", "function": {"name": n}} for n in "fg"], None, None)
 F = '{"name": "f", "arguments": {"x": 1}}'

@@ -17,8 +17,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from depthbatch import LLM, SamplingParams
-from depthbatch.errors import ConfigError
-from depthbatch.kernels.cpu import packing
+from depthbatch.backends.cpu import packing
+from depthbatch.core.errors import ConfigError
 from depthbatch.weights.cache import BLOCK_BYTES, WeightCache
 from tests.support import GOLDEN, answer, run
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from depthbatch.kernels.cpu.backend import CpuBackend
+from depthbatch.backends.cpu.backend import CpuBackend
 from depthbatch.weights import weight as module
 from depthbatch.weights.safetensors import SafetensorsReader
 from depthbatch.weights.weight import Weight, concat

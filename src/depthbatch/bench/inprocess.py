@@ -6,23 +6,23 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from depthbatch import host, protocol
 from depthbatch.bench.limit import read_bandwidth
 from depthbatch.bench.schedule import Record, Schedule
 from depthbatch.bench.settings import BenchError, check_key, engine_settings
 from depthbatch.bench.steplog import StepLog
 from depthbatch.bench.targets import Target, TargetSpec
 from depthbatch.bench.traffic import Request, is_chat
-from depthbatch.checkpoint import Checkpoint
-from depthbatch.config import ConfigFile
+from depthbatch.core import host, protocol
+from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.core.config import ConfigFile
+from depthbatch.core.errors import ConfigError, RequestError
+from depthbatch.core.options import EngineOptions
+from depthbatch.core.params import SamplingParams
 from depthbatch.engine.build import LoadedEngine, build_engine
 from depthbatch.engine.loading import LOAD_OPTIONS, LoadedModel
-from depthbatch.errors import ConfigError, RequestError
-from depthbatch.intake import Intake
-from depthbatch.options import EngineOptions
-from depthbatch.params import SamplingParams
-from depthbatch.text.template import ChatTemplate
-from depthbatch.text.tokenizer import Tokenizer
+from depthbatch.frontend.intake import Intake
+from depthbatch.frontend.template import ChatTemplate
+from depthbatch.frontend.tokenizer import Tokenizer
 
 LONGEST_SLEEP = 0.1
 ROOM_TO_LOAD = 2  # times the last engine's weights: one more of them, and as much again for caches
@@ -124,7 +124,7 @@ class EngineTarget:
     def _bandwidth(self) -> float:
         if self._options.device != "cuda":
             return read_bandwidth(self._options.threads or host.usable_cores())
-        from depthbatch.kernels.triton.device import copy_bandwidth, open_device
+        from depthbatch.backends.cuda.device import copy_bandwidth, open_device
 
         return copy_bandwidth(open_device())
 

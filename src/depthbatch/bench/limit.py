@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from depthbatch import host
+from depthbatch.core import host
 
 COUNTERS = ("passes", "rows", "seconds")  # of a stage
 PROBE_BYTES = 1 << 30  # far more than any cache holds
@@ -28,7 +28,7 @@ def _probe() -> NDArray[np.float32]:
 
 def read_bandwidth(threads: int) -> float:
     """Bytes a second that `threads` threads read together, in the way that suits them best."""
-    from depthbatch.kernels.cpu.bandwidth import PATTERNS, reader  # Numba is slow to import
+    from depthbatch.backends.cpu.bandwidth import PATTERNS, reader  # Numba is slow to import
 
     parts = np.array_split(_probe(), threads)
     return max(_read_together(parts, reader(), pattern) for pattern in PATTERNS)

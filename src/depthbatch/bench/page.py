@@ -7,7 +7,7 @@ import jinja2
 from depthbatch.bench import charts
 from depthbatch.bench.report import Report
 from depthbatch.bench.tables import heading, number, result, tables
-from depthbatch.printing import printable
+from depthbatch.core.logs import printable
 
 
 def render_page(report: Report) -> str:

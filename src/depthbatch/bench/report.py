@@ -8,13 +8,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from depthbatch import host
 from depthbatch.bench.experiment import Experiment, Load, Run
 from depthbatch.bench.figures import latencies_ms, look_up
 from depthbatch.bench.gain import possible_gain
 from depthbatch.bench.limit import pooled
 from depthbatch.bench.notes import notes
 from depthbatch.bench.schedule import Record
+from depthbatch.core import host
 
 Report = dict[str, Any]
 

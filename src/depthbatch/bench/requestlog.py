@@ -11,8 +11,8 @@ from typing import NamedTuple
 from depthbatch.bench.cells import MAX_TOKENS
 from depthbatch.bench.samples import BLOCK_TOKENS, Dataset, Sample
 from depthbatch.bench.settings import BenchError
-from depthbatch.timeline.logfiles import LogReader, log_folder
-from depthbatch.timeline.record import Record
+from depthbatch.observe.logfiles import LogReader, log_folder
+from depthbatch.observe.record import Record
 
 _TOO_BUSY = (429, 503)
 _USUAL_OUTPUT = 64

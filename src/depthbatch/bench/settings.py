@@ -10,8 +10,8 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from depthbatch.config import Settings
-from depthbatch.options import EngineOptions
+from depthbatch.core.config import Settings
+from depthbatch.core.options import EngineOptions
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 KINDS = {bool: "true or false", int: "a whole number", float: "a number", dict: "a table"}

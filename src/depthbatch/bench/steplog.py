@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from depthbatch.arrays import NO_INTS, Ints
 from depthbatch.bench.limit import COUNTERS, Work
 from depthbatch.bench.schedule import Record
+from depthbatch.core.arrays import NO_INTS, Ints
+from depthbatch.core.protocol import Output
 from depthbatch.engine.build import LoadedEngine
-from depthbatch.protocol import Output
 
 _counters = operator.attrgetter(*COUNTERS)
 

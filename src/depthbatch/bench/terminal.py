@@ -14,7 +14,7 @@ from depthbatch.bench.experiment import Load
 from depthbatch.bench.report import Report
 from depthbatch.bench.schedule import Schedule
 from depthbatch.bench.tables import Table, heading, result, tables
-from depthbatch.printing import printable
+from depthbatch.core.logs import printable
 
 REDRAW_EVERY = 0.5  # drawing takes time from the measurement
 

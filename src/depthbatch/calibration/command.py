@@ -11,9 +11,9 @@ from depthbatch.bench.settings import BenchError, typed_fields
 from depthbatch.bench.targets import parse_setting
 from depthbatch.bench.terminal import say
 from depthbatch.calibration.passages import Reader
-from depthbatch.checkpoint import Checkpoint
-from depthbatch.options import EngineOptions
-from depthbatch.workloads import INTERACTIVE, Workload
+from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.core.options import EngineOptions
+from depthbatch.core.workloads import INTERACTIVE, Workload
 
 # What would spoil the comparison, or is swept.
 _OWN: dict[str, Any] = {"prefix_caching": False, "speculation": "off"}
@@ -56,27 +56,27 @@ class Calibration:
         from depthbatch.calibration.forcing import Scorer
         from depthbatch.calibration.replies import with_replies
         from depthbatch.calibration.report import build_report, describe
-        from depthbatch.calibration.sweep import make_trials, run_trials
+        from depthbatch.calibration.sweep import make_measurements, run_measurements
         from depthbatch.engine.build import build_engine
 
         loaded = build_engine(checkpoint, options, workloads=_WORKLOADS)
         info = loaded.info
-        trials = make_trials(
+        measurements = make_measurements(
             info, self.depths, self.thresholds, self.exit_criterion, self.min_depth
         )
         passages = reader.passages(
             self.passages, self.max_tokens, info.context, info.vocabulary, self.seed
         )
         scorer = Scorer(loaded, self.concurrency)
-        for trial in trials:
-            scorer.check(trial.fields)
+        for measurement in measurements:
+            scorer.check(measurement.fields)
         if not all(passage.scored for passage in passages):
             say("Replying at full depth")
             ends = reader.turn_ends(info)
             passages = with_replies(loaded, passages, self.max_tokens, ends, self.seed)
-        run_trials(scorer, trials, passages, self.concurrency, self.rounds, say)
-        choice = choose(trials, self.max_loss)
+        run_measurements(scorer, measurements, passages, self.concurrency, self.rounds, say)
+        choice = choose(measurements, self.max_loss)
         settings = vars(self) | {"prompts": self.prompts.name, "engine": loaded.summary}
-        report = build_report(trials, choice, settings | {"depth": options.depth})
+        report = build_report(measurements, choice, settings | {"depth": options.depth})
         notes = ["The weights are random, so losses mean nothing."] * options.random_weights
-        return report, describe(report, trials, choice, notes + reader.notes)
+        return report, describe(report, measurements, choice, notes + reader.notes)

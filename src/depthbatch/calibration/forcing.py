@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from depthbatch.arrays import Floats, Ints
 from depthbatch.calibration.passages import Passage
+from depthbatch.core.arrays import Floats, Ints
+from depthbatch.core.errors import EngineError
+from depthbatch.core.params import SamplingParams
+from depthbatch.core.protocol import Output, Request
+from depthbatch.core.requests import make_request
 from depthbatch.engine.build import LoadedEngine
-from depthbatch.engine.requests import make_request
-from depthbatch.errors import EngineError
-from depthbatch.params import SamplingParams
-from depthbatch.protocol import Output, Request
 
 
 class Scores(NamedTuple):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from depthbatch.calibration.sweep import Trial
+from depthbatch.calibration.sweep import Measurement
 
 _RESAMPLES = 2000
 
@@ -29,27 +29,27 @@ def ratio_of_sums(above: ArrayLike, below: ArrayLike) -> Interval:
     return Interval(float(tops.sum() / bottoms.sum()), float(low), float(high))
 
 
-def speedup(trial: Trial, base: Trial) -> Interval:
+def speedup(measurement: Measurement, base: Measurement) -> Interval:
     """The geometric mean of the ratios within rounds."""
-    logs = np.log(np.divide(base.seconds, trial.seconds))
+    logs = np.log(np.divide(base.seconds, measurement.seconds))
     return Interval._make(np.exp(ratio_of_sums(logs, np.ones_like(logs))).tolist())
 
 
-def added_loss(trial: Trial, full: Trial, part: slice = slice(None)) -> Interval:
+def added_loss(measurement: Measurement, full: Measurement, part: slice = slice(None)) -> Interval:
     """In nats a token."""
-    pairs = list(zip(trial.scores[part], full.scores[part], strict=True))
+    pairs = list(zip(measurement.scores[part], full.scores[part], strict=True))
     added = [(own.losses - base.losses).sum(dtype=float) for own, base in pairs]
     return ratio_of_sums(added, [len(own.losses) for own, _ in pairs])
 
 
-def figures(trial: Trial, full: Trial) -> dict[str, Interval]:
-    counts = [len(own.losses) for own in trial.scores]
-    pairs = zip(trial.scores, full.scores, strict=True)
+def figures(measurement: Measurement, full: Measurement) -> dict[str, Interval]:
+    counts = [len(own.losses) for own in measurement.scores]
+    pairs = zip(measurement.scores, full.scores, strict=True)
     agreeing = [np.count_nonzero(own.best_tokens == base.best_tokens) for own, base in pairs]
     return {
-        "mean_depth": ratio_of_sums([own.depths.sum() for own in trial.scores], counts),
-        "speedup": speedup(trial, full),
-        "loss": ratio_of_sums([own.losses.sum(dtype=float) for own in trial.scores], counts),
-        "added_loss": added_loss(trial, full),
+        "mean_depth": ratio_of_sums([own.depths.sum() for own in measurement.scores], counts),
+        "speedup": speedup(measurement, full),
+        "loss": ratio_of_sums([own.losses.sum(dtype=float) for own in measurement.scores], counts),
+        "added_loss": added_loss(measurement, full),
         "agreement": ratio_of_sums(agreeing, counts),
     }

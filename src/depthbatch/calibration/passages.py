@@ -10,14 +10,14 @@ from depthbatch.bench.datasets import read_dataset
 from depthbatch.bench.samples import Sample
 from depthbatch.bench.settings import BenchError
 from depthbatch.bench.traffic import is_chat
-from depthbatch.checkpoint import Checkpoint
-from depthbatch.errors import RequestError
-from depthbatch.intake import turn_end_tokens
-from depthbatch.protocol import ModelInfo
-from depthbatch.text.conversation import Conversation, read_messages
-from depthbatch.text.prompt import PromptWriter
-from depthbatch.text.template import ChatTemplate
-from depthbatch.text.tokenizer import Tokenizer
+from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.core.errors import RequestError
+from depthbatch.core.protocol import ModelInfo
+from depthbatch.frontend.conversation import Conversation, read_messages
+from depthbatch.frontend.intake import turn_end_tokens
+from depthbatch.frontend.prompt import PromptWriter
+from depthbatch.frontend.template import ChatTemplate
+from depthbatch.frontend.tokenizer import Tokenizer
 
 FEWEST_PASSAGES = 8
 _MOST_READ = 100_000

@@ -3,10 +3,10 @@
 import numpy as np
 
 from depthbatch.calibration.passages import Passage
+from depthbatch.core.errors import EngineError
+from depthbatch.core.params import SamplingParams
+from depthbatch.core.requests import make_request
 from depthbatch.engine.build import LoadedEngine
-from depthbatch.engine.requests import make_request
-from depthbatch.errors import EngineError
-from depthbatch.params import SamplingParams
 
 
 def with_replies(

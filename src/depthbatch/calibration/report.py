@@ -9,7 +9,7 @@ from depthbatch.bench.report import Report, stamp
 from depthbatch.bench.tables import Table, number, processor
 from depthbatch.calibration.choice import TUNING, Choice
 from depthbatch.calibration.intervals import Interval, added_loss, figures, speedup
-from depthbatch.calibration.sweep import Trial
+from depthbatch.calibration.sweep import Measurement
 
 VERSION = 1
 _FEW_TOKENS = 5000
@@ -23,8 +23,8 @@ _COLUMNS = {
 }
 
 
-def build_report(trials: list[Trial], choice: Choice, settings: Report) -> Report:
-    full = trials[0]
+def build_report(measurements: list[Measurement], choice: Choice, settings: Report) -> Report:
+    full = measurements[0]
     return {
         **stamp("depthbatch-calibrate", VERSION),
         "settings": settings,
@@ -32,11 +32,11 @@ def build_report(trials: list[Trial], choice: Choice, settings: Report) -> Repor
         "tokens": sum(len(scores.losses) for scores in full.scores),
         "rounds": len(full.seconds),
         "trials": [
-            {"name": trial.name, "fields": trial.fields}
-            | {"tokens_per_s": trial.tokens / sum(trial.seconds)}
-            | {name: interval._asdict() for name, interval in figures(trial, full).items()}
-            | {"tuning_added_loss": added_loss(trial, full, TUNING)._asdict()}
-            for trial in trials
+            {"name": measurement.name, "fields": measurement.fields}
+            | {"tokens_per_s": measurement.tokens / sum(measurement.seconds)}
+            | {name: interval._asdict() for name, interval in figures(measurement, full).items()}
+            | {"tuning_added_loss": added_loss(measurement, full, TUNING)._asdict()}
+            for measurement in measurements
         ],
         "recommended": choice.recommended.name,
         "held_out": choice.held_out
@@ -45,7 +45,9 @@ def build_report(trials: list[Trial], choice: Choice, settings: Report) -> Repor
     }
 
 
-def describe(report: Report, trials: list[Trial], choice: Choice, notes: list[str]) -> Findings:
+def describe(
+    report: Report, measurements: list[Measurement], choice: Choice, notes: list[str]
+) -> Findings:
     settings = report["settings"]
     heading = [
         f"Model {settings['model']}: {settings['engine']}",
@@ -61,12 +63,12 @@ def describe(report: Report, trials: list[Trial], choice: Choice, notes: list[st
     table = Table("Beside full depth: loss in nats a token, and 95% intervals", ["Setting"], rows)
     if report["tokens"] < _FEW_TOKENS:
         notes = [*notes, f"With under {_FEW_TOKENS:,} tokens, rare large losses can be missed."]
-    advice = list(_advice(trials, choice, settings["max_loss"]))
+    advice = list(_advice(measurements, choice, settings["max_loss"]))
     config = [f"{key} = {json.dumps(value)}" for key, value in choice.recommended.fields.items()]
     if choice.recommended.exits and settings["depth"]:
         config.insert(0, f"depth = {settings['depth']}")
-    plots = _plots(report, trials)
-    if sum(map(len, plots[0].lines.values())) < len(trials):
+    plots = _plots(report, measurements)
+    if sum(map(len, plots[0].lines.values())) < len(measurements):
         notes = [*notes, "The plots leave out settings with a loss far over the limit."]
     return Findings("depthbatch calibrate", heading, [table], plots, advice, config, notes)
 
@@ -76,8 +78,8 @@ def _spelled(interval: Interval, form: str) -> str:
     return value if low == high else f"{value} ({low}, {high})"
 
 
-def _advice(trials: list[Trial], choice: Choice, max_loss: float) -> Iterator[str]:
-    full, candidate = trials[0], choice.candidate
+def _advice(measurements: list[Measurement], choice: Choice, max_loss: float) -> Iterator[str]:
+    full, candidate = measurements[0], choice.candidate
     limit = f"{max_loss:g} nats a token ({math.expm1(max_loss):.1%} in perplexity)"
     if not (candidate and choice.held_out):
         yield f"Keep full depth: no setting was surely faster, and surely within {limit}."
@@ -100,27 +102,29 @@ def _advice(trials: list[Trial], choice: Choice, max_loss: float) -> Iterator[st
             f"{verdict} here: within the limit, {choice.best_exit.name} has {ratio} times the"
             f" speed of {choice.best_fixed.name}."
         )
-    elif not candidate.exits and any(trial.exits for trial in trials):
+    elif not candidate.exits and any(measurement.exits for measurement in measurements):
         yield (
             "A fixed depth does as well as early exits here: no threshold was surely faster than"
             " full depth, and surely within the limit."
         )
 
 
-def _plots(report: Report, trials: list[Trial]) -> list[Plot]:
+def _plots(report: Report, measurements: list[Measurement]) -> list[Plot]:
     limit = report["settings"]["max_loss"]
-    pairs = list(zip(trials, report["trials"], strict=True))
+    pairs = list(zip(measurements, report["trials"], strict=True))
     near = [(t, row) for t, row in pairs if row["added_loss"]["value"] <= _PLOTTED_LOSS * limit]
     shown = near if len(near) > len(pairs) / 2 else pairs
 
     def lines(x: str, y: str, scale: float = 1) -> dict[str, list[Point]]:
         found: dict[str, list[Point]] = {}
-        for trial, row in sorted(shown, key=lambda pair: (pair[0].exits, pair[0].value)):
+        for measurement, row in sorted(shown, key=lambda pair: (pair[0].exits, pair[0].value)):
             across, up = Interval(**row[x]), [scale * each for each in row[y].values()]
             chosen = row["name"] == report["recommended"]
-            label = f"{trial.value:g}"
+            label = f"{measurement.value:g}"
             point = Point(across.value, up[0], label, across[1:], (up[1], up[2]), chosen=chosen)
-            found.setdefault(trial.fields.get("exit_criterion", "fixed depth"), []).append(point)
+            found.setdefault(measurement.fields.get("exit_criterion", "fixed depth"), []).append(
+                point
+            )
         return found
 
     depth, speed, loss = "Mean depth", "Times the speed of full depth", "Added loss, nats a token"

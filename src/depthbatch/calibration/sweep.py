@@ -10,7 +10,7 @@ import numpy as np
 from depthbatch.bench.settings import BenchError
 from depthbatch.calibration.forcing import Scorer, Scores
 from depthbatch.calibration.passages import Passage
-from depthbatch.protocol import ModelInfo
+from depthbatch.core.protocol import ModelInfo
 
 THRESHOLDS = {
     "gate-cdf": (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9),
@@ -22,7 +22,7 @@ _WAVES = 4  # of requests in a round, so that its start and drain are a small pa
 
 
 @dataclass(eq=False)
-class Trial:
+class Measurement:
     """One setting, and what it gave."""
 
     fields: dict[str, Any]  # of a request, and keys of the configuration file too
@@ -43,13 +43,13 @@ class Trial:
         return f"{self.fields.get('exit_criterion', 'depth')} {self.value:g}"
 
 
-def make_trials(
+def make_measurements(
     info: ModelInfo,
     depths: Sequence[int] | None,
     thresholds: Sequence[float] | None,
     criterion: str | None,
     min_depth: int | None,
-) -> list[Trial]:
+) -> list[Measurement]:
     """Full depth comes first."""
     full = info.defaults.depth or info.max_depth
     if full == 1:
@@ -57,19 +57,21 @@ def make_trials(
     if not depths:
         depths = np.linspace(full, 0, min(full, _MOST_DEPTHS), endpoint=False).round().tolist()
     fixed = dict.fromkeys([full, *sorted(map(int, depths), reverse=True)])
-    trials = [Trial({"depth": depth}) for depth in fixed]
+    measurements = [Measurement({"depth": depth}) for depth in fixed]
     if info.exit_criteria or thresholds or criterion or min_depth:
         criterion = criterion or next(iter(info.exit_criteria), "gate-cdf")
         least = {"min_depth": min_depth} if min_depth else {}
         # An unknown criterion is refused by name when its first request is made.
         for threshold in dict.fromkeys(thresholds or THRESHOLDS.get(criterion, [1])):
-            trials.append(Trial({"exit_criterion": criterion, "exit_threshold": threshold} | least))
-    return trials
+            measurements.append(
+                Measurement({"exit_criterion": criterion, "exit_threshold": threshold} | least)
+            )
+    return measurements
 
 
-def run_trials(
+def run_measurements(
     scorer: Scorer,
-    trials: list[Trial],
+    measurements: list[Measurement],
     passages: list[Passage],
     concurrency: int,
     least_rounds: int,
@@ -78,16 +80,16 @@ def run_trials(
     """A round gives all settings the same few passages. They come again if rounds are left."""
     parts = np.array_split(range(len(passages)), max(1, len(passages) // (_WAVES * concurrency)))
     rounds = max(least_rounds, len(parts))
-    _, warm_up = scorer.score(passages[:concurrency], trials[0].fields)
-    round_seconds = warm_up * len(trials) * len(parts[0]) / concurrency
+    _, warm_up = scorer.score(passages[:concurrency], measurements[0].fields)
+    round_seconds = warm_up * len(measurements) * len(parts[0]) / concurrency
     for round_ in range(rounds):
         minutes = math.ceil((rounds - round_) * round_seconds / 60)
         say(f"Running round {round_ + 1} of {rounds}; about {minutes:,} min left")
         part = [passages[index] for index in parts[round_ % len(parts)]]
-        for trial in trials[:: -1 if round_ % 2 else 1]:
-            scores, seconds = scorer.score(part, trial.fields)
-            trial.seconds.append(seconds)
-            trial.tokens += sum(len(passage.scored) for passage in part)
+        for measurement in measurements[:: -1 if round_ % 2 else 1]:
+            scores, seconds = scorer.score(part, measurement.fields)
+            measurement.seconds.append(seconds)
+            measurement.tokens += sum(len(passage.scored) for passage in part)
             if round_ < len(parts):
-                trial.scores += scores
-        round_seconds = sum(trial.seconds[-1] for trial in trials)
+                measurement.scores += scores
+        round_seconds = sum(measurement.seconds[-1] for measurement in measurements)

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from depthbatch.errors import ConfigError, RequestError
-from depthbatch.printing import printable
+from depthbatch.core.errors import ConfigError, RequestError
+from depthbatch.core.logs import printable
 
 _DEFAULT_PORT = 8000
 
@@ -46,8 +46,8 @@ def explain(
     """Say where a request's time went, and which setting would change it."""
     import asyncio
 
-    from depthbatch.state import default_state_dir
-    from depthbatch.timeline import lookup, moments, terminal
+    from depthbatch.core.state import default_state_dir
+    from depthbatch.observe import lookup, moments, terminal
 
     names = ids or []
     try:

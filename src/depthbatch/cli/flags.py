@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from depthbatch.errors import ConfigError, EngineError, RequestError
-from depthbatch.printing import printable
+from depthbatch.core.errors import ConfigError, EngineError, RequestError
+from depthbatch.core.logs import printable
 
 
 def option(panel: str, metavar: str | None, text: str, *names: str, **more: Any) -> Any:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from depthbatch.cli.serve import serve, settings_of
-from depthbatch.errors import ConfigError, EngineError
-from depthbatch.options import EngineOptions
+from depthbatch.core.errors import ConfigError, EngineError
+from depthbatch.core.options import EngineOptions
 
 if TYPE_CHECKING:
-    from depthbatch.config import Settings
+    from depthbatch.core.config import Settings
     from depthbatch.server.batches.offline import FileJob
 
 _FROM_SERVE = {"chat_template", "config", *(f.name for f in dataclasses.fields(EngineOptions))}
@@ -64,7 +64,7 @@ async def _run(job: "FileJob", settings: "Settings") -> None:
     from rich.console import Console
 
     from depthbatch.server.batches.feeder import Feeder
-    from depthbatch.server.batches.runner import ServiceRunner
+    from depthbatch.server.batches.lines import ServiceRunner
     from depthbatch.server.run import running_service
 
     columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()

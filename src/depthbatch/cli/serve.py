@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from depthbatch.errors import ConfigError, EngineError
-from depthbatch.options import EngineOptions, ServerOptions
+from depthbatch.core.errors import ConfigError, EngineError
+from depthbatch.core.options import EngineOptions, ServerOptions
 
 if TYPE_CHECKING:
-    from depthbatch.config import Settings
+    from depthbatch.core.config import Settings
 
 _LISTS: dict[str, tuple[type, str]] = {
     "replay_depths": (int, "1,2,3,4"),
@@ -138,7 +138,7 @@ def serve(
 
 def settings_of(context: typer.Context) -> "Settings":
     """From the flags of any command that names them as `serve` does."""
-    from depthbatch.config import Settings
+    from depthbatch.core.config import Settings
 
     given = {
         name: value

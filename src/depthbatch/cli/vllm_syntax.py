@@ -8,9 +8,9 @@ from typing import Any
 import typer
 from typer.core import TyperCommand
 
-from depthbatch.errors import ConfigError
-from depthbatch.logs import log_to_stderr
-from depthbatch.vllm_flags import FLAGS, SHORT_FORMS, YAML_SUFFIXES, from_vllm
+from depthbatch.core.errors import ConfigError
+from depthbatch.core.logs import log_to_stderr
+from depthbatch.core.vllm_flags import FLAGS, SHORT_FORMS, YAML_SUFFIXES, from_vllm
 
 _THEIRS = {f"--{name.replace('_', '-')}": flag for name, flag in FLAGS.items()}
 _LISTS = "--served-model-name", "--api-key"

@@ -1,1 +1,1 @@
-"""The step loop, how it is put together, and the process boundary around it."""
+"""The engine's process: the step loop, and the scheduler, cache and runner under it."""

@@ -5,30 +5,30 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
-from depthbatch import host
-from depthbatch.checkpoint import Checkpoint
+from depthbatch.backends.interface import HostBackend
+from depthbatch.core import host
+from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.core.errors import ConfigError, RequestError
+from depthbatch.core.options import EngineOptions
+from depthbatch.core.params import SamplingParams
+from depthbatch.core.protocol import ModelInfo
+from depthbatch.core.requests import check_workloads, make_request
+from depthbatch.core.workloads import BUILT_IN, Workloads
 from depthbatch.engine.defaults import default_params, eos_tokens
 from depthbatch.engine.engine import Engine
 from depthbatch.engine.loading import LoadedModel, load_model
-from depthbatch.engine.requests import check_workloads, make_request
-from depthbatch.errors import ConfigError, RequestError
-from depthbatch.kernels.interface import HostBackend
+from depthbatch.engine.runner.device.pipeline import DeviceRunner
+from depthbatch.engine.runner.grammars import Grammars
+from depthbatch.engine.runner.host import HostRunner
+from depthbatch.engine.runner.stages import ModelStages
+from depthbatch.engine.scheduler.scheduler import Scheduler
+from depthbatch.engine.steps import Layout, Runner
 from depthbatch.models.base import Model
 from depthbatch.models.config import Config
 from depthbatch.models.families import model_for
-from depthbatch.options import EngineOptions
-from depthbatch.params import SamplingParams
-from depthbatch.protocol import ModelInfo
-from depthbatch.runner.device.pipeline import DeviceRunner
-from depthbatch.runner.grammars import Grammars
-from depthbatch.runner.host import HostRunner
-from depthbatch.runner.stages import ModelStages
-from depthbatch.scheduler.scheduler import Scheduler
-from depthbatch.steps import Layout, Runner
-from depthbatch.workloads import BUILT_IN, Workloads
 
 if TYPE_CHECKING:
-    from depthbatch.runner.device.stages import DeviceStages
+    from depthbatch.engine.runner.device.stages import DeviceStages
 
 
 @dataclass

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from depthbatch.protocol import Request
-from depthbatch.runner.grammars import Grammars
-from depthbatch.scheduler.scheduler import Scheduler
+from depthbatch.core.protocol import Request
+from depthbatch.engine.runner.grammars import Grammars
+from depthbatch.engine.scheduler.scheduler import Scheduler
 
 _AHEAD_CHARACTERS = 64 << 10  # of grammars compiled before their turn, by workload and size
 _MOST_TIME = 0.05  # the share of the loop's time that looking through long queues may take
@@ -73,7 +73,7 @@ class GrammarCompiler:
     def _queued(self) -> Iterator[tuple[Request, _Key, bool]]:
         """Each waiting request that has a grammar, and whether its turn is near."""
         due: set[_Key] = set()
-        for seats, queue in self._scheduler.queues():
+        for seats, queue in self._scheduler.unstarted_by_workload():
             ahead: Counter[int] = Counter()
             for request in queue:
                 if (grammar := request.grammar) is None:

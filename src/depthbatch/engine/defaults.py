@@ -1,9 +1,9 @@
 """What a checkpoint's generation_config.json and the operator's options mean for requests."""
 
-from depthbatch.errors import ConfigError, RequestError
+from depthbatch.core.errors import ConfigError, RequestError
+from depthbatch.core.options import EngineOptions
+from depthbatch.core.params import SamplingParams
 from depthbatch.models.config import Config
-from depthbatch.options import EngineOptions
-from depthbatch.params import SamplingParams
 
 _SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 

@@ -3,11 +3,11 @@
 import dataclasses
 import time
 
+from depthbatch.core.protocol import Output, Request
 from depthbatch.engine.compiler import GrammarCompiler
-from depthbatch.protocol import Output, Request
-from depthbatch.runner.grammars import Grammars
-from depthbatch.scheduler.scheduler import Scheduler
-from depthbatch.steps import Runner
+from depthbatch.engine.runner.grammars import Grammars
+from depthbatch.engine.scheduler.scheduler import Scheduler
+from depthbatch.engine.steps import Runner
 
 _POLL_SECONDS = 0.001
 

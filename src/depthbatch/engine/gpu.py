@@ -7,19 +7,19 @@ from typing import cast
 
 import torch
 
-from depthbatch.errors import ConfigError
+from depthbatch.core.errors import ConfigError
 
 if importlib.util.find_spec("triton") is None:
     raise ConfigError("device 'cuda' needs Triton, which comes with PyTorch's CUDA builds")
 
-from depthbatch.kernels.interface import Backend
-from depthbatch.kernels.triton.backend import TritonBackend
-from depthbatch.kernels.triton.device import open_device
+from depthbatch.backends.cuda.backend import TritonBackend
+from depthbatch.backends.cuda.device import open_device
+from depthbatch.backends.interface import Backend
+from depthbatch.core.options import EngineOptions
+from depthbatch.engine.runner.device.stages import DeviceStages
+from depthbatch.engine.runner.grammars import Grammars
+from depthbatch.engine.steps import Layout
 from depthbatch.models.base import Model
-from depthbatch.options import EngineOptions
-from depthbatch.runner.device.stages import DeviceStages
-from depthbatch.runner.grammars import Grammars
-from depthbatch.steps import Layout
 
 _RESERVE_BYTES = 256 << 20  # the driver's own needs vary a little
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from depthbatch import host
-from depthbatch.checkpoint import Checkpoint
-from depthbatch.errors import ConfigError
-from depthbatch.kernels.interface import Backend
+from depthbatch.backends.interface import Backend
+from depthbatch.core import host
+from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.core.errors import ConfigError
+from depthbatch.core.options import EngineOptions
 from depthbatch.layers.blocks import Scope
 from depthbatch.models.base import Model
 from depthbatch.models.config import Config
-from depthbatch.options import EngineOptions
 from depthbatch.weights.cache import WeightCache
 from depthbatch.weights.safetensors import SafetensorsReader
 from depthbatch.weights.weight import Reader
@@ -62,11 +62,11 @@ def load_model(
         with gpu.room_for(f"the weights in {kind}"):
             load(backend)
     elif options.kernels == "reference":
-        from depthbatch.kernels.reference.backend import ReferenceBackend
+        from depthbatch.backends.reference.backend import ReferenceBackend
 
         load(backend := ReferenceBackend(dtype))
     else:
-        from depthbatch.kernels.cpu.backend import CpuBackend
+        from depthbatch.backends.cpu.backend import CpuBackend
 
         load(backend := CpuBackend(dtype, threads, int8))
         mapped_bytes = backend.pack(WeightCache())

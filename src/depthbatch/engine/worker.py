@@ -10,10 +10,10 @@ import socket
 import sys
 from typing import Any
 
+from depthbatch.core.errors import ConfigError
+from depthbatch.core.messages import LENGTH, Load, Orders, Ready, Start, Step, frame
 from depthbatch.engine.build import LoadedEngine, build_engine
 from depthbatch.engine.engine import Engine
-from depthbatch.engine.messages import LENGTH, Load, Orders, Ready, Start, Step, frame
-from depthbatch.errors import ConfigError
 
 _HEARTBEAT_SECONDS = 1.0
 _MOST_ORDERS = 4096  # between two steps, so that a flood of them stops nobody
@@ -63,12 +63,12 @@ def _load(loaded: LoadedEngine) -> Load:
     return Load(
         running=scheduler.running,
         waiting=scheduler.waiting,
-        cache_used_bytes=(layout.slots - scheduler.ledger.available) * size,
-        cache_resident_bytes=scheduler.ledger.pool.touched * size,
+        cache_used_bytes=(layout.slots - scheduler.cache.available) * size,
+        cache_resident_bytes=scheduler.cache.pool.touched * size,
         cache_bytes=layout.slots * size,
         cache_tokens=layout.slots // layout.table_shape[1],
         busy_seconds=scheduler.busy_seconds,
-        workloads=scheduler.lane_loads(),
+        workloads=scheduler.workload_loads(),
     )
 
 

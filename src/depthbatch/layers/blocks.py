@@ -7,7 +7,7 @@ a block from its parts. `add` is a residual, which the back ends fuse into the l
 from dataclasses import dataclass, replace
 from typing import Self
 
-from depthbatch.kernels.interface import Attention, Backend, CacheShape, Matrix, Ops, Value, Vector
+from depthbatch.backends.interface import Attention, Backend, CacheShape, Matrix, Ops, Value, Vector
 from depthbatch.weights.weight import Reader, Weight, concat
 
 

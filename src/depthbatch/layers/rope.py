@@ -8,8 +8,8 @@ import math
 
 import numpy as np
 
-from depthbatch.arrays import Floats
-from depthbatch.kernels.interface import Backend, Ops, Value
+from depthbatch.backends.interface import Backend, Ops, Value
+from depthbatch.core.arrays import Floats
 from depthbatch.weights.weight import Weight
 
 # Torch's pow takes whole runs of this many numbers to SLEEF, and the rest to the C library.

@@ -1,1 +1,1 @@
-"""A file for each family of models, written against `kernels.interface.Ops`."""
+"""A file for each family of models, written against `backends.interface.Ops`."""

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from depthbatch.arrays import Floats
-from depthbatch.kernels.interface import CacheShape, Ops, Value
+from depthbatch.backends.interface import CacheShape, Ops, Value
+from depthbatch.core.arrays import Floats
 from depthbatch.layers.blocks import Scope
 from depthbatch.models.config import Config
 

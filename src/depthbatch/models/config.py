@@ -3,8 +3,8 @@
 import math
 from typing import Any, NoReturn
 
-from depthbatch.arrays import Floats
-from depthbatch.errors import ConfigError
+from depthbatch.core.arrays import Floats
+from depthbatch.core.errors import ConfigError
 from depthbatch.layers.rope import llama3_frequencies, plain_frequencies
 
 

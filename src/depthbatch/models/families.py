@@ -1,6 +1,6 @@
 """Which class serves which `model_type`."""
 
-from depthbatch.errors import ConfigError
+from depthbatch.core.errors import ConfigError
 from depthbatch.models.base import Model
 from depthbatch.models.config import Config
 from depthbatch.models.huginn import Huginn

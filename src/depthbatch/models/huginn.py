@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from depthbatch.arrays import Floats
-from depthbatch.kernels.interface import Attention, CacheShape, Ops, Value
+from depthbatch.backends.interface import Attention, CacheShape, Ops, Value
+from depthbatch.core.arrays import Floats
 from depthbatch.layers.blocks import Embedding, GatedMLP, Linear, RMSNorm, Scope, SelfAttention
 from depthbatch.layers.rope import Rope, plain_frequencies
 from depthbatch.models.base import Model

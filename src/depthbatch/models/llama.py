@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from depthbatch.kernels.interface import Attention, CacheShape, Ops, Value
+from depthbatch.backends.interface import Attention, CacheShape, Ops, Value
 from depthbatch.layers.blocks import Embedding, GatedMLP, RMSNorm, Scope, SelfAttention
 from depthbatch.layers.rope import Rope
 from depthbatch.models.base import Model

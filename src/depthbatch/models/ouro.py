@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from depthbatch.kernels.interface import Ops, Value
+from depthbatch.backends.interface import Ops, Value
 from depthbatch.layers.blocks import Linear, Scope
 from depthbatch.models.config import Config
 from depthbatch.models.llama import DecoderLayer, Llama

@@ -4,15 +4,15 @@ import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from depthbatch import host
 from depthbatch.bench.findings import Findings
 from depthbatch.bench.notes import SIMULATED
 from depthbatch.bench.report import Report
 from depthbatch.bench.settings import BenchError, check_goals, engine_fields, engine_settings
 from depthbatch.bench.terminal import say
 from depthbatch.bench.traffic import Traffic
-from depthbatch.checkpoint import Checkpoint
-from depthbatch.config import Settings
+from depthbatch.core import host
+from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.core.config import Settings
 from depthbatch.planning.config import config_lines
 from depthbatch.planning.demand import Demand
 from depthbatch.planning.findings import describe

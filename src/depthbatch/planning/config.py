@@ -7,10 +7,10 @@ from typing import Any
 
 import tomlkit
 
-from depthbatch.config import Settings
-from depthbatch.options import EngineOptions
+from depthbatch.core.config import Settings
+from depthbatch.core.options import EngineOptions
+from depthbatch.core.workloads import BUILT_IN, INTERACTIVE, Workload
 from depthbatch.planning.machine import Machine
-from depthbatch.workloads import BUILT_IN, INTERACTIVE, Workload
 
 _HEADING = "# From a simulation by depthbatch plan"
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from depthbatch.arrays import Floats
+from depthbatch.core.arrays import Floats
 
 STAGES = ("prelude", "core", "coda", "head")
 PRELUDE, CORE, CODA, HEAD = range(len(STAGES))

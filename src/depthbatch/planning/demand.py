@@ -8,8 +8,8 @@ from typing import NamedTuple
 from depthbatch.bench.scenario import MAX_REQUESTS
 from depthbatch.bench.settings import BenchError
 from depthbatch.bench.traffic import Draw, Traffic
+from depthbatch.core.protocol import ModelInfo
 from depthbatch.planning.requests import RequestMaker
-from depthbatch.protocol import ModelInfo
 
 Arrival = tuple[float, int, Draw]  # its time, and the index of its stream
 

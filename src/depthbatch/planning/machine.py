@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from depthbatch.arrays import Ints
-from depthbatch.checkpoint import Checkpoint
-from depthbatch.options import EngineOptions, Policy
+from depthbatch.core.arrays import Ints
+from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.core.options import EngineOptions, Policy
+from depthbatch.core.protocol import ExitRule, ModelInfo
+from depthbatch.engine.steps import Layout
 from depthbatch.planning.costs import Costs
-from depthbatch.protocol import ExitRule, ModelInfo
-from depthbatch.steps import Layout
 
 
 class Candidate(NamedTuple):

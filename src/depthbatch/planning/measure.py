@@ -5,17 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from depthbatch.arrays import Ints
 from depthbatch.bench.inprocess import load_engine
 from depthbatch.bench.traffic import Traffic
-from depthbatch.checkpoint import Checkpoint
-from depthbatch.config import Settings
+from depthbatch.core.arrays import Ints
+from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.core.config import Settings
+from depthbatch.core.params import SamplingParams
+from depthbatch.core.protocol import ExitRule, Request
 from depthbatch.engine.build import LoadedEngine
-from depthbatch.params import SamplingParams
 from depthbatch.planning.machine import Machine
 from depthbatch.planning.probe import Probe
 from depthbatch.planning.requests import RequestMaker
-from depthbatch.protocol import ExitRule, Request
 
 _GREEDY = SamplingParams(temperature=0)
 _LOOKED_AT = 200  # requests of each stream

@@ -7,7 +7,7 @@ from typing import get_args
 
 from depthbatch.bench.figures import Figures, look_up
 from depthbatch.bench.traffic import rounded
-from depthbatch.options import Policy
+from depthbatch.core.options import Policy
 from depthbatch.planning.demand import Arrival
 from depthbatch.planning.fleet import Fleet, Sizing
 from depthbatch.planning.machine import Candidate

@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from depthbatch.arrays import Floats
+from depthbatch.backends.conditions import ALWAYS
+from depthbatch.core.arrays import Floats
+from depthbatch.core.params import SamplingParams
+from depthbatch.core.requests import make_request
 from depthbatch.engine.build import LoadedEngine
-from depthbatch.engine.requests import make_request
-from depthbatch.kernels.conditions import ALWAYS
-from depthbatch.params import SamplingParams
+from depthbatch.engine.runner.batch import RowBatch
+from depthbatch.engine.runner.stages import ModelStages
 from depthbatch.planning.costs import CODA, CORE, HEAD, PRELUDE, STAGES, Costs
-from depthbatch.runner.batch import RowBatch
-from depthbatch.runner.stages import ModelStages
 
 if TYPE_CHECKING:  # it imports Triton
-    from depthbatch.runner.device.stages import DeviceStages
+    from depthbatch.engine.runner.device.stages import DeviceStages
 
 _SMALL_BATCHES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _LEAST_ROWS = 16  # a smaller batch is repeated, since it is over so soon

@@ -21,18 +21,18 @@ from typing import Any
 
 import numpy as np
 
-from depthbatch.arrays import Floats
 from depthbatch.bench.command import make_targets
 from depthbatch.bench.scenario import Stream
 from depthbatch.bench.schedule import Record, Schedule
 from depthbatch.bench.targets import Target, TargetSpec
 from depthbatch.bench.traffic import Traffic
-from depthbatch.errors import EngineError
+from depthbatch.core.arrays import Floats
+from depthbatch.core.errors import EngineError
+from depthbatch.core.workloads import BUILT_IN, INTERACTIVE
 from depthbatch.planning.config import config_lines
 from depthbatch.planning.costs import CORE, HEAD, Costs
 from depthbatch.planning.machine import Machine
 from depthbatch.planning.simulation import Simulation
-from depthbatch.workloads import BUILT_IN, INTERACTIVE
 
 _ROUNDS = 4  # that loads are sized for; a slow model gets two
 _STREAMS, _SHORT_PROMPT, _LONG_PROMPT, _LONGEST_ANSWER = 16, 4, 256, 128

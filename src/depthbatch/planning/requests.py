@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from depthbatch import protocol
 from depthbatch.bench.traffic import DEFAULT_OUTPUT, Request, is_chat
-from depthbatch.checkpoint import Checkpoint
-from depthbatch.engine.requests import context_error, make_request
-from depthbatch.errors import RequestError
-from depthbatch.intake import Intake
-from depthbatch.params import SamplingParams
-from depthbatch.protocol import ModelInfo
-from depthbatch.text.template import ChatTemplate
-from depthbatch.text.tokenizer import Tokenizer
+from depthbatch.core import protocol
+from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.core.errors import RequestError
+from depthbatch.core.params import SamplingParams
+from depthbatch.core.protocol import ModelInfo
+from depthbatch.core.requests import context_error, make_request
+from depthbatch.frontend.intake import Intake
+from depthbatch.frontend.template import ChatTemplate
+from depthbatch.frontend.tokenizer import Tokenizer
 
 # The fields of a request that change what it costs.
 COSTLY_FIELDS = ("workload", "depth", "exit_criterion", "exit_threshold", "min_depth")

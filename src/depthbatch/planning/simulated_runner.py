@@ -7,13 +7,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from depthbatch.arrays import NO_INTS, Floats, Ints
-from depthbatch.host import lazy_zeros
-from depthbatch.kernels.sampling import Samples, SamplingTable
-from depthbatch.planning.costs import CODA, CORE, HEAD, PRELUDE
-from depthbatch.planning.machine import Machine
-from depthbatch.protocol import Request
-from depthbatch.runner.rules.jit import (
+from depthbatch.core.arrays import NO_INTS, Floats, Ints
+from depthbatch.core.host import lazy_zeros
+from depthbatch.core.protocol import Request
+from depthbatch.core.sampling import Samples, SamplingTable
+from depthbatch.engine.runner.rules.jit import (
     DoubleGrid,
     Flags,
     Int32s,
@@ -23,8 +21,8 @@ from depthbatch.runner.rules.jit import (
     compiled,
     rule,
 )
-from depthbatch.runner.rules.slots import claim_slots
-from depthbatch.runner.rules.state import (
+from depthbatch.engine.runner.rules.slots import claim_slots
+from depthbatch.engine.runner.rules.state import (
     LEAVING,
     LOOPING,
     SAMPLED,
@@ -34,7 +32,7 @@ from depthbatch.runner.rules.state import (
     count_in_flight,
     rows_of,
 )
-from depthbatch.runner.rules.step import (
+from depthbatch.engine.runner.rules.step import (
     accept,
     end_loop,
     find_looping,
@@ -42,7 +40,9 @@ from depthbatch.runner.rules.step import (
     start_tokens,
     take_leavers,
 )
-from depthbatch.steps import RUNNING, Join, Plan, Report
+from depthbatch.engine.steps import RUNNING, Join, Plan, Report
+from depthbatch.planning.costs import CODA, CORE, HEAD, PRELUDE
+from depthbatch.planning.machine import Machine
 
 _MOST_TOKENS, _MOST_WRITES = 1 << 15, 1 << 18  # in one report
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 from depthbatch.bench.schedule import Record, Schedule
 from depthbatch.bench.traffic import Traffic
-from depthbatch.errors import RequestError
+from depthbatch.core.errors import RequestError
+from depthbatch.core.protocol import Finished, Request
 from depthbatch.planning.machine import Machine
 from depthbatch.planning.repeats import RepeatingScheduler
 from depthbatch.planning.requests import RequestMaker
 from depthbatch.planning.simulated_runner import SimulatedRunner
-from depthbatch.protocol import Finished, Request
 
 
 @dataclass(slots=True)
@@ -35,7 +35,7 @@ class Simulation:
             speculation="off",
             prefix_caching=machine.options.prefix_caching and recur,
         )
-        self._runner = SimulatedRunner(machine, lambda count: self._scheduler.ledger.grant(count))
+        self._runner = SimulatedRunner(machine, lambda count: self._scheduler.cache.grant(count))
         self._scheduler: RepeatingScheduler = RepeatingScheduler(
             machine.layout, options, lambda: self._runner.now, machine.info.workloads
         )
@@ -59,7 +59,7 @@ class Simulation:
             until = min(schedule.next_due, scheduler.next_deadline)
             if plan:
                 steps = scheduler.steady_steps() if self._repeats else 1
-                report = runner.run(plan, steps, scheduler.ledger.available, until)
+                report = runner.run(plan, steps, scheduler.cache.available, until)
                 scheduler.reconcile_steps(report, runner.codas)
                 self.busy_seconds += runner.now - began
                 self.steps += report.steps
@@ -85,7 +85,7 @@ class Simulation:
         record.input_tokens = len(request.prompt)
         most = self._machine.info.workloads[request.workload].max_queue
         if self._scheduler.waiting >= most:  # or it cannot be full, and loads are dear to count
-            load = self._scheduler.lane_loads()[request.workload]
+            load = self._scheduler.workload_loads()[request.workload]
             if load.running + load.waiting >= max(1, load.capacity(most)):
                 self._schedule.finish(record, record.sent, "refused", "the queue is full")
                 return

@@ -9,13 +9,13 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from depthbatch.config import Settings
-from depthbatch.errors import ConfigError
+from depthbatch.core.config import Settings
+from depthbatch.core.errors import ConfigError
+from depthbatch.core.state import default_state_dir, holding
 from depthbatch.replicas.cluster import keep_replica_on_loopback
 from depthbatch.replicas.deployment import replicas_of
 from depthbatch.replicas.front import running_front
 from depthbatch.server.connection import MAX_CONNECTIONS
-from depthbatch.state import default_state_dir, holding
 
 _SERVE_DECIDES = "host", "port", "ray_address"
 

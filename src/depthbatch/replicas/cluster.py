@@ -9,7 +9,7 @@ import signal
 from collections.abc import Iterator
 from unittest import mock
 
-from depthbatch.errors import ConfigError
+from depthbatch.core.errors import ConfigError
 
 _OBJECT_STORE_BYTES = 512 << 20  # only large bodies pass through it
 _LOOPBACK_NAMES = "localhost", "127.0.0.1"

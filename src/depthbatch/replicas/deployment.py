@@ -6,7 +6,7 @@ from typing import Any
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
-from depthbatch.config import Settings
+from depthbatch.core.config import Settings
 from depthbatch.replicas.replica import Replica
 from depthbatch.replicas.router import PrefixRouter
 from depthbatch.server.connection import MAX_CONNECTIONS

@@ -13,10 +13,10 @@ from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle
 from starlette.types import Message, Send
 
-from depthbatch.errors import EngineError
+from depthbatch.core.errors import EngineError
+from depthbatch.observe.record import Record
 from depthbatch.replicas.messages import Call, Declined, Status, is_last
-from depthbatch.server.visit import Visit
-from depthbatch.timeline.record import Record
+from depthbatch.server.exchange import Exchange
 
 _POLL_SECONDS = 2  # for every replica to answer
 _HANG_UP_SECONDS = 5  # for the record of a call whose client has left
@@ -26,7 +26,7 @@ _Inbox = asyncio.Queue[Message | Exception]
 
 class Fleet:
     def __init__(
-        self, handle: DeploymentHandle[Any], log: Callable[[Visit, Record | None], None]
+        self, handle: DeploymentHandle[Any], log: Callable[[Exchange, Record | None], None]
     ) -> None:
         self.closed: str | None = None
         self._handle, self._log = handle, log
@@ -36,10 +36,10 @@ class Fleet:
         # Serve cancels the calls made in a request's context along with it, ahead of `_hang_up`.
         self._context = contextvars.copy_context()
 
-    async def ask(self, call: Call, visit: Visit, send: Send) -> None:
+    async def ask(self, call: Call, exchange: Exchange, send: Send) -> None:
         """Pass the reply on to `send`. Raises `EngineError`. Cancel the task to abort the call."""
         inbox = _Inbox()
-        following = self._spawn(self._follow(call, visit, inbox))
+        following = self._spawn(self._follow(call, exchange, inbox))
         self._inboxes.add(inbox)
         done = False
         try:
@@ -51,7 +51,7 @@ class Fleet:
         finally:
             self._inboxes.remove(inbox)
             if not (done or following.done()):
-                visit.ended = time.monotonic()
+                exchange.ended = time.monotonic()
                 self._spawn(self._hang_up(call, following))
 
     async def poll(self, method: str, *arguments: Any) -> list[Any]:
@@ -90,17 +90,17 @@ class Fleet:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _follow(self, call: Call, visit: Visit, inbox: _Inbox) -> None:
+    async def _follow(self, call: Call, exchange: Exchange, inbox: _Inbox) -> None:
         record = None
         try:
             record = await self._converse(call, inbox)
         except Exception as error:
-            visit.error = _explained(error)
+            exchange.error = _explained(error)
         finally:
             # Nobody reads this after a whole reply.
-            inbox.put_nowait(visit.error or EngineError("the replica sent no whole reply"))
+            inbox.put_nowait(exchange.error or EngineError("the replica sent no whole reply"))
             if call.is_completion:
-                self._log(visit, record)
+                self._log(exchange, record)
 
     async def _converse(self, call: Call, inbox: _Inbox) -> Record | None:
         while not self.closed:

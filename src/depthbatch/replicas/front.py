@@ -12,22 +12,22 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from ray.serve.handle import DeploymentHandle
 from starlette.responses import RedirectResponse
 
-from depthbatch.config import ConfigFile, Settings
-from depthbatch.errors import ConfigError, EngineError
+from depthbatch.core.config import ConfigFile, Settings
+from depthbatch.core.errors import ConfigError, EngineError
+from depthbatch.observe.record import Record
 from depthbatch.replicas.fleet import Fleet
 from depthbatch.replicas.metrics import merge_metrics
 from depthbatch.replicas.relay import FleetRunner, Relay
 from depthbatch.server.access import Access
 from depthbatch.server.batches import attach as batches
+from depthbatch.server.exchange import Exchange
 from depthbatch.server.gate import guarded
 from depthbatch.server.listen import Endpoint
-from depthbatch.server.observe.attach import request_log
-from depthbatch.server.observe.metrics import FrontRecords
-from depthbatch.server.observe.recording import make_record
+from depthbatch.server.monitoring.attach import request_log
+from depthbatch.server.monitoring.metrics import FrontRecords
+from depthbatch.server.monitoring.recording import make_record
 from depthbatch.server.routes import bare_app
-from depthbatch.server.visit import Visit
 from depthbatch.server.wire import JsonResponse
-from depthbatch.timeline.record import Record
 
 
 @contextlib.asynccontextmanager
@@ -37,14 +37,14 @@ async def running_front(
     options, name = settings.server, settings.server.model_names(model)[0]
     access, app = Access(settings.file, options.api_key), bare_app()
 
-    def log(visit: Visit, record: Record | None = None) -> None:
+    def log(exchange: Exchange, record: Record | None = None) -> None:
         if record is None:
-            own_records.add(record := make_record(visit, name, options.log_text))
+            own_records.add(record := make_record(exchange, name, options.log_text))
         journal.add(record)
 
-    def log_unless_relayed(visit: Visit) -> None:
-        if visit not in relay.relayed:
-            log(visit)
+    def log_unless_relayed(exchange: Exchange) -> None:
+        if exchange not in relay.relayed:
+            log(exchange)
 
     def keep_workloads(file: ConfigFile) -> None:
         old = settings.file

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from starlette.types import Message
 
+from depthbatch.observe.record import Record
 from depthbatch.server.access import Caller
-from depthbatch.server.visit import CHAT_ROUTE, COMPLETION_ROUTE
-from depthbatch.timeline.record import Record
+from depthbatch.server.exchange import CHAT_ROUTE, COMPLETION_ROUTE
 
 REPLICA_HEADER = b"x-depthbatch-replica"
 

@@ -9,19 +9,19 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from depthbatch.errors import EngineError
+from depthbatch.core.errors import EngineError
 from depthbatch.replicas.fleet import Fleet
 from depthbatch.replicas.messages import Call
 from depthbatch.replicas.placement import prefix_marks
 from depthbatch.server.access import Caller
 from depthbatch.server.batches.backlog import Order
 from depthbatch.server.batches.results import Answer
-from depthbatch.server.observe.journal import RecentRecords
-from depthbatch.server.observe.observer import find_open, open_sentence
+from depthbatch.server.exchange import Exchange, new_request_id
+from depthbatch.server.monitoring.journal import RecentRecords
+from depthbatch.server.monitoring.observer import find_open, open_sentence
 from depthbatch.server.reply import until_client_leaves
 from depthbatch.server.routes import take_body
 from depthbatch.server.service import spare_the_loop
-from depthbatch.server.visit import Visit, new_request_id
 from depthbatch.server.wire import describe_error, error_response, event
 
 _PASSED_HEADERS = (b"x-workload",)
@@ -35,47 +35,49 @@ class Relay(Response):
     def __init__(self, fleet: Fleet, shares_prefixes: bool, own_records: RecentRecords) -> None:
         super().__init__()
         self.fleet, self._shares_prefixes = fleet, shares_prefixes
-        self._own_records, self._open = own_records, set[Visit]()
-        self.relayed = weakref.WeakSet[Visit]()  # the fleet logs these
+        self._own_records, self._open = own_records, set[Exchange]()
+        self.relayed = weakref.WeakSet[Exchange]()  # the fleet logs these
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._open.add(visit := scope["state"]["visit"])
+        self._open.add(exchange := scope["state"]["visit"])
         try:
-            await self._relay(visit, scope, receive, send)
+            await self._relay(exchange, scope, receive, send)
         finally:
-            self._open.remove(visit)
+            self._open.remove(exchange)
 
     async def describe_open(self, request_id: str, key: str) -> str | None:
         """The state of a request that has not ended, if `key` may see one with this id."""
-        if not (visit := find_open(self._open, request_id, key)):
+        if not (exchange := find_open(self._open, request_id, key)):
             return None
         with contextlib.suppress(TimeoutError):
             for state in filter(None, await self.fleet.poll("describe_open", request_id, key)):
                 return str(state)
-        return open_sentence(visit, "being read, or waiting for a replica to answer")
+        return open_sentence(exchange, "being read, or waiting for a replica to answer")
 
-    async def _relay(self, visit: Visit, scope: Scope, receive: Receive, send: Send) -> None:
-        await take_body(visit, Request(scope, receive))
-        call = await self.call_for(visit)
+    async def _relay(self, exchange: Exchange, scope: Scope, receive: Receive, send: Send) -> None:
+        await take_body(exchange, Request(scope, receive))
+        call = await self.call_for(exchange)
         call.method, call.query, call.only = (
             scope[k] for k in ("method", "query_string", "replica")
         )
         call.headers = [header for header in scope["headers"] if header[0] in _PASSED_HEADERS]
         if call.path == "/dashboard/data":
-            call.front_records = self._own_records.recent(visit.caller.name)
-        await until_client_leaves(self._reply(call, visit, scope, receive, send), receive)
+            call.front_records = self._own_records.recent(exchange.caller.name)
+        await until_client_leaves(self._reply(call, exchange, scope, receive, send), receive)
 
-    async def call_for(self, visit: Visit) -> Call:
-        call = Call(visit.id, visit.caller, visit.route, visit.body, began=visit.began)
-        call.client_seconds = visit.client_seconds
+    async def call_for(self, exchange: Exchange) -> Call:
+        call = Call(
+            exchange.id, exchange.caller, exchange.route, exchange.body, began=exchange.began
+        )
+        call.client_seconds = exchange.client_seconds
         if call.is_completion:
-            owner = "" if self._shares_prefixes else visit.caller.name
-            mark = functools.partial(prefix_marks, visit.body, owner)
-            call.marks = await spare_the_loop(mark, len(visit.body), _QUICK_BYTES)
+            owner = "" if self._shares_prefixes else exchange.caller.name
+            mark = functools.partial(prefix_marks, exchange.body, owner)
+            call.marks = await spare_the_loop(mark, len(exchange.body), _QUICK_BYTES)
         return call
 
     async def _reply(
-        self, call: Call, visit: Visit, scope: Scope, receive: Receive, send: Send
+        self, call: Call, exchange: Exchange, scope: Scope, receive: Receive, send: Send
     ) -> None:
         opened = False
 
@@ -84,9 +86,9 @@ class Relay(Response):
             opened = True
             await send(message)
 
-        self.relayed.add(visit)
+        self.relayed.add(exchange)
         try:
-            await self.fleet.ask(call, visit, pass_on)
+            await self.fleet.ask(call, exchange, pass_on)
         except EngineError as error:
             if opened:  # only a stream comes in several parcels
                 await send({"type": "http.response.body", "body": event(describe_error(error)[0])})
@@ -109,13 +111,13 @@ class FleetRunner:
                     self._in_doubt = not await self._relay.fleet.check()
 
     async def run(self, owner: str, order: Order) -> Answer:
-        visit = Visit(new_request_id(), order.url, Caller(owner), body=order.body)
-        call, messages = await self._relay.call_for(visit), asyncio.Queue[Message]()
+        exchange = Exchange(new_request_id(), order.url, Caller(owner), body=order.body)
+        call, messages = await self._relay.call_for(exchange), asyncio.Queue[Message]()
         call.is_batch_line = True
         try:
-            await self._relay.fleet.ask(call, visit, messages.put)
+            await self._relay.fleet.ask(call, exchange, messages.put)
             status, body = messages.get_nowait()["status"], messages.get_nowait()["body"]
         except EngineError as error:
             status, body = 503, bytes(error_response(error).body)
         self._in_doubt |= status == 503
-        return Answer(visit.id, status, body)
+        return Answer(exchange.id, status, body)

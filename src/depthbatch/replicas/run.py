@@ -10,10 +10,10 @@ from typing import Any
 
 import uvloop
 
-from depthbatch import host
-from depthbatch.checkpoint import Checkpoint
-from depthbatch.config import Settings
-from depthbatch.errors import ConfigError
+from depthbatch.core import host
+from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.core.config import Settings
+from depthbatch.core.errors import ConfigError
 from depthbatch.replicas.cluster import connected
 from depthbatch.server.access import Access
 from depthbatch.server.listen import answer_on, claimed

@@ -4,10 +4,10 @@ import hashlib
 import hmac
 from dataclasses import dataclass
 
-from depthbatch.config import OPERATOR, ConfigFile, Key
-from depthbatch.engine.requests import find_workload
-from depthbatch.errors import ConfigError, RequestError
-from depthbatch.workloads import Workloads
+from depthbatch.core.config import OPERATOR, ConfigFile, Key
+from depthbatch.core.errors import ConfigError, RequestError
+from depthbatch.core.requests import find_workload
+from depthbatch.core.workloads import Workloads
 
 
 @dataclass(frozen=True)

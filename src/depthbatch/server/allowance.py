@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from starlette.types import Message, Receive
 
-from depthbatch.errors import RequestError
+from depthbatch.core.errors import RequestError
 
 MAX_HELD_BYTES = 512 << 20  # for each key
 FREE_BYTES = 64 << 10  # of each body, so that large requests never shut out small ones

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 from starlette.requests import ClientDisconnect, Request
 
-from depthbatch.errors import RequestError
+from depthbatch.core.errors import RequestError
+from depthbatch.frontend.bounded_json import JsonReader
 from depthbatch.server.unsupported import refuse_unsupported
-from depthbatch.text.bounded_json import JsonReader
 
 MAX_BODY_BYTES = 16 << 20
 

@@ -9,7 +9,7 @@ from http import HTTPStatus
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
-from depthbatch.errors import EngineError, RequestError
+from depthbatch.core.errors import EngineError, RequestError
 from depthbatch.server.upgrades import DecliningUpgrades
 from depthbatch.server.wire import error_response
 

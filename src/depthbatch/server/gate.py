@@ -7,12 +7,12 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from depthbatch.errors import RequestError
-from depthbatch.options import ServerOptions
+from depthbatch.core.errors import RequestError
+from depthbatch.core.options import ServerOptions
 from depthbatch.server.access import Access, Caller
 from depthbatch.server.allowance import Allowance
+from depthbatch.server.exchange import CHAT_ROUTE, COMPLETION_ROUTE, Exchange, new_request_id
 from depthbatch.server.normalize import Normalize
-from depthbatch.server.visit import CHAT_ROUTE, COMPLETION_ROUTE, Visit, new_request_id
 from depthbatch.server.wire import error_response
 
 _CALLERS_ID = re.compile(r"[A-Za-z0-9._:-]{1,128}")
@@ -24,7 +24,7 @@ _UPLOAD_PATH = "/v1/files"  # its bodies go to the disk
 def guarded(
     app: ASGIApp,
     access: Access,
-    on_end: Callable[[Visit], None],
+    on_end: Callable[[Exchange], None],
     options: ServerOptions,
     has_replicas: bool = False,
 ) -> ASGIApp:
@@ -39,7 +39,7 @@ def guarded(
 class Gate:
     """Plain ASGI, since Starlette's middleware class can hide a client's disconnect."""
 
-    def __init__(self, app: ASGIApp, access: Access, on_end: Callable[[Visit], None]) -> None:
+    def __init__(self, app: ASGIApp, access: Access, on_end: Callable[[Exchange], None]) -> None:
         self._app, self._access, self._on_end = app, access, on_end
         self._allowance = Allowance()
 
@@ -49,8 +49,8 @@ class Gate:
         if not _CALLERS_ID.fullmatch(request_id):
             request_id = new_request_id()
         caller = self._access.identify(headers.get("authorization", ""))
-        visit = Visit(request_id, path, caller or Caller())
-        scope.setdefault("state", {}).update(visit=visit, caller=caller)
+        exchange = Exchange(request_id, path, caller or Caller())
+        scope.setdefault("state", {}).update(exchange=exchange, caller=caller)
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -60,12 +60,12 @@ class Gate:
         app = self._app
         if caller is None and path not in _OPEN_PATHS:
             message = "the API key is missing or wrong"
-            visit.error = RequestError(message, None, "invalid_api_key", 401)
-            app = error_response(visit.error)
+            exchange.error = RequestError(message, None, "invalid_api_key", 401)
+            app = error_response(exchange.error)
         try:
-            with self._allowance.metering(visit.caller.name, receive) as metered:
+            with self._allowance.metering(exchange.caller.name, receive) as metered:
                 await app(scope, receive if path == _UPLOAD_PATH else metered, send_with_id)
         finally:
             if path in (CHAT_ROUTE, COMPLETION_ROUTE):
-                self._on_end(visit)
+                self._on_end(exchange)
             scope["state"].clear()  # an idle connection keeps its last scope

@@ -16,12 +16,12 @@ from pathlib import Path
 import uvicorn
 from starlette.types import ASGIApp
 
-from depthbatch.config import ConfigFile, Settings, read_config
-from depthbatch.errors import ConfigError
-from depthbatch.options import ServerOptions
+from depthbatch.core.config import ConfigFile, Settings, read_config
+from depthbatch.core.errors import ConfigError
+from depthbatch.core.options import ServerOptions
+from depthbatch.core.state import default_state_dir, holding
 from depthbatch.server.access import Access
 from depthbatch.server.connection import Connection
-from depthbatch.state import default_state_dir, holding
 
 logger = logging.getLogger("depthbatch")
 

@@ -16,7 +16,7 @@ from starlette.datastructures import Headers
 from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from depthbatch.errors import RequestError
+from depthbatch.core.errors import RequestError
 
 _UNDER_V1 = re.compile(r"/(batches|chat|completions|embeddings|files|models|requests|responses)\b")
 _MODEL = re.compile(r"(?:/+v1)*/+models/(/*[^/].*)")  # a name may be a path, so its slashes stay

@@ -4,9 +4,9 @@ import math
 import time
 from collections import Counter, defaultdict
 
-from depthbatch.errors import RequestError
-from depthbatch.protocol import LaneLoad, Request
-from depthbatch.workloads import Workload
+from depthbatch.core.errors import RequestError
+from depthbatch.core.protocol import Request, WorkloadLoad
+from depthbatch.core.workloads import Workload
 
 _MOST_RETRY_SECONDS = 60
 
@@ -29,7 +29,7 @@ class Queues:
         self._last_end: dict[str, float] = {}
         self._seconds_between_ends: defaultdict[str, float] = defaultdict(float)
 
-    def check(self, request: Request, count: int, workload: Workload, load: LaneLoad) -> None:
+    def check(self, request: Request, count: int, workload: Workload, load: WorkloadLoad) -> None:
         """Raise unless `count` sequences like this one may join."""
         name, by_key = request.workload, self._open[request.workload]
         check_sequence_count(count, name, workload, self._seats)

@@ -8,10 +8,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
+from depthbatch.core.timings import Timings
+from depthbatch.frontend.events import Tokens, Update
 from depthbatch.server.dialects.base import Dialect
 from depthbatch.server.service import spare_the_loop, whole_response
-from depthbatch.text.events import Tokens, Update
-from depthbatch.timeline.timings import Timings
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
@@ -27,7 +27,7 @@ _TIMED_PARTS = "window", "queue", "prefill", "decode", "paused", "other", "total
 class Reply(Response):
     def __init__(self, dialect: Dialect, updates: AsyncIterator[None], holds_headers: bool) -> None:
         super().__init__()
-        self._dialect, self._visit = dialect, dialect.visit
+        self._dialect, self._exchange = dialect, dialect.exchange
         self._updates, self._holds_headers = updates, holds_headers
         self._silent_since: float | None = time.monotonic()  # None during a write
 
@@ -39,9 +39,9 @@ class Reply(Response):
             finally:
                 self._silent_since = time.monotonic()
                 if (seconds := self._silent_since - began) > _BLOCKED_SECONDS:
-                    self._visit.client_seconds += seconds
+                    self._exchange.client_seconds += seconds
 
-        reply = self._stream if self._visit.streamed else self._whole
+        reply = self._stream if self._exchange.streamed else self._whole
         await until_client_leaves(reply(scope, receive, timed_send), receive)
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -49,10 +49,10 @@ class Reply(Response):
             async for _ in self._updates:
                 pass
             response = await whole_response(self._dialect)
-            if self._visit.timings:
-                response.headers["server-timing"] = _server_timing(self._visit.timings)
+            if self._exchange.timings:
+                response.headers["server-timing"] = _server_timing(self._exchange.timings)
         except Exception as error:
-            self._visit.error, response = error, self._dialect.error(error)
+            self._exchange.error, response = error, self._dialect.error(error)
         await response(scope, receive, send)
 
     async def _stream(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -72,12 +72,12 @@ class Reply(Response):
             if not self._holds_headers:
                 await write(b"")
             async for _ in self._updates:
-                update = self._visit.read()
+                update = self._exchange.read()
                 await write(await self._encoded(update), more=not update.timings)
                 if update.timings:
                     break
         except Exception as error:
-            self._visit.error = error
+            self._exchange.error = error
             if opened:
                 await write(b"".join(self._dialect.stream(error)), more=False)
             else:

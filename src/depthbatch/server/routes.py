@@ -6,13 +6,13 @@ from importlib import metadata
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from depthbatch.engine.requests import find_workload
-from depthbatch.errors import EngineError, RequestError
+from depthbatch.core.errors import EngineError, RequestError
+from depthbatch.core.requests import find_workload
 from depthbatch.server.bodies import read_body
+from depthbatch.server.exchange import CHAT_ROUTE, COMPLETION_ROUTE, Exchange
 from depthbatch.server.reply import Reply
 from depthbatch.server.service import Service
 from depthbatch.server.tokens import add_token_routes
-from depthbatch.server.visit import CHAT_ROUTE, COMPLETION_ROUTE, Visit
 from depthbatch.server.wire import JsonResponse, error_response
 
 _HEALTH_KEYS = "running", "waiting", "cache_used_bytes", "cache_resident_bytes"
@@ -24,7 +24,7 @@ def bare_app() -> FastAPI:
     app = FastAPI(openapi_url=None)
 
     async def refuse(request: Request, error: Exception) -> Response:
-        request.state.visit.error = error
+        request.state.exchange.error = error
         return error_response(error)
 
     for kind in (RequestError, EngineError, HTTPException, Exception):
@@ -32,14 +32,14 @@ def bare_app() -> FastAPI:
     return app
 
 
-async def take_body(visit: Visit, request: Request) -> None:
+async def take_body(exchange: Exchange, request: Request) -> None:
     began = time.monotonic()
-    visit.body = await read_body(request)
-    visit.client_seconds += time.monotonic() - began
+    exchange.body = await read_body(request)
+    exchange.client_seconds += time.monotonic() - began
 
 
 def make_app(service: Service) -> FastAPI:
-    app, hub = bare_app(), service.hub
+    app, dispatcher = bare_app(), service.dispatcher
     names = service.model_name, *service.other_names
     card = {
         "object": "model",
@@ -50,14 +50,14 @@ def make_app(service: Service) -> FastAPI:
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        hub.check()
-        load = {key: getattr(hub.engine.load, key) for key in _HEALTH_KEYS}
+        dispatcher.check()
+        load = {key: getattr(dispatcher.engine.load, key) for key in _HEALTH_KEYS}
         return JsonResponse({"status": "ok", **load})
 
     @app.api_route("/health/live", methods=["GET", "HEAD"])
     async def live() -> Response:
-        if hub.engine.failed_starts >= _HOPELESS_STARTS:
-            hub.check()
+        if dispatcher.engine.failed_starts >= _HOPELESS_STARTS:
+            dispatcher.check()
         return JsonResponse({"status": "ok"})
 
     @app.get("/version")
@@ -78,12 +78,12 @@ def make_app(service: Service) -> FastAPI:
     @app.post(CHAT_ROUTE)
     @app.post(COMPLETION_ROUTE)
     async def answer(request: Request) -> Response:
-        visit: Visit = request.state.visit
-        await take_body(visit, request)
-        format = await service.prepare(visit, request.headers.get("x-workload"))
-        workload = find_workload(visit.workload, service.access.workloads)
+        exchange: Exchange = request.state.exchange
+        await take_body(exchange, request)
+        format = await service.prepare(exchange, request.headers.get("x-workload"))
+        workload = find_workload(exchange.workload, service.access.workloads)
         # A request that may time out in the queue keeps its headers back, to give a real 429.
-        return Reply(format, hub.submit(visit, workload), bool(workload.queue_timeout_ms))
+        return Reply(format, dispatcher.submit(exchange, workload), bool(workload.queue_timeout_ms))
 
     @app.api_route("/v1/responses{_:path}", methods=["GET", "POST", "DELETE"])
     async def responses() -> Response:

@@ -10,24 +10,24 @@ from pathlib import Path
 
 import uvloop
 
-from depthbatch.checkpoint import Checkpoint
-from depthbatch.config import ConfigFile, Settings
-from depthbatch.engine.messages import Start
-from depthbatch.engine.requests import check_workloads
-from depthbatch.engine.supervisor import Supervisor
-from depthbatch.intake import Intake
+from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.core.config import ConfigFile, Settings
+from depthbatch.core.messages import Start
+from depthbatch.core.requests import check_workloads
+from depthbatch.frontend.intake import Intake
+from depthbatch.frontend.supervisor import Supervisor
+from depthbatch.frontend.template import ChatTemplate
+from depthbatch.frontend.tokenizer import Tokenizer
 from depthbatch.server.access import Access
 from depthbatch.server.batches import attach as batches
-from depthbatch.server.batches.runner import ServiceRunner
+from depthbatch.server.batches.lines import ServiceRunner
+from depthbatch.server.dispatcher import Dispatcher
 from depthbatch.server.gate import guarded
-from depthbatch.server.hub import Hub
 from depthbatch.server.listen import Endpoint, answer_on, claimed
-from depthbatch.server.observe.attach import request_log, watching
-from depthbatch.server.observe.observer import Observer
+from depthbatch.server.monitoring.attach import request_log, watching
+from depthbatch.server.monitoring.observer import Observer
 from depthbatch.server.routes import make_app
 from depthbatch.server.service import Service
-from depthbatch.text.template import ChatTemplate
-from depthbatch.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("depthbatch")
 
@@ -53,11 +53,14 @@ async def running_service(model: str, settings: Settings) -> AsyncIterator[Servi
             logger.warning(
                 "There is no tokenizer.json: prompts must be token ids, and text is empty."
             )
-        hub, intake = Hub(engine, options.max_num_seqs), Intake(ready.info, tokenizer, template)
-        pump = asyncio.create_task(hub.pump())
+        dispatcher, intake = (
+            Dispatcher(engine, options.max_num_seqs),
+            Intake(ready.info, tokenizer, template),
+        )
+        pump = asyncio.create_task(dispatcher.pump())
         name, *other_names = server.model_names(model)
         try:
-            yield Service(hub, intake, access, name, options, other_names)
+            yield Service(dispatcher, intake, access, name, options, other_names)
         finally:
             pump.cancel()
 
@@ -67,17 +70,17 @@ async def _running_endpoint(
     model: str, settings: Settings, state_dir: Path
 ) -> AsyncIterator[Endpoint]:
     async with running_service(model, settings) as service:
-        hub, access, options = service.hub, service.access, settings.server
+        dispatcher, access, options = service.dispatcher, service.access, settings.server
 
         def set_workloads(file: ConfigFile) -> None:
             info = dataclasses.replace(service.intake.info, workloads=file.workloads)
             check_workloads(info)
             service.intake.info = info
-            hub.engine.set_workloads(file.workloads)
+            dispatcher.engine.set_workloads(file.workloads)
 
         app = make_app(service)
         with request_log(app, state_dir, options) as journal:
             jobs = batches.attach(app, ServiceRunner(service), state_dir, service.model_name)
             async with watching(app, Observer(service, journal, options.log_text)), jobs:
-                outer = guarded(app, access, hub.end, options)
-                yield Endpoint(outer, access, hub.close, set_workloads)
+                outer = guarded(app, access, dispatcher.end, options)
+                yield Endpoint(outer, access, dispatcher.close, set_workloads)

@@ -10,20 +10,20 @@ from typing import TypeVar
 
 from starlette.responses import Response
 
-from depthbatch.engine.requests import find_workload, required_tokens
-from depthbatch.errors import RequestError
-from depthbatch.intake import Intake
-from depthbatch.options import EngineOptions
+from depthbatch.core.errors import RequestError
+from depthbatch.core.options import EngineOptions
+from depthbatch.core.requests import find_workload, required_tokens
+from depthbatch.frontend.choice import Choice
+from depthbatch.frontend.conversation import Conversation
+from depthbatch.frontend.intake import Intake
 from depthbatch.server.access import Access
 from depthbatch.server.dialects.base import Dialect, Query
 from depthbatch.server.dialects.chat import ChatCompletions
 from depthbatch.server.dialects.completions import Completions
-from depthbatch.server.hub import Hub
+from depthbatch.server.dispatcher import Dispatcher
+from depthbatch.server.exchange import CHAT_ROUTE, COMPLETION_ROUTE, Exchange
 from depthbatch.server.queues import check_sequence_count
-from depthbatch.server.visit import CHAT_ROUTE, COMPLETION_ROUTE, Visit
 from depthbatch.server.wire import error_response
-from depthbatch.text.choice import Choice
-from depthbatch.text.conversation import Conversation
 
 MAX_SEQUENCES = 1024  # prompts times n, in one request
 MAX_LOGPROBS = 1_000_000  # in one reply of several choices
@@ -37,7 +37,7 @@ Result = TypeVar("Result")
 
 @dataclasses.dataclass
 class Service:
-    hub: Hub
+    dispatcher: Dispatcher
     intake: Intake
     access: Access
     model_name: str
@@ -63,51 +63,51 @@ class Service:
         return workload
 
     async def prepare(
-        self, visit: Visit, requested_workload: str | None = None, forced: bool = False
+        self, exchange: Exchange, requested_workload: str | None = None, forced: bool = False
     ) -> Dialect:
         """The body's `workload` wins over the one requested beside it, unless that is `forced`.
 
         A `forced` request is also outside the limit of its workload's queue.
         """
-        size = len(visit.body)
-        dialect = _DIALECTS[visit.route](visit, self.model_name, self.intake.tokenizer)
+        size = len(exchange.body)
+        dialect = _DIALECTS[exchange.route](exchange, self.model_name, self.intake.tokenizer)
         query = await spare_the_loop(dialect.parse, size)
-        visit.streamed, alias = query.streamed, self.model_alias(query.model)
+        exchange.streamed, alias = query.streamed, self.model_alias(query.model)
         if forced and requested_workload:
-            visit.workload = requested_workload
+            exchange.workload = requested_workload
         else:
             named = (query.params.workload, requested_workload, query.workload, alias)
             first = next((name for name in named if name is not None), None)
-            visit.workload = self.access.choose_workload(visit.caller, first)
-        self._check_size(query, visit.workload, is_bounded=not forced)
+            exchange.workload = self.access.choose_workload(exchange.caller, first)
+        self._check_size(query, exchange.workload, is_bounded=not forced)
 
         def work() -> list[list[Choice]]:
-            params = dataclasses.replace(query.params, workload=visit.workload)
+            params = dataclasses.replace(query.params, workload=exchange.workload)
             prompts = [(prompt, params) for prompt in query.prompts]
-            return self.intake.prepare(prompts, query.constraint, query.echo, visit.caller.name)
+            return self.intake.prepare(prompts, query.constraint, query.echo, exchange.caller.name)
 
         has_tools = isinstance(query.prompts[0], Conversation) and query.prompts[0].tools
         async with self.room_to_tokenize(size if query.params.truncate_prompt_tokens else 0):
             if query.constraint or has_tools:
-                visit.prompts = await asyncio.wrap_future(_GRAMMAR_THREADS.submit(work))
+                exchange.prompts = await asyncio.wrap_future(_GRAMMAR_THREADS.submit(work))
             else:
-                visit.prompts = await spare_the_loop(work, size * len(query.prompts))
-        requests = [prompt[0].request for prompt in visit.prompts]
+                exchange.prompts = await spare_the_loop(work, size * len(query.prompts))
+        requests = [prompt[0].request for prompt in exchange.prompts]
         prompt_tokens = sum(len(request.prompt) for request in requests)
         _check_logprob_count(query, prompt_tokens, sum(request.max_tokens for request in requests))
         return dialect
 
-    async def complete(self, visit: Visit, workload: str) -> tuple[int, bytes]:
+    async def complete(self, exchange: Exchange, workload: str) -> tuple[int, bytes]:
         """A whole reply with no HTTP, outside the queue's limit. Cancel the task to abort it."""
         try:
-            dialect = await self.prepare(visit, workload, forced=True)
-            async for _ in self.hub.submit(visit, bound=None):
+            dialect = await self.prepare(exchange, workload, forced=True)
+            async for _ in self.dispatcher.submit(exchange, bound=None):
                 pass
             response = await whole_response(dialect)
         except Exception as error:
-            visit.error, response = error, error_response(error)
+            exchange.error, response = error, error_response(error)
         finally:
-            self.hub.end(visit)
+            self.dispatcher.end(exchange)
         return response.status_code, bytes(response.body)
 
     def _check_size(self, query: Query, workload: str, is_bounded: bool) -> None:
@@ -132,9 +132,9 @@ class Service:
 
 async def whole_response(dialect: Dialect) -> Response:
     def write() -> Response:
-        return dialect.whole(dialect.visit.read())
+        return dialect.whole(dialect.exchange.read())
 
-    if dialect.visit.choices[0].request.sampling.logprobs is None:
+    if dialect.exchange.choices[0].request.sampling.logprobs is None:
         return write()
     return await asyncio.to_thread(write)  # tens of megabytes
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 
-from depthbatch.engine.requests import check_tokens
-from depthbatch.errors import RequestError
-from depthbatch.intake import check_length
+from depthbatch.core.errors import RequestError
+from depthbatch.core.requests import check_tokens
+from depthbatch.frontend.intake import check_length
 from depthbatch.server.bodies import Strict, parse_body, read_body
 from depthbatch.server.dialects.chat import ChatFields
 from depthbatch.server.service import Service

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from depthbatch.errors import RequestError
+from depthbatch.core.errors import RequestError
 
 # With the values, besides null, at which each changes nothing.
 _NOT_IMPLEMENTED: dict[str, tuple[Any, ...]] = {

@@ -8,7 +8,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from depthbatch.errors import EngineError, RequestError
+from depthbatch.core.errors import EngineError, RequestError
 
 logger = logging.getLogger("depthbatch")
 

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from depthbatch.errors import ConfigError
+from depthbatch.core.errors import ConfigError
 
 logger = logging.getLogger("depthbatch")
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from depthbatch.errors import ConfigError
+from depthbatch.core.errors import ConfigError
 from depthbatch.weights.weight import Weight
 
 _PERIOD = 1_000_003  # prime, so that no two rows of a matrix are equal

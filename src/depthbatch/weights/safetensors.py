@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from depthbatch.errors import ConfigError
+from depthbatch.core.errors import ConfigError
 from depthbatch.weights.weight import Weight
 
 _FORMATS = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}

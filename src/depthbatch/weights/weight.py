@@ -14,7 +14,7 @@ import ml_dtypes  # noqa: F401 (gives NumPy the type "bfloat16")
 import numpy as np
 from numpy.typing import NDArray
 
-from depthbatch.arrays import Floats, Ints
+from depthbatch.core.arrays import Floats, Ints
 
 _SLICE_NUMBERS = 1 << 20  # few enough to stay in the processor's cache as floats
 

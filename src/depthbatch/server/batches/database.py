@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from depthbatch.errors import ConfigError
+from depthbatch.core.errors import ConfigError
 from depthbatch.server.batches import backlog, recovery
 from depthbatch.server.batches.disk import sync_folder
 

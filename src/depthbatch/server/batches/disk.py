@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
-from depthbatch.errors import RequestError
+from depthbatch.core.errors import RequestError
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")

@@ -5,7 +5,7 @@ import contextlib
 from typing import Protocol
 
 from depthbatch.server.batches.backlog import Order, Ticket
-from depthbatch.server.batches.places import Places
+from depthbatch.server.batches.limiter import Limiter
 from depthbatch.server.batches.results import Answer
 
 MAX_CRASHES = 5  # under one line, before that line is blamed
@@ -33,7 +33,7 @@ class Feeder:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         # A few more than can run, so that no seat is empty while a result is saved.
-        self._places = Places(runner.seats + max(2, runner.seats // 4))
+        self._places = Limiter(runner.seats + max(2, runner.seats // 4))
         self._suspects = asyncio.Lock()
 
     async def feed(self, owner: str, source: Source) -> None:

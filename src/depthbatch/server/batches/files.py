@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from depthbatch.errors import RequestError
+from depthbatch.core.errors import RequestError
 from depthbatch.server.batches.database import durably, new_id
 from depthbatch.server.batches.disk import Chore, sync_folder
 

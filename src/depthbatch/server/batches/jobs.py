@@ -9,7 +9,7 @@ import sqlite3
 import time
 from typing import Any
 
-from depthbatch.errors import RequestError
+from depthbatch.core.errors import RequestError
 from depthbatch.server.batches import results
 from depthbatch.server.batches.backlog import SLICE_SECONDS, Backlog, Order
 from depthbatch.server.batches.bodies import NewBatch

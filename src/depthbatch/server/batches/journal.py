@@ -11,7 +11,7 @@ import stat
 import tempfile
 from pathlib import Path
 
-from depthbatch.errors import ConfigError
+from depthbatch.core.errors import ConfigError
 from depthbatch.server.batches.backlog import Backlog, Order
 from depthbatch.server.batches.results import Answer, answered
 

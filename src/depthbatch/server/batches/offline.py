@@ -9,9 +9,10 @@ import sqlite3
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from depthbatch.config import Settings
-from depthbatch.errors import ConfigError
-from depthbatch.options import EngineOptions
+from depthbatch.core.config import Settings
+from depthbatch.core.errors import ConfigError
+from depthbatch.core.options import EngineOptions
+from depthbatch.core.workloads import BACKGROUND
 from depthbatch.server.batches.backlog import (
     MAX_PROBLEMS,
     TABLES,
@@ -24,7 +25,6 @@ from depthbatch.server.batches.disk import Disk
 from depthbatch.server.batches.journal import Journal
 from depthbatch.server.batches.reader import Line, Problem, read_lines
 from depthbatch.server.batches.results import Answer
-from depthbatch.workloads import BACKGROUND
 
 logger = logging.getLogger("depthbatch")
 

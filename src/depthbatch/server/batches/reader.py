@@ -6,10 +6,10 @@ import reprlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from depthbatch.errors import RequestError
+from depthbatch.core.errors import RequestError
+from depthbatch.frontend.bounded_json import JsonReader, NotJson
 from depthbatch.server.batches.order import count_sequences, prefix_key
 from depthbatch.server.normalize import usual_path
-from depthbatch.text.bounded_json import JsonReader, NotJson
 
 ENDPOINTS = ("/v1/chat/completions", "/v1/completions")
 MAX_LINE_CHARACTERS = 16 << 20

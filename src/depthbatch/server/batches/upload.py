@@ -8,7 +8,7 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 from starlette.requests import ClientDisconnect, Request
 
-from depthbatch.errors import RequestError
+from depthbatch.core.errors import RequestError
 from depthbatch.server.batches.disk import storage_errors
 from depthbatch.server.batches.files import Draft
 

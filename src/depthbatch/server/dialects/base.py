@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from starlette.responses import Response
 
-from depthbatch.intake import EchoMode, Prompt
-from depthbatch.params import SamplingParams
-from depthbatch.server.visit import Visit
-from depthbatch.text.constraints import Constraint
-from depthbatch.text.events import Update
-from depthbatch.text.tokenizer import Tokenizer
+from depthbatch.core.params import SamplingParams
+from depthbatch.frontend.constraints import Constraint
+from depthbatch.frontend.events import Update
+from depthbatch.frontend.intake import EchoMode, Prompt
+from depthbatch.frontend.tokenizer import Tokenizer
+from depthbatch.server.exchange import Exchange
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Query:
 class Dialect(ABC):
     """An instance serves one request, so it may keep what `parse` read and `stream` has sent."""
 
-    visit: Visit
+    exchange: Exchange
     model: str
     tokenizer: Tokenizer
 

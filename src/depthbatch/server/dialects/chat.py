@@ -5,16 +5,16 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict
 
-from depthbatch.errors import RequestError
-from depthbatch.intake import read_ending
-from depthbatch.params import MAX_TOP_LOGPROBS, check_number
-from depthbatch.results import CompletionOutput, TokenLogprob, ToolCall
+from depthbatch.core.errors import RequestError
+from depthbatch.core.params import MAX_TOP_LOGPROBS, check_number
+from depthbatch.core.results import CompletionOutput, TokenLogprob, ToolCall
+from depthbatch.core.workloads import BACKGROUND
+from depthbatch.frontend.conversation import Conversation, read_messages
+from depthbatch.frontend.intake import read_ending
+from depthbatch.frontend.tools import read_tools
 from depthbatch.server.bodies import Strict, parse_body
 from depthbatch.server.dialects.base import Query
 from depthbatch.server.dialects.openai import Body, Json, OpenAIDialect
-from depthbatch.text.conversation import Conversation, read_messages
-from depthbatch.text.tools import read_tools
-from depthbatch.workloads import BACKGROUND
 
 _THINKING_VARIABLES = "enable_thinking", "thinking"  # templates read one or the other
 
@@ -85,7 +85,7 @@ class ChatCompletions(OpenAIDialect):
     _has_sent_roles = False
 
     def parse(self) -> Query:
-        body, fields = parse_body(self.visit.body, ChatBody)
+        body, fields = parse_body(self.exchange.body, ChatBody)
         alternatives = body.top_logprobs or 0
         check_number("top_logprobs", alternatives, 0, MAX_TOP_LOGPROBS, whole=True)
         if alternatives and not body.logprobs:
@@ -100,13 +100,13 @@ class ChatCompletions(OpenAIDialect):
         delta = {"role": "assistant", "content": "", "refusal": None}
         return [
             self._choice(index, [], streamed=True) | {"delta": delta}
-            for index in range(len(self.visit.choices))
+            for index in range(len(self.exchange.choices))
         ]
 
     def _kind(self, streamed: bool) -> Json:
         return {
             "object": "chat.completion.chunk" if streamed else "chat.completion",
-            "service_tier": "flex" if self.visit.workload == BACKGROUND else "default",
+            "service_tier": "flex" if self.exchange.workload == BACKGROUND else "default",
         }
 
     def _text(self, output: CompletionOutput, streamed: bool) -> Json:

@@ -4,8 +4,8 @@ import dataclasses
 from functools import partial
 from typing import Any, Literal
 
-from depthbatch.intake import EchoMode, split_prompts
-from depthbatch.results import CompletionOutput, TokenLogprob
+from depthbatch.core.results import CompletionOutput, TokenLogprob
+from depthbatch.frontend.intake import EchoMode, split_prompts
 from depthbatch.server.bodies import parse_body
 from depthbatch.server.dialects.base import Query
 from depthbatch.server.dialects.openai import Body, Json, OpenAIDialect
@@ -19,7 +19,7 @@ class CompletionBody(Body):
 
 class Completions(OpenAIDialect):
     def parse(self) -> Query:
-        body, fields = parse_body(self.visit.body, CompletionBody)
+        body, fields = parse_body(self.exchange.body, CompletionBody)
         limit = fields.setdefault("max_tokens", 16)  # OpenAI's default; null has no limit
         echo: EchoMode = "before" if body.echo else None
         if echo and type(limit) is int and limit == 0:

@@ -9,16 +9,16 @@ from typing import Any
 
 from starlette.responses import Response
 
-from depthbatch.errors import RequestError
-from depthbatch.intake import Prompt
-from depthbatch.params import SamplingParams, check_limit
-from depthbatch.results import CompletionOutput, TokenLogprob
+from depthbatch.core.errors import RequestError
+from depthbatch.core.params import SamplingParams, check_limit
+from depthbatch.core.results import CompletionOutput, TokenLogprob
+from depthbatch.core.workloads import BACKGROUND
+from depthbatch.frontend.constraints import read_constraint
+from depthbatch.frontend.events import End, Event, Update, Usage, gather
+from depthbatch.frontend.intake import Prompt
 from depthbatch.server.bodies import Strict
 from depthbatch.server.dialects.base import Dialect, Query
 from depthbatch.server.wire import JsonResponse, describe_error, error_response, event
-from depthbatch.text.constraints import read_constraint
-from depthbatch.text.events import End, Event, Update, Usage, gather
-from depthbatch.workloads import BACKGROUND
 
 Json = dict[str, Any]
 
@@ -88,7 +88,7 @@ class OpenAIDialect(Dialect):
         )
 
     def _envelope(self, choices: list[Json], streamed: bool) -> Json:
-        common = {"id": self.visit.id, "created": self._created, "model": self.model}
+        common = {"id": self.exchange.id, "created": self._created, "model": self.model}
         return common | self._kind(streamed) | {"choices": choices}
 
     def _choice(self, index: int, events: list[Event], streamed: bool) -> Json:

@@ -1,0 +1,223 @@
+"""Attention over the slot table, with one path for prompts and outputs.
+
+Keys are read in blocks of absolute position and merged in order, and never past a task's last
+row: what lies in other slots, NaN included, is not touched.
+"""
+
+import numpy as np
+
+from depthbatch.backends.cpu.jit import (
+    Pointer,
+    Record,
+    batch_at,
+    ceil_div,
+    floats,
+    ints,
+    kernel,
+    longs,
+)
+from depthbatch.backends.cpu.pairs import in_pairs, store_pairs
+from depthbatch.backends.cpu.slots import gather_keys, head_address, key_words
+from depthbatch.backends.cpu.target import LANES, STRIP
+from depthbatch.backends.cpu.tiles import add_gathered, multiply_packed, strips_at_once, tile_height
+from depthbatch.backends.cpu.vectors import (
+    INFINITY,
+    ONE,
+    ZERO,
+    exp,
+    lane_max,
+    lane_sum,
+    load,
+    maximum,
+    splat,
+    store,
+    store_bfloat16,
+)
+
+BLOCK = 64  # keys; part of the arithmetic, so changing it changes the last bits of answers
+TASK_QUERIES = 96
+_NO_PEAK = np.float32(-1e30)  # finite, since a query may see none of a block
+
+
+def scratch_floats(padded_size: int, queries_per_key: int) -> int:
+    queries = max(TASK_QUERIES, queries_per_key)
+    return BLOCK * padded_size + queries * (2 * padded_size + BLOCK + LANES + 1)
+
+
+@kernel
+def run_grouping(op: Record) -> None:
+    """Cut the batch into runs of rows that read the same keys: their count, then their bounds."""
+    batch = batch_at(op.batch)
+    planes, groups = longs(batch.planes, 0), longs(batch.groups, 0)
+    longest = max(1, TASK_QUERIES // (op.query_heads // op.heads))
+    count = 0
+    for row in range(batch.rows):
+        if row == 0 or planes[row] != planes[row - 1] or row - groups[count] == longest:
+            count += 1
+            groups[count] = row
+    groups[0], groups[count + 1] = count, batch.rows
+
+
+@kernel
+def attention_tasks(op: Record) -> int:
+    return int(longs(batch_at(op.batch).groups, 0)[0] * op.heads)
+
+
+@kernel
+def run_attention(op: Record, task: int, scratch: int) -> None:
+    """One group of rows with the query heads of one key head."""
+    batch = batch_at(op.batch)
+    groups = longs(batch.groups, 0)
+    head, group = divmod(task, groups[0])
+    first, rows = groups[group + 1], groups[group + 2] - groups[group + 1]
+    positions = longs(batch.positions, first)
+    table = op.table + 4 * longs(batch.planes, first)[0] * op.table_stride
+    shared, size = op.query_heads // op.heads, op.padded_size
+    count, paired = rows * shared, in_pairs(op.item_size)
+
+    keys = scratch
+    queries = keys + 4 * BLOCK * size
+    sums = queries + 4 * count * size
+    scores = sums + 4 * count * size
+    totals = floats(scores, count * BLOCK)  # a vector each, summed across only at the end
+    peaks = floats(scores, count * (BLOCK + LANES))
+
+    scale = ONE / np.sqrt(np.float32(op.size))
+    for query in range(count):
+        row, index = divmod(query, shared)
+        x = floats(op.qkv, (first + row) * op.qkv_stride + (head * shared + index) * op.size)
+        scaled, total = floats(queries, query * size), floats(sums, query * size)
+        for i in range(op.size):
+            scaled[i] = x[i] * scale
+        for i in range(op.size, size):
+            scaled[i] = ZERO
+        if paired:  # in strips, so that its pairs are the keys'
+            for i in range(0, size, STRIP):
+                place = queries + 4 * query * size + 2 * i
+                store_bfloat16(place, load(scaled, i), load(scaled, i + LANES))
+        for i in range(0, size, LANES):
+            store(total, i, splat(ZERO))
+        store(totals, query * LANES, splat(ZERO))
+        peaks[query] = _NO_PEAK
+
+    end = positions[rows - 1] + 1
+    for start in range(max(0, positions[0] + 1 - op.window) // BLOCK * BLOCK, end, BLOCK):
+        length = min(BLOCK, end - start)
+        gather_keys(op, head, ints(table, start), length, keys)
+        _score(op, count, queries, keys, length, scores)
+        for row in range(rows):
+            after = positions[row] + 1 - start
+            for query in range(row * shared, (row + 1) * shared):
+                _mask(floats(scores, query * BLOCK), after - op.window, after)
+        _soften(op, count, scores, peaks, totals, sums)
+        upcoming = ints(table, min(start + BLOCK, end - length))
+        _add_values(op, head, ints(table, start), upcoming, length, count, scores, sums)
+
+    for query in range(count):
+        row, index = divmod(query, shared)
+        out = floats(op.out, (first + row) * op.out_stride + (head * shared + index) * op.size)
+        total, inverse = floats(sums, query * size), ONE / lane_sum(load(totals, query * LANES))
+        for i in range(op.size):
+            out[i] = total[i] * inverse
+
+
+@kernel
+def _score(op: Record, count: int, queries: int, keys: int, length: int, scores: int) -> None:
+    all_strips, step = ceil_div(length, STRIP), strips_at_once(count)
+    size = key_words(op)
+    strip_bytes = 4 * size * STRIP
+    for strip in range(0, all_strips, step):
+        query = 0
+        while query < count:
+            height = tile_height(count - query)
+            multiply_packed(
+                height,
+                min(step, all_strips - strip),
+                2 if in_pairs(op.item_size) else 4,
+                floats(queries, query * op.padded_size),
+                op.padded_size,
+                size,
+                floats(scores, query * BLOCK + strip * STRIP),
+                BLOCK,
+                False,
+                keys + strip * strip_bytes,
+                strip_bytes,
+                keys,
+                0,
+            )
+            query += height
+
+
+@kernel
+def _mask(scores: Pointer, begin: int, end: int) -> None:
+    for i in range(min(begin, BLOCK)):
+        scores[i] = -INFINITY
+    for i in range(max(end, 0), BLOCK):
+        scores[i] = -INFINITY
+
+
+@kernel
+def _soften(
+    op: Record, count: int, scores: int, peaks: Pointer, totals: Pointer, sums: int
+) -> None:
+    """Turn each query's scores into weights, and rescale its sums if its peak rises."""
+    for query in range(count):
+        row, highest = floats(scores, query * BLOCK), splat(peaks[query])
+        for i in range(0, BLOCK, LANES):
+            highest = maximum(highest, load(row, i))
+        top = lane_max(highest)
+        if top != peaks[query]:
+            decay, own = exp(splat(peaks[query] - top)), floats(sums, query * op.padded_size)
+            for i in range(0, op.padded_size, LANES):
+                store(own, i, load(own, i) * decay)
+            store(totals, query * LANES, load(totals, query * LANES) * decay)
+            peaks[query] = top
+    # A loop of its own, so that no query's exponentials wait for its peak.
+    paired = in_pairs(op.item_size)
+    for query in range(count):
+        row, peak = floats(scores, query * BLOCK), splat(peaks[query])
+        total = load(totals, query * LANES)
+        for i in range(0, BLOCK, LANES):
+            weights = exp(load(row, i) - peak)
+            total = total + weights
+            if paired:
+                store_pairs(scores + 4 * query * BLOCK, i, weights)
+            else:
+                store(row, i, weights)
+        store(totals, query * LANES, total)
+
+
+@kernel
+def _add_values(
+    op: Record,
+    head: int,
+    slots: Pointer,
+    upcoming: Pointer,
+    length: int,
+    count: int,
+    weights: int,
+    sums: int,
+) -> None:
+    """Add a block's weighted values to the sums, while the upcoming block's keys are fetched."""
+    size, values = op.padded_size, head_address(op, head, 1)
+    all_strips, step = size // STRIP, strips_at_once(count)
+    for strip in range(0, all_strips, step):
+        query = 0
+        while query < count:
+            height = tile_height(count - query)
+            add_gathered(
+                height,
+                min(step, all_strips - strip),
+                op.item_size,
+                floats(weights, query * BLOCK),
+                BLOCK,
+                length,
+                floats(sums, query * size + strip * STRIP),
+                size,
+                values + strip * STRIP * op.item_size,
+                slots,
+                size * op.item_size,
+                head_address(op, head, 0) + strip * STRIP * op.item_size,
+                upcoming,
+            )
+            query += height

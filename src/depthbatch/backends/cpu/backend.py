@@ -1,0 +1,106 @@
+"""The CPU back end. Weights and cache have the chosen type; arithmetic is float32.
+
+Products are made on pairs of bfloat16 where that is faster, and with `int8` in integers.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from depthbatch.backends.cpu import program, sampler
+from depthbatch.backends.cpu.packing import PackedMatrix, pack, round_up
+from depthbatch.backends.cpu.recorder import Batch, Buffer, Cache, RecordedStage, Recorder
+from depthbatch.backends.cpu.target import STRIP
+from depthbatch.backends.cpu.threads import ThreadPool
+from depthbatch.backends.interface import CacheShape, Stage
+from depthbatch.core.arrays import Floats, Ints
+from depthbatch.core.host import lazy_zeros
+from depthbatch.core.sampling import Samples, SamplingTable
+from depthbatch.weights.cache import WeightCache
+from depthbatch.weights.weight import Weight
+
+
+class CpuBackend:
+    def __init__(self, dtype: str, threads: int, int8: bool = False) -> None:
+        self._item_size = np.dtype(dtype).itemsize
+        self._packed_type = "int8" if int8 else dtype
+        self._matrices: list[PackedMatrix] = []
+        self._threads, self._pool = threads, ThreadPool(threads)
+        self._sampler: _Sampler | None = None
+
+    def matrix(self, weight: Weight, bias: Weight | None = None) -> PackedMatrix:
+        self._matrices.append(PackedMatrix([weight], bias, self._packed_type))
+        return self._matrices[-1]
+
+    def gated_matrix(self, gate: Weight, up: Weight) -> PackedMatrix:
+        self._matrices.append(PackedMatrix([gate, up], None, self._packed_type))
+        return self._matrices[-1]
+
+    def vector(self, weight: Weight) -> Floats:
+        return weight.floats()
+
+    def pack(self, cache: WeightCache | None = None) -> int:
+        """Call after the last matrix, before `compile`. Returns the bytes mapped from `cache`."""
+        return pack(self._matrices, self._threads, cache)
+
+    def slot_bytes(self, shape: CacheShape) -> int:
+        return shape.layers * shape.heads * 2 * round_up(shape.head_size, STRIP) * self._item_size
+
+    def allocate_cache(self, shape: CacheShape, slots: int, table: Ints) -> None:
+        size = (shape.layers, shape.heads, 2, slots, round_up(shape.head_size, STRIP))
+        self.cache = Cache(shape, lazy_zeros(size, f"u{self._item_size}"), table)
+
+    def compile(
+        self, stage: Callable[..., Sequence[Buffer]], input_widths: Sequence[int], max_rows: int
+    ) -> Stage:
+        recorder = Recorder(self.cache, self._threads)
+        inputs = [Buffer(width) for width in input_widths]
+        return RecordedStage(recorder, inputs, stage(recorder, *inputs), max_rows, self._pool)
+
+    def sample(self, logits: Floats, table: SamplingTable, seats: Ints, positions: Ints) -> Samples:
+        last = self._sampler
+        if last is None or last.table is not table or last.max_rows < len(seats):
+            last = self._sampler = _Sampler(table, self._pool, max(len(table.settings), len(seats)))
+        return last(logits, seats, positions)
+
+
+class _Sampler:
+    """A program of one operation, bound to a table."""
+
+    def __init__(self, table: SamplingTable, pool: ThreadPool, max_rows: int) -> None:
+        self.table, self.max_rows, self._pool = table, max_rows, pool
+        self._batch = Batch(max_rows)
+        _, self._positions, self._seats = self._batch.columns
+        self._logits: Floats | None = None
+        self._out = Samples.zeros(max_rows)
+        arrays = self._out._asdict() | {
+            "settings": table.settings,
+            "history": table.tokens,
+            "stop_tokens": table.stop_tokens,
+            "bias_tokens": table.bias_tokens,
+            "bias_values": table.bias_values,
+            "masks": table.masks,
+        }
+        self._program = program.assemble(
+            [
+                {"kind": program.SAMPLE, "batch": self._batch.address}
+                | {"history_stride": table.tokens.shape[1]}
+                | {name: array.ctypes.data for name, array in arrays.items()}
+            ]
+        )
+        record = self._program[0, : sampler.SAMPLE.itemsize].view(sampler.SAMPLE)
+        self._source = record[["logits", "stride", "vocabulary"]]
+        self._address = self._program.ctypes.data
+
+    def __call__(self, logits: Floats, seats: Ints, positions: Ints) -> Samples:
+        count = len(seats)
+        self._batch.resize(count)
+        self._seats[:count], self._positions[:count] = seats, positions
+        if logits is not self._logits:  # the head gives the same array in every step
+            if logits.dtype != np.float32 or logits.strides[1] != 4:
+                raise ValueError("logits must be rows of float32")
+            self._source[0] = logits.ctypes.data, logits.strides[0] // 4, logits.shape[1]
+            self._pool.reserve_scratch(sampler.scratch_floats(logits.shape[1]))
+            self._logits = logits
+        self._pool.run(self._address)
+        return Samples._make([array[:count].copy() for array in self._out])

@@ -1,0 +1,118 @@
+"""Weights rearranged into the order in which the tiles read them."""
+
+import inspect
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from depthbatch.backends.cpu.integers import LARGEST_WEIGHT
+from depthbatch.backends.cpu.target import BFLOAT16_DOT, LANES, PANEL, STRIP
+from depthbatch.core.host import lazy_zeros
+from depthbatch.weights.cache import BLOCK_BYTES, Bytes, WeightCache
+from depthbatch.weights.weight import Weight
+
+_MOST_THREADS = 4  # each holds a slice, and memory is soon the limit
+
+
+def round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
+
+
+class PackedMatrix:
+    """A weight's rows are its columns here, in strips, with zero columns to fill the last panel.
+
+    In a gated matrix, each strip holds a vector of gates and then the vector that they gate.
+    It has no `data` until `pack` has placed it.
+    """
+
+    data: NDArray[Any]  # [strip][input][STRIP], or with inputs in pairs [strip][pair][STRIP][2]
+    scales: NDArray[np.float32] | None = None  # for int8, of each column
+
+    def __init__(self, parts: Sequence[Weight], bias: Weight | None, dtype: str) -> None:
+        self.parts, self.dtype, self.gated = parts, dtype, len(parts) == 2
+        self.outputs, self.inputs = parts[0].shape
+        self.bias = None if bias is None else np.pad(bias.floats(), (0, -self.outputs % PANEL))
+        strips = round_up(len(parts) * self.outputs, PANEL) // STRIP
+        self._shape: tuple[int, ...] = strips, self.inputs, STRIP
+        if dtype == "int8" or (dtype == "bfloat16" and BFLOAT16_DOT):
+            self._shape = strips, math.ceil(self.inputs / 2), STRIP, 2
+        self.nbytes = math.prod(self._shape) * np.dtype(dtype).itemsize
+        self._scale_bytes = 4 * strips * STRIP if dtype == "int8" else 0
+        self.size = round_up(self.nbytes + self._scale_bytes, 64)
+
+    def place(self, memory: Bytes) -> None:
+        self.data = memory[: self.nbytes].view(self.dtype).reshape(self._shape)
+        if self._scale_bytes:
+            scales = memory[self.nbytes :][: self._scale_bytes]
+            self.scales = scales.view(np.float32).reshape(-1, STRIP)
+
+    def fill(self) -> None:
+        """Read the parts into the place given, which must be zeros."""
+        share = STRIP // len(self.parts)
+        for index, part in enumerate(self.parts):
+            for start, rows in part.slices(share):
+                if missing := -len(rows) % share:
+                    rows = np.concatenate([rows, np.zeros((missing, self.inputs), rows.dtype)])
+                strips = slice(start // share, (start + len(rows)) // share)
+                with np.errstate(all="ignore"):  # a NaN fails only the requests that meet it
+                    self._write(strips, index * share, rows.reshape(-1, share, self.inputs))
+
+    def _write(self, strips: slice, first: int, block: NDArray[Any]) -> None:
+        """`block` is [strip][column][input], from column `first` of each strip."""
+        columns = slice(first, first + block.shape[1])
+        if block.dtype != self.dtype:
+            block = block.astype(np.float32)
+        if self.scales is not None:
+            scales = self.scales[strips, columns] = np.abs(block).max(2) / LARGEST_WEIGHT
+            block = np.rint(block / np.maximum(scales, 1e-30)[..., None])
+        # As unsigned words from here, which NumPy moves faster.
+        size = self.data.itemsize
+        words = np.ascontiguousarray(block, self.dtype).view(f"u{size}")
+        data = self.data[strips].view(words.dtype)
+        if data.ndim == 4:
+            even = np.pad(words, ((0, 0), (0, 0), (0, 1))) if self.inputs % 2 else words
+            data.view(f"u{2 * size}")[:, :, columns, 0] = even.view(f"u{2 * size}").mT
+        elif self.dtype == "bfloat16":  # a strip's two vectors are the halves of 32-bit words
+            for column in range(0, block.shape[1], LANES):
+                data[:, :, (first + column) // LANES :: 2] = words[:, column : column + LANES].mT
+        else:
+            data[:, :, columns] = words.mT
+
+
+def pack(matrices: Sequence[PackedMatrix], threads: int, cache: WeightCache | None) -> int:
+    """Lay the matrices end to end on huge pages, so that a stage reads one stream of memory.
+
+    Returns how many bytes are mapped from the cache.
+    """
+    size, key = round_up(sum(matrix.size for matrix in matrices), BLOCK_BYTES), _key(matrices)
+    mapped = cache.find(key, size) if cache and key else None
+    if mapped is None:
+        memory = lazy_zeros((size,), np.uint8, huge_pages=True)
+        _place(matrices, memory)
+        with ThreadPoolExecutor(min(threads, _MOST_THREADS)) as pool:
+            list(pool.map(PackedMatrix.fill, matrices))
+        mapped = cache.keep(key, memory) if cache and key else None
+    if mapped is None:
+        return 0
+    _place(matrices, mapped)
+    return size
+
+
+def _place(matrices: Sequence[PackedMatrix], memory: Bytes) -> None:
+    for matrix in matrices:
+        matrix.place(memory)
+        memory = memory[matrix.size :]
+
+
+def _key(matrices: Sequence[PackedMatrix]) -> str | None:
+    """All that the packed bytes depend on. The code is its own version, so none is forgotten."""
+    if not all(part.origin for matrix in matrices for part in matrix.parts):
+        return None
+    sources = [Path(__file__), *sorted(Path(inspect.getfile(Weight)).parent.glob("*.py"))]
+    version = [source.read_bytes() for source in sources], LANES, BFLOAT16_DOT, LARGEST_WEIGHT
+    return repr([version, *((m.dtype, [part.origin for part in m.parts]) for m in matrices)])

@@ -1,0 +1,176 @@
+"""Keys and values into their slots, and keys out of them.
+
+A layer's cache is [head][key or value][slot][padded head size], in strips.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from depthbatch.backends.cpu.jit import (
+    FLOAT_POINTER,
+    I64,
+    INT,
+    INT32_POINTER,
+    VOID,
+    Pointer,
+    Record,
+    arguments,
+    batch_at,
+    ceil_div,
+    floats,
+    instruction,
+    ints,
+    kernel,
+    longs,
+    record_at,
+)
+from depthbatch.backends.cpu.pairs import in_pairs
+from depthbatch.backends.cpu.rowwise import normalize, task_rows
+from depthbatch.backends.cpu.target import LANES, STRIP
+from depthbatch.backends.cpu.vectors import (
+    CACHE_LINE,
+    WORDS,
+    ZERO,
+    emit_address,
+    emit_load,
+    emit_store,
+    emit_widen,
+    load,
+    prefetch,
+    store_bfloat16,
+)
+
+ATTENTION = arguments(
+    "qkv qkv_stride rotation rotation_stride out out_stride query_norm key_norm"
+    " query_heads heads size padded_size window cache item_size slots table table_stride",
+    "epsilon",
+)
+attention_at = record_at(ATTENTION)
+
+_LARGEST_VALUE = np.float32(1e38)
+
+
+@kernel
+def head_address(op: Record, head: int, is_value: int) -> int:
+    return int(op.cache + (2 * head + is_value) * op.slots * op.padded_size * op.item_size)
+
+
+@kernel
+def run_cache_write(op: Record, task: int, scratch: int) -> None:
+    """Norm and rotate queries and keys in place, and store keys and values in their slots."""
+    batch, half = batch_at(op.batch), op.size // 2
+    for row in task_rows(op, task):
+        turn = floats(op.rotation, row * op.rotation_stride)
+        for head in range(op.query_heads + op.heads):
+            x = floats(op.qkv, row * op.qkv_stride + head * op.size)
+            if op.query_norm:
+                weight = op.query_norm if head < op.query_heads else op.key_norm
+                normalize(x, floats(weight, 0), op.size, op.epsilon, x)
+            for i in range(half):
+                a, b, cos, sin = x[i], x[half + i], turn[i], turn[half + i]
+                x[i], x[half + i] = a * cos - b * sin, b * cos + a * sin
+
+        for head in range(op.query_heads, op.query_heads + op.heads):
+            key = row * op.qkv_stride + head * op.size
+            _contain_nan(floats(op.qkv, key), floats(op.qkv, key + op.heads * op.size), op.size)
+
+        plane, position = longs(batch.planes, row)[0], longs(batch.positions, row)[0]
+        slot = ints(op.table, plane * op.table_stride)[position]
+        padded = floats(scratch, 0)
+        for index in range(2 * op.heads):
+            x = floats(op.qkv, row * op.qkv_stride + (op.query_heads + index) * op.size)
+            is_value, head = divmod(index, op.heads)
+            place = head_address(op, head, is_value) + slot * op.padded_size * op.item_size
+            target = padded if op.item_size == 2 else floats(place, 0)
+            for i in range(op.size):
+                target[i] = x[i]
+            for i in range(op.size, op.padded_size):
+                target[i] = ZERO
+            if op.item_size == 2:
+                for i in range(0, op.padded_size, STRIP):
+                    store_bfloat16(place + 2 * i, load(padded, i), load(padded, i + LANES))
+
+
+@kernel
+def _contain_nan(key: Pointer, value: Pointer, size: int) -> None:
+    """Move a fault from a value to its key, where it reaches only the rows that may see it.
+
+    Earlier rows of a chunk weigh this value by zero. NaN would pass that, into the prefix cache.
+    """
+    sound = True
+    for i in range(size):
+        sound &= abs(value[i]) < _LARGEST_VALUE
+    if not sound:
+        key[0] = np.nan
+        for i in range(size):
+            value[i] = ZERO
+
+
+def _emit_transposed(
+    b: ir.IRBuilder, base: ir.Value, slots: ir.Value, last: ir.Value, slot_bytes: ir.Value
+) -> list[ir.Value]:
+    """Load a vector of words from each of LANES slots, and turn them so that lanes are slots."""
+    vectors = []
+    for lane in range(LANES):
+        index = b.select(b.icmp_signed("<", last, I64(lane)), last, I64(lane))
+        slot = b.sext(b.load(b.gep(slots, [index])), I64)
+        vectors.append(emit_load(b, emit_address(b, b.add(base, b.mul(slot, slot_bytes))), WORDS))
+    step = LANES // 2
+    while step:
+        # Swap the off-diagonal corners of every square of twice this size.
+        low = WORDS([LANES + i - step if i & step else i for i in range(LANES)])
+        high = WORDS([LANES + i if i & step else i + step for i in range(LANES)])
+        for i in range(LANES):
+            if not i & step:
+                pair = vectors[i], vectors[i + step]
+                vectors[i] = b.shuffle_vector(*pair, low)
+                vectors[i + step] = b.shuffle_vector(*pair, high)
+        step //= 2
+    return vectors
+
+
+@instruction(VOID, FLOAT_POINTER, INT, INT32_POINTER, INT, INT)
+def _turn_words(b: ir.IRBuilder, out: ir.Value, *source: Any) -> None:
+    for i, words in enumerate(_emit_transposed(b, *source)):
+        emit_store(b, b.gep(out, [I64(i * STRIP)]), words)
+
+
+@instruction(VOID, FLOAT_POINTER, INT, INT32_POINTER, INT, INT)
+def _turn_bfloat16(b: ir.IRBuilder, out: ir.Value, *source: Any) -> None:
+    for i, words in enumerate(_emit_transposed(b, *source)):
+        for half, vector in enumerate(emit_widen(b, words)):
+            emit_store(b, b.gep(out, [I64((half * LANES + i) * STRIP)]), vector)
+
+
+@instruction(INT32_POINTER, INT32_POINTER, INT)
+def _skip(b: ir.IRBuilder, pointer: ir.Value, count: ir.Value) -> ir.Value:
+    return b.gep(pointer, [count])
+
+
+@kernel
+def key_words(op: Record) -> int:
+    """The length of a gathered key, and of a query."""
+    return int(op.padded_size // 2 if in_pairs(op.item_size) else op.padded_size)
+
+
+@kernel
+def gather_keys(op: Record, head: int, slots: Pointer, length: int, out: int) -> None:
+    """Lay a block's keys out as packed weights, a key to a column, and fetch its values."""
+    size, slot_bytes = key_words(op), op.padded_size * op.item_size
+    keys, values = head_address(op, head, 0), head_address(op, head, 1)
+    for key in range(0, ceil_div(length, STRIP) * STRIP, LANES):
+        for ahead in range(key, min(key + LANES, length)):
+            for line in range(0, slot_bytes, CACHE_LINE):
+                prefetch(values + slots[ahead] * slot_bytes + line)
+        # Columns past the end repeat the last key; their scores are masked.
+        source = min(key, length - 1)
+        lanes, last = _skip(slots, source), length - 1 - source
+        at = key // STRIP * size * STRIP + key % STRIP
+        if op.item_size == 2 and not in_pairs(op.item_size):
+            for i in range(0, size, STRIP):
+                _turn_bfloat16(floats(out, at + i * STRIP), keys + 2 * i, lanes, last, slot_bytes)
+        else:
+            for i in range(0, size, LANES):
+                _turn_words(floats(out, at + i * STRIP), keys + 4 * i, lanes, last, slot_bytes)

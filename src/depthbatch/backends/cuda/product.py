@@ -1,0 +1,80 @@
+"""A matrix product in a fixed order: each output is one chain over the inputs, whatever the batch.
+
+cuBLAS splits that chain differently at each batch size. This one also applies gates, takes int8
+weights, and gives float32 results from bfloat16 operands, which logits need.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from depthbatch.backends.cuda.matrix import Matrix
+from depthbatch.backends.cuda.overlap import overlaps, wait_for_previous
+from depthbatch.backends.cuda.rowwise import gated
+from depthbatch.backends.cuda.tiles import MMA_ROWS, Tile
+
+
+def product(x: Tensor, matrix: Matrix, dtype: torch.dtype, tile: Tile) -> Tensor:
+    (rows, inputs), outputs = x.shape, len(matrix.weight)
+    out = x.new_empty(rows, outputs // (1 + matrix.gated), dtype=dtype)
+    left, right = x, matrix.weight
+    if tile.tma:
+        left = TensorDescriptor.from_tensor(left, [tile.rows, tile.inputs])
+        right = TensorDescriptor.from_tensor(right, [tile.outputs, tile.inputs])
+    # wgmma needs 64 rows in its left operand, and only that one can be converted from int8.
+    weights_first = tile.tma and (tile.rows < MMA_ROWS or matrix.scales is not None)
+    # Neighbours in the grid share a panel of weights, which then leaves memory only once.
+    _product[(triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs))](
+        left, right, matrix.scales, matrix.bias, out, rows, outputs, inputs, out.shape[1],
+        matrix.gated, tile.rows, tile.outputs, tile.inputs, tile.tma, weights_first,
+        num_warps=tile.warps, num_stages=tile.stages, launch_pdl=overlaps(),
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _product(
+    x: tl.tensor, weight: tl.tensor, scales: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    rows: tl.tensor, outputs: tl.tensor, inputs: tl.tensor, width: tl.tensor, GATED: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    TMA: tl.constexpr, WEIGHTS_FIRST: tl.constexpr,
+) -> None:  # fmt: skip
+    top, left = tl.program_id(0) * ROWS, tl.program_id(1) * OUTPUTS
+    wait_for_previous()
+    total = tl.zeros((OUTPUTS, ROWS) if WEIGHTS_FIRST else (ROWS, OUTPUTS), tl.float32)
+    for start in range(0, inputs, INPUTS):
+        a = _block(x, top, start, rows, inputs, ROWS, INPUTS, TMA)
+        b = _block(weight, left, start, outputs, inputs, OUTPUTS, INPUTS, TMA).to(a.dtype)
+        if WEIGHTS_FIRST:
+            total = tl.dot(b, a.T, total, input_precision="ieee")
+        else:
+            total = tl.dot(a, b.T, total, input_precision="ieee")
+    if WEIGHTS_FIRST:
+        total = total.T
+
+    row, column = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, OUTPUTS)[None, :]
+    if scales is not None:
+        total *= tl.load(scales + column, column < outputs, 0.0)
+    if bias is not None:
+        total += tl.load(bias + column, column < outputs, 0.0).to(tl.float32)
+    if GATED:
+        total = gated(total)
+        column = tl.program_id(1) * (OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2)[None, :]
+    tl.store(out + row.to(tl.int64) * width + column, total, (row < rows) & (column < width))
+
+
+@triton.jit
+def _block(
+    source: tl.tensor, top: tl.tensor, left: tl.tensor, height: tl.tensor, width: tl.tensor,
+    HIGH: tl.constexpr, WIDE: tl.constexpr, TMA: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """With zeros past the edges."""
+    if TMA:
+        block = source.load([top, left])
+    else:
+        row, column = top + tl.arange(0, HIGH)[:, None], left + tl.arange(0, WIDE)[None, :]
+        inside = (row < height) & (column < width)
+        block = tl.load(source + row.to(tl.int64) * width + column, inside, 0.0)
+    return block

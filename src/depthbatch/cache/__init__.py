@@ -1,1 +1,0 @@
-"""Which slot holds which key and value. Bookkeeping only: the numbers are in `kernels`."""

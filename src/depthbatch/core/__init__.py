@@ -1,0 +1,1 @@
+"""Options, requests, results and errors: what every other package may import."""

@@ -1,0 +1,60 @@
+"""What the two processes say to each other: pickles behind their length, on a private socket."""
+
+import pickle
+import struct
+from dataclasses import dataclass, field
+
+from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.core.options import EngineOptions
+from depthbatch.core.protocol import ModelInfo, Output, Request, StepTrace, WorkloadLoad
+from depthbatch.core.workloads import Workloads
+
+LENGTH = struct.Struct("<Q")
+
+
+def frame(message: object) -> bytes:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return LENGTH.pack(len(data)) + data
+
+
+@dataclass(frozen=True)
+class Load:
+    running: int = 0
+    waiting: int = 0
+    cache_used_bytes: int = 0  # held by running requests
+    cache_resident_bytes: int = 0  # ever written, so with prefixes kept for reuse
+    cache_bytes: int = 0
+    cache_tokens: int = 0
+    busy_seconds: float = 0.0  # in steps, since this engine started
+    workloads: dict[str, WorkloadLoad] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Start:
+    checkpoint: Checkpoint
+    options: EngineOptions
+    workloads: Workloads
+
+
+@dataclass(frozen=True)
+class Ready:
+    info: ModelInfo
+    summary: str
+    load: Load
+
+
+@dataclass(frozen=True)
+class Orders:
+    submit: list[Request]
+    abort: list[int]
+    sent: float  # both processes read the same monotonic clock
+    workloads: Workloads | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    """Sent after each step, and at least once a second while any request waits."""
+
+    output: Output
+    load: Load
+    trace: StepTrace | None

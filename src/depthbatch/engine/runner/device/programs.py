@@ -1,0 +1,136 @@
+"""A model's stages as programs over fixed buffers, one for each size of batch."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from depthbatch.backends.cuda import exits, replay, rows, sampler
+from depthbatch.backends.cuda.attention import Tiling
+from depthbatch.backends.cuda.backend import Cache, Ops, TritonBackend
+from depthbatch.backends.cuda.seats import SeatTables
+from depthbatch.core.options import EngineOptions
+from depthbatch.engine.steps import MAX_CHAIN, Layout
+from depthbatch.models.base import Model
+
+STAGES = ("prelude", "core", "coda", "head")
+_DECODE_LANES, _PROMPT_LANES = 16, 64  # of attention's tiles
+
+
+class Shape(NamedTuple):
+    stage: str
+    rows: int
+    has_prompts: bool  # runs of rows that are long enough for tall tiles
+
+
+def buckets(most: int) -> list[int]:
+    """Padding is free while a pass waits for its weights; later it stays under an eighth."""
+    sizes = [1]
+    while (size := sizes[-1]) < most:
+        step = min(size, 16) if size < 256 else 1 << size.bit_length() - 4
+        sizes.append(min(most, size + step))
+    return sizes
+
+
+class Programs:
+    """Everything that lives on the device between steps, and what runs on it."""
+
+    def __init__(
+        self,
+        model: Model,
+        backend: TritonBackend,
+        layout: Layout,
+        options: EngineOptions,
+        seats: SeatTables,
+        head_rows: int,
+    ) -> None:
+        self._model, self._backend, self._layout, self._seats = model, backend, layout, seats
+        self._deterministic, place = options.deterministic, backend.device.place
+        integers = functools.partial(torch.zeros, dtype=torch.int32, device=place)
+        reals = functools.partial(torch.zeros, dtype=torch.float32, device=place)
+        hidden = layout.hidden_states + 1
+
+        self.rows = integers(layout.rows, rows.WORDS.value)
+        self.samples = integers(head_rows, sampler.RESULT_WORDS.value)
+        # One copy fetches both the done flags, and how many real rows each stage has run.
+        self.status = integers(hidden + len(STAGES))
+        slots = integers(layout.table_shape)
+        self.tables = rows.Tables(slots, seats.tokens, self.status[:hidden], layout.outer_planes)
+        self.cache = Cache(backend, model.cache, layout.slots + 1, slots)
+        # A token carries its state, and in some models what the prelude made of it too.
+        self.pool = reals(1 + model.has_initial_state, hidden, model.width)
+        self.for_head = reals(hidden, model.width) if layout.outer_planes else self.pool[0]
+        self._staying = reals(hidden)
+        if model.has_initial_state:
+            noise = np.empty((layout.max_length, model.width), np.float32)
+            for position in range(layout.max_length):
+                noise[position] = model.initial_state(position)
+            self._noise = torch.from_numpy(noise).to(place)
+        depths, rates = options.replay_depths, options.replay_acceptance
+        self._depths = torch.tensor(depths, dtype=torch.int32, device=place) if depths else None
+        self._rates = torch.tensor(rates, dtype=torch.float32, device=place) if rates else None
+
+        self.tilings = self._plan_shapes(head_rows)
+        backend.device.write(self.rows, rows.padding(layout.rows))
+        self.launchers = backend.device.capture(self.eager())
+
+    def eager(self) -> dict[Hashable, Callable[[], None]]:
+        by_size = sorted(self.tilings, key=lambda shape: -shape.rows)
+        return {shape: functools.partial(self._run, shape) for shape in by_size}
+
+    def _plan_shapes(self, head_rows: int) -> dict[Shape, Tiling]:
+        layout, tilings = self._layout, {}
+        group = self._model.query_heads // self._model.cache.heads
+        is_float32 = self._backend.dtype == torch.float32  # which has no use for tall tiles
+        for stage in STAGES:
+            attends = stage == "core" or (stage != "head" and layout.outer_planes)
+            if stage == "coda" and not attends:
+                continue
+            for size in buckets(head_rows if stage == "head" else layout.rows):
+                for has_prompts in (False, True) if attends and size > MAX_CHAIN else (False,):
+                    is_tall = has_prompts and not is_float32
+                    tilings[Shape(stage, size, has_prompts)] = self.cache.tiling(
+                        size,
+                        layout.seats if has_prompts else size,
+                        group,
+                        _PROMPT_LANES if is_tall else _DECODE_LANES,
+                    )
+        return tilings
+
+    def _run(self, shape: Shape) -> None:
+        model, batch, stage = self._model, self.rows[: shape.rows], shape.stage
+        tally = self.status[len(self.tables.done) + STAGES.index(stage) :]
+        rows.resolve(batch, self.tables, stage == "core", tally)
+        hidden = rows.indices(batch, rows.HIDDEN)
+        tiling = self.tilings[shape]
+        ops = Ops(self._backend, self.cache, batch, tiling, self._deterministic, stage == "head")
+        if stage == "prelude":
+            _put(self.pool[-1], hidden, ops.value(*model.prelude(ops)))
+            if model.has_initial_state:
+                noise = self._noise.index_select(0, rows.indices(batch, rows.POSITION))
+                _put(self.pool[0], hidden, noise * self._seats.random_state(batch))
+        elif stage == "core":
+            inputs = [part.index_select(0, hidden) for part in self.pool]
+            state, *gate = map(ops.value, model.core(ops, *inputs))
+            exits.end_loop(
+                batch, self.tables, self._seats.records, inputs[0], state,
+                gate[0] if gate else None, self.pool[0], self._staying, self._depths,
+            )  # fmt: skip
+        elif stage == "coda":
+            [state] = model.coda(ops, self.pool[0].index_select(0, hidden))
+            _put(self.for_head, hidden, ops.value(state))
+        else:
+            [logits] = model.head(ops, self.for_head.index_select(0, hidden))
+            sampler.sample(ops.value(logits), batch, self._seats, self.samples)
+            if self._rates is not None:
+                replay.agree(
+                    batch, self._seats, self.tables.done, self._rates, model.vocabulary,
+                    self.samples,
+                )  # fmt: skip
+
+
+def _put(pool: Tensor, hidden: Tensor, states: Tensor) -> None:
+    pool.index_copy_(0, hidden, states.float())

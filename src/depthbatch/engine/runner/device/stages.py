@@ -1,0 +1,171 @@
+"""Turns rows into batches for the device's programs, and fetches what they made."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+from torch import Tensor
+
+from depthbatch.backends.cuda import rows as words
+from depthbatch.backends.cuda.attention import write_tiles
+from depthbatch.backends.cuda.backend import TritonBackend
+from depthbatch.backends.cuda.device import Mark
+from depthbatch.backends.cuda.exits import CRITERIA
+from depthbatch.backends.cuda.sampler import unpack
+from depthbatch.backends.cuda.seats import SeatTables
+from depthbatch.core.arrays import Ints
+from depthbatch.core.host import lazy_zeros
+from depthbatch.core.options import EngineOptions
+from depthbatch.core.protocol import Request
+from depthbatch.core.sampling import SamplingTable
+from depthbatch.engine.runner.batch import RowBatch
+from depthbatch.engine.runner.device.interface import Outcome
+from depthbatch.engine.runner.device.programs import STAGES, Programs, Shape, buckets
+from depthbatch.engine.runner.grammars import Grammars
+from depthbatch.engine.runner.replay import prompt_key
+from depthbatch.engine.runner.stages import StageMeter, head_rows, weigh
+from depthbatch.engine.steps import MAX_CHAIN, Layout
+from depthbatch.models.base import Model
+
+
+@dataclass
+class _Draw:
+    """One call of `sample`."""
+
+    hidden: Ints
+    guided: list[tuple[int, int]]  # rows with a grammar, and their seats
+    parts: list[Tensor] = field(default_factory=list)
+
+
+class DeviceStages:
+    def __init__(
+        self,
+        model: Model,
+        backend: TritonBackend,
+        layout: Layout,
+        options: EngineOptions,
+        grammars: Grammars,
+    ) -> None:
+        self.table: Ints = lazy_zeros(layout.table_shape, np.int32)  # the device's is the true one
+        self.sampling = SamplingTable(layout.seats, layout.max_length, model.vocabulary)
+        self.grammars, self.backend, self._device = grammars, backend, backend.device
+        self.slot_bytes = backend.slot_bytes(model.cache)
+        self._seats = SeatTables(backend.device, self.sampling)
+        self._head_rows = head_rows(layout)
+        self.programs = Programs(model, backend, layout, options, self._seats, self._head_rows)
+        self._buckets = {
+            stage: buckets(self._head_rows if stage == "head" else layout.rows) for stage in STAGES
+        }
+        inputs = {"prelude": 0, "core": len(self.programs.pool), "coda": 1, "head": 1}
+        self.meters = {
+            stage: StageMeter(weigh(getattr(model, stage), count))
+            for stage, count in inputs.items()
+            if stage != "coda" or layout.outer_planes
+        }
+        self._requests: dict[int, Request] = {}  # seated, but not yet sent
+        self._tallies: Ints = np.zeros(len(STAGES), np.int32)
+        self.begin_step()
+
+    def begin_step(self) -> None:
+        self._passes: list[tuple[str, Mark, Mark]] = []
+        self._draws: list[_Draw] = []
+
+    def seat(self, seat: int, request: Request) -> None:
+        self.grammars.seat(seat, request)
+        self._requests[seat] = request
+
+    def send_seat(self, seat: int, cached: Ints, length: int, known: int) -> None:
+        request = self._requests.pop(seat)
+        rule = request.exit_rule
+        self.sampling.settings["masked"][seat] = request.grammar is not None
+        self._seats.send(
+            seat,
+            max(length, len(request.prompt) + len(request.forced)),
+            criterion=CRITERIA[rule.criterion] if rule else 0,
+            threshold=rule.threshold if rule else 0,
+            min_depth=rule.min_depth if rule else 0,
+            full_depth=request.depth,
+            known=known,
+            random_state=request.random_state,
+            prompt_key=prompt_key(request),
+        )
+        if cached.size:
+            planes, count = cached.shape
+            self._device.write(self.programs.tables.slots[seat, :planes, :count], cached)
+
+    def prelude(self, rows: RowBatch, conditions: Ints, slots: Ints, tokens: Ints | None) -> None:
+        self._launch("prelude", rows, conditions, slots, -1 if tokens is None else tokens)
+
+    def core(self, rows: RowBatch, conditions: Ints, slots: Ints) -> None:
+        self._launch("core", rows, conditions, slots)
+
+    def coda(self, rows: RowBatch, conditions: Ints) -> None:
+        self._launch("coda", rows, conditions)
+
+    def sample(self, rows: RowBatch, conditions: Ints) -> None:
+        draw = _Draw(rows.hidden, self.grammars.mask(self.sampling, rows.seats, rows.positions + 1))
+        for _, seat in draw.guided:
+            self._seats.send_mask(seat)
+        for start in range(0, len(rows), self._head_rows):
+            part = np.arange(start, min(start + self._head_rows, len(rows)))
+            self._launch("head", rows[part], conditions[part])
+            draw.parts.append(self._device.read(self.programs.samples[: len(part)]))
+        self._draws.append(draw)
+
+    def end_step(self) -> Callable[[], Outcome]:
+        passes, draws = self._passes, self._draws
+        status, end = self._device.read(self.programs.status), self._device.mark()
+
+        def wait() -> Outcome:
+            end.synchronize()
+            done, tallies = np.split(status.numpy(), [-len(STAGES)])
+            samples = [unpack(np.concatenate([part.numpy() for part in d.parts])) for d in draws]
+            for draw, drawn in zip(draws, samples, strict=True):
+                guided = [(row, seat) for row, seat in draw.guided if done[draw.hidden[row]]]
+                self.grammars.advance(self.sampling, guided, drawn.tokens)
+            return Outcome(done != 0, samples, *self._meter(passes, tallies))
+
+        return wait
+
+    def _launch(
+        self,
+        stage: str,
+        rows: RowBatch,
+        conditions: Ints,
+        slots: Ints | int = 0,
+        tokens: Ints | int = -1,
+    ) -> None:
+        programs, sizes, count = self.programs, self._buckets[stage], len(rows)
+        shape = Shape(stage, sizes[bisect_left(sizes, count)], False)
+        records = words.padding(shape.rows)
+        columns = rows.seats, rows.positions, rows.hidden, rows.loops, rows.depths
+        for word, column in enumerate((*columns, slots, tokens, conditions)):
+            records[:count, word] = column
+
+        if stage == "core" or (stage != "head" and programs.tables.outer_planes):
+            lines = rows.seats << 16 | rows.loops if stage == "core" else rows.seats
+            bounds = np.flatnonzero(np.diff(lines, prepend=-1, append=-1))
+            runs = np.diff(bounds)
+            # Tall tiles have room for a run for each seat, and chains can make more.
+            if runs.max() > MAX_CHAIN and len(runs) <= len(self.table):
+                shape = shape._replace(has_prompts=True)
+            write_tiles(records, bounds[:-1], runs, programs.tilings[shape])
+
+        self._device.write(programs.rows[: shape.rows], records)
+        began = self._device.mark()
+        programs.launchers[shape]()
+        self._passes.append((stage, began, self._device.mark()))
+
+    def _meter(self, passes: list[tuple[str, Mark, Mark]], tallies: Ints) -> tuple[float, float]:
+        """Returns the seconds of the core, and of the rest."""
+        seconds = dict.fromkeys(STAGES, 0.0)
+        for stage, began, ended in passes:
+            seconds[stage] += began.elapsed_time(ended) / 1000
+            self.meters[stage].passes += 1
+        real_rows = dict(zip(STAGES, (tallies - self._tallies).tolist(), strict=True))
+        self._tallies = tallies.copy()  # they wrap around, and their differences still hold
+        for stage, meter in self.meters.items():
+            meter.seconds += seconds[stage]
+            meter.rows += real_rows[stage]
+        return seconds.pop("core"), sum(seconds.values())

@@ -1,0 +1,207 @@
+"""A model's stages on a back end, and the pool of hidden states between them."""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from depthbatch.backends.interface import HostBackend, Matrix, Value
+from depthbatch.core.arrays import Flags, Floats, Ints
+from depthbatch.core.host import lazy_zeros
+from depthbatch.core.options import EngineOptions
+from depthbatch.core.protocol import Request
+from depthbatch.core.sampling import Samples, SamplingTable
+from depthbatch.engine.runner.batch import RowBatch
+from depthbatch.engine.runner.exits import ExitRules
+from depthbatch.engine.runner.grammars import Grammars
+from depthbatch.engine.runner.replay import ReplayedAgreement, ReplayedExits
+from depthbatch.engine.runner.rules.jit import FloatGrid, Int32Grid, Int64Grid, compiled
+from depthbatch.engine.runner.rules.slots import OUTER, plane_of
+from depthbatch.engine.runner.rules.state import Rows
+from depthbatch.engine.steps import Layout
+from depthbatch.models.base import Model
+
+_LEAST_HEAD_ROWS = 48  # logits are large, so a long prompt is scored in slices
+
+
+@dataclass
+class StageMeter:
+    """What a stage has done so far."""
+
+    weight_bytes: int  # read at each pass
+    passes: int = 0
+    rows: int = 0
+    seconds: float = 0.0
+
+
+class ModelStages:
+    def __init__(
+        self,
+        model: Model,
+        backend: HostBackend,
+        layout: Layout,
+        options: EngineOptions,
+        grammars: Grammars,
+    ) -> None:
+        self.table: Ints = lazy_zeros(layout.table_shape, np.int32)
+        self.sampling = SamplingTable(layout.seats, layout.max_length, model.vocabulary)
+        self.grammars = grammars
+        self.meters: dict[str, StageMeter] = {}
+        self.slot_bytes = backend.slot_bytes(model.cache)
+        self.backend = backend
+        self._model, self._layout = model, layout
+        depths, rates = options.replay_depths, options.replay_acceptance
+        self._exits = ReplayedExits(layout, depths) if depths else ExitRules(layout)
+        self._agreement = ReplayedAgreement(layout, rates, model.vocabulary) if rates else None
+        self._random_state = np.zeros(layout.seats, np.bool_)
+        self._no_exits = np.zeros(layout.rows, np.bool_)
+        self._head_rows = head_rows(layout)
+        draws = self._draws = np.zeros((2, layout.rows), np.int64)  # [seat | position, row]
+        self._draws_of = functools.lru_cache(64)(lambda count: tuple(draws[:, :count]))
+        self._scatter = compiled(_scatter)
+
+        def pool() -> Floats:
+            return lazy_zeros((layout.hidden_states, model.width), np.float32)
+
+        # A token carries its state, and in some models what the prelude made of it too.
+        self._states = pool()
+        self._carried = [self._states, pool()] if model.has_initial_state else [self._states]
+        self._for_head = pool() if layout.outer_planes else self._states
+
+        backend.allocate_cache(
+            model.cache, layout.slots + 1, self.table.reshape(-1, layout.max_length)
+        )
+        self._prelude = self._compile(model.prelude, [], layout.rows)
+        self._core = self._compile(model.core, self._carried, layout.rows)
+        if layout.outer_planes:
+            self._coda = self._compile(model.coda, [self._states], layout.rows)
+        self._head = self._compile(model.head, [self._for_head], self._head_rows)
+
+    def seat(self, seat: int, request: Request) -> None:
+        self._exits.seat(seat, request)
+        self.grammars.seat(seat, request)
+        if self._agreement:
+            self._agreement.seat(seat, request)
+        self._random_state[seat] = request.random_state
+
+    def prelude(self, rows: RowBatch) -> None:
+        self._scatter(rows.records, self._prelude(rows.records)[0], self._carried[-1])
+        if self._model.has_initial_state:
+            self._states[rows.hidden] = 0
+            noisy = rows[self._random_state[rows.seats]]
+            for hidden, position in zip(noisy.hidden, noisy.positions.tolist(), strict=True):
+                self._states[hidden] = self._model.initial_state(position)
+
+    def core(self, rows: RowBatch) -> Flags:
+        results, exits = self._core(rows.records), self._no_exits
+        if self._exits.in_use:
+            state, *gate = (result[: len(rows)] for result in results)
+            before = self._states[rows.hidden]
+            exits = self._exits.decide(rows, self._tokens(rows), before, state, *gate)
+        self._scatter(rows.records, results[0], self._states)
+        return exits
+
+    def coda(self, rows: RowBatch) -> None:
+        self._scatter(rows.records, self._coda(rows.records)[0], self._for_head)
+
+    def sample(self, rows: RowBatch) -> Samples:
+        count, most = len(rows.records), self._head_rows
+        if count > most:
+            parts = [self.sample(rows[start : start + most]) for start in range(0, count, most)]
+            return Samples._make(map(np.concatenate, zip(*parts, strict=True)))
+        [logits] = self._head(rows.records)
+        seats, positions = self._draws_of(count)
+        guided = self.grammars.mask(self.sampling, seats, positions)
+        samples = self.backend.sample(logits, self.sampling, seats, positions)
+        self.grammars.advance(self.sampling, guided, samples.tokens)
+        if self._agreement:
+            samples.tokens[:] = self._agreement.tokens(rows, self._tokens(rows))
+        return samples
+
+    def _tokens(self, rows: RowBatch) -> Ints:
+        tokens: Ints = self.sampling.tokens[rows.seats, rows.positions]
+        return tokens
+
+    def _compile(
+        self, definition: Callable[..., Sequence[Value]], pools: list[Floats], max_rows: int
+    ) -> Callable[[Rows], Sequence[Floats]]:
+        """A function that runs a stage on rows, with an input from each of `pools`."""
+        stage = self.backend.compile(definition, [self._model.width] * len(pools), max_rows)
+        meter = self.meters[definition.__name__] = StageMeter(weigh(definition, len(pools)))
+        inputs = list(zip(pools, stage.inputs, strict=True))
+        describe, gather = compiled(_describe), compiled(_gather)
+        tokens, columns, draws = self.sampling.tokens, stage.columns, self._draws
+        planes, outer_planes = self.table.shape[1], self._layout.outer_planes
+        in_core = definition == self._model.core
+
+        def run(rows: Rows) -> Sequence[Floats]:
+            count = describe(rows, tokens, planes, outer_planes, in_core, columns, draws)
+            for pool, buffer in inputs:
+                gather(rows, pool, buffer)
+            began = time.perf_counter()
+            results = stage.run(count)
+            meter.seconds += time.perf_counter() - began
+            meter.passes += 1
+            meter.rows += count
+            return results
+
+        return run
+
+
+def _describe(
+    rows: Rows,
+    tokens: Int32Grid,
+    planes: int,
+    outer_planes: int,
+    in_core: bool,
+    columns: Int64Grid,
+    draws: Int64Grid,
+) -> int:
+    """Write a batch as a stage reads it, and as the sampler does. Returns its size."""
+    for index, row in enumerate(rows):
+        columns[0, index], columns[1, index] = tokens[row.seat, row.position], row.position
+        plane = plane_of(outer_planes, row.loops if in_core else OUTER)
+        columns[2, index] = row.seat * planes + plane
+        draws[0, index], draws[1, index] = row.seat, row.position + 1
+    return len(rows)
+
+
+def _gather(rows: Rows, pool: FloatGrid, buffer: FloatGrid) -> None:
+    for index, row in enumerate(rows):
+        for column in range(pool.shape[1]):
+            buffer[index, column] = pool[row.hidden, column]
+
+
+def _scatter(rows: Rows, buffer: FloatGrid, pool: FloatGrid) -> None:
+    for index, row in enumerate(rows):
+        for column in range(pool.shape[1]):
+            pool[row.hidden, column] = buffer[index, column]
+
+
+def head_rows(layout: Layout) -> int:
+    """The most in one pass of the head."""
+    return min(max(layout.seats, _LEAST_HEAD_ROWS), layout.rows)
+
+
+def weigh(definition: Callable[..., Sequence[Value]], inputs: int) -> int:
+    """The bytes of weights that a stage reads at each pass."""
+    scale = _Scale()
+    definition(scale, *[None] * inputs)
+    return scale.bytes
+
+
+class _Scale:
+    """`Ops` that only weigh the matrices that a stage multiplies by."""
+
+    bytes = 0
+
+    def linear(self, x: Value, matrix: Matrix, add: Value | None = None) -> None:
+        self.bytes += matrix.nbytes
+
+    def _nothing(self, *arguments: Any, **keywords: Any) -> None:
+        pass
+
+    embed = rotation = norm = attention = _nothing

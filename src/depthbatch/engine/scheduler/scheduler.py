@@ -1,0 +1,384 @@
+"""Plans each step, and reconciles what the runner made of it."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from depthbatch.core.options import EngineOptions
+from depthbatch.core.protocol import (
+    FinishReason,
+    Output,
+    PromptScores,
+    Request,
+    StepTrace,
+    WorkloadLoad,
+)
+from depthbatch.core.sampling import Samples
+from depthbatch.core.workloads import BUILT_IN, Workload, Workloads
+from depthbatch.engine.cache.manager import KVCacheManager
+from depthbatch.engine.scheduler.admission import Admission
+from depthbatch.engine.scheduler.attribution import step_shares
+from depthbatch.engine.scheduler.budget import Batch, Budget
+from depthbatch.engine.scheduler.coda import CodaPlanner
+from depthbatch.engine.scheduler.cost import StepCosts, Work
+from depthbatch.engine.scheduler.queue import WorkloadQueue
+from depthbatch.engine.scheduler.seating import Seating
+from depthbatch.engine.scheduler.sequence import Sequence
+from depthbatch.engine.scheduler.shares import MinShares
+from depthbatch.engine.scheduler.speculation import Speculation
+from depthbatch.engine.steps import (
+    BROKEN,
+    FULL,
+    STOPPED,
+    Join,
+    Layout,
+    NewTokens,
+    Plan,
+    Report,
+    Scores,
+    Writes,
+)
+from depthbatch.observe.slowdown import Slowdown
+from depthbatch.observe.stopwatch import Stopwatch
+from depthbatch.observe.waits import Cause
+
+_REASONS: dict[int, FinishReason] = {STOPPED: "stop", FULL: "length", BROKEN: "error"}
+
+
+class _Chunk(NamedTuple):
+    seq: Sequence
+    work: Work
+    is_repeat: bool  # of what a preemption lost
+    end: int  # the position after it, if this is its last step; else 0
+
+
+class _Pending(NamedTuple):
+    """A plan whose report has not come yet."""
+
+    plan: Plan
+    time: float
+    batch: Batch
+    chunks: list[_Chunk]
+    aborted: list[Sequence]  # since it was made; they keep their seats until it is reported
+
+
+class Scheduler:
+    def __init__(
+        self,
+        layout: Layout,
+        options: EngineOptions,
+        clock: Callable[[], float],
+        workloads: Workloads = BUILT_IN,
+        cpu_clock: Callable[[], float] | None = None,
+    ) -> None:
+        self.cache = KVCacheManager(layout, options.prefix_caching)
+        self.costs = StepCosts()
+        self.busy_seconds = 0.0
+        self._layout, self._policy, self._clock = layout, options.policy, clock
+        self._queues: dict[str, WorkloadQueue] = {}
+        self._seating = Seating(layout, self.cache, options.share_prefixes)
+        self._shares = MinShares(self.costs)
+        self._admission = Admission(
+            options.policy, self._seating, self._queues, self._shares, self._on_seat, self._preempt
+        )
+        self._budget = Budget(layout, self._seating, self.costs)
+        self._coda = CodaPlanner(options.policy, bool(options.replay_depths))
+        self._speculation = Speculation(layout, options)
+        self._now = clock()  # as of the last call from outside
+        self._stopwatch = Stopwatch(layout.seats, self._now)
+        self._slowdown = Slowdown(self._now, cpu_clock)
+        self._seqs: dict[int, Sequence] = {}
+        self._pending: deque[_Pending] = deque()
+        self._leaves: list[int] = []
+        self._output = Output()
+        self._last_step: tuple[float, Writes] | None = None
+        self._mid_depth = self._was_idle = False
+        self._room_changed = True  # while False, a full cache is spared a prefix search a step
+        self.set_workloads(workloads)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._seqs or self._pending or self._output.finished)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._seqs) - self.running
+
+    @property
+    def running(self) -> int:
+        return len(self._seating.seqs)
+
+    @property
+    def wake_at(self) -> float | None:
+        """When a window closes or a request times out, if there is nothing to do before that."""
+        if self._seating.seqs or self._pending or self._output.finished or self._room_changed:
+            return None
+        due = min(self._admission.window_closes, *(queue.times_out for queue in self._ranked))
+        return due if due < math.inf else None
+
+    def workload_loads(self) -> dict[str, WorkloadLoad]:
+        return {
+            name: WorkloadLoad(len(queue.seated), len(queue.line), self._admission.room(queue))
+            for name, queue in self._queues.items()
+        }
+
+    def unstarted_by_workload(self) -> Iterator[tuple[int, list[Request]]]:
+        """Each workload's limit on seats, and its requests that wait for their first, in order."""
+        for queue in self._ranked:
+            yield (
+                queue.limit,
+                [seq.request for seq in queue.line.in_order() if seq in queue.unstarted],
+            )
+
+    def set_compiled(self, request_id: int, is_compiled: bool) -> None:
+        """A waiting request keeps its turn, but gets no seat while its grammar is not compiled."""
+        if seq := self._seqs.get(request_id):
+            self._look_at_clock()
+            seq.is_compiled, self._room_changed = is_compiled, True
+
+    def set_workloads(self, workloads: Workloads) -> None:
+        """A workload that is no longer named keeps its settings, for the requests that it has."""
+        self._look_at_clock()
+        for name, workload in workloads.items():
+            queue = WorkloadQueue(name, workload, self._policy, self._layout.seats, self._slowdown)
+            self._queues.setdefault(name, queue).workload = workload
+        for name, queue in self._queues.items():
+            queue.is_named = name in workloads
+        self._ranked = sorted(self._queues.values(), key=lambda queue: queue.workload.priority)
+        self._room_changed = True
+
+    def submit(self, request: Request, arrived: float | None = None) -> None:
+        if request.id in self._seqs:
+            raise ValueError(f"request {request.id} is already in the engine")
+        if len(request.prompt) + request.max_tokens > self._layout.max_length:
+            raise ValueError(f"request {request.id} can never fit")
+        if request.workload not in self._queues:  # a reload dropped it on its way here
+            named = {name: queue.workload for name, queue in self._queues.items() if queue.is_named}
+            self.set_workloads(named | {request.workload: Workload()})
+        now = self._look_at_clock(math.inf if arrived is None else arrived)
+        self._room_changed = True
+        self._seqs[request.id] = seq = Sequence.new(request, now if arrived is None else arrived)
+        self._queues[request.workload].arrive(seq, now)
+
+    def abort(self, request_id: int) -> None:
+        """End a request, unless it has ended already."""
+        seq = self._seqs.get(request_id)
+        if seq and seq.joined and self._pending:
+            self._seating.stop_planning(seq)
+            self._leaves.append(seq.seat)
+            self._pending[-1].aborted.append(seq)
+        elif seq:
+            self._look_at_clock()
+            self._finish(seq, "abort")
+
+    def plan(self) -> Plan | None:
+        """The next step, or None if there is nothing to run before the next report or `wake_at`."""
+        now, outer = self._look_at_clock(), self._layout.outer_planes
+        if not self._admit(now):
+            return None
+        while True:
+            in_step = self._mid_depth and not self._coda.refills and self._seating.generating.any()
+            batch = self._budget.divide(self._ranked, may_open_chunks=not in_step)
+            needed = len(batch.decodes) * (1 + outer)
+            needed += sum(seq.chunk_slots(outer) for seq in batch.chunks)
+            if needed <= self.cache.available:
+                break
+            if self._pending:
+                return None
+            self._preempt(self._admission.least_wanted(), "preemption.cache")
+        if not needed:
+            return None
+
+        self._charge(batch)
+        spare_rows = (self.cache.available - needed) // (1 + outer)
+        chains = self._speculation.grant(batch, self._seating.generating, spare_rows)
+        if chains is not None:
+            needed += (int(chains.sum()) - len(chains)) * (1 + outer)
+        seats, rule = batch.decodes, self._coda.rule(len(batch.decodes))
+        rows = np.ones(len(seats) + len(batch.chunks), np.int64)
+        if batch.chunks:
+            rows[len(seats) :] = [seq.chunk for seq in batch.chunks]
+            seats = np.append(seats, [seq.seat for seq in batch.chunks])
+        joins = [self._join(seq) for seq in batch.chunks if not seq.joined]
+        chunks = [self._advance(seq) for seq in batch.chunks]
+        slots = self.cache.grant(needed)
+        plan = Plan(self._leaves, joins, seats, rows, slots, rule, chains, len(batch.decodes))
+        self._leaves = []
+        self._pending.append(_Pending(plan, now, batch, chunks, []))
+        return plan
+
+    def reconcile(self, report: Report) -> None:
+        """Take in the report of the oldest plan. Call `take_output` before the next."""
+        pending = self._pending.popleft()
+        self.cache.settle(report.writes, report.unused_slots)
+        self._mid_depth = report.mid_depth
+        if drafting := report.drafting:
+            self.cache.drop(drafting.dropped_seats, drafting.dropped_positions)
+            self._stopwatch.count_drafts(drafting.counts)
+        self._learn(pending.batch, report)
+        self._count_time(pending, report)
+
+        for seq, _, _, end in pending.chunks:
+            if end:
+                seq.computed = end
+                self.cache.share(seq.seat, seq.shareable)
+                self._room_changed = True
+                if end == len(seq.tokens):
+                    self._stopwatch.mark_first_token(seq.seat, seq.timeline)
+        if report.scores:
+            self._deliver_scores(report.scores)
+        if report.tokens:
+            self._deliver(report.tokens)
+        for seq in pending.aborted:
+            if seq.seat >= 0:
+                self._finish(seq, "abort")
+
+    def take_output(self) -> Output:
+        output, self._output = self._output, Output()
+        return output
+
+    def take_trace(self) -> StepTrace | None:
+        """The core rows of the step just reconciled. Call it before the next plan."""
+        if self._last_step is None:
+            return None
+        (began, writes), self._last_step = self._last_step, None
+        loops = writes.planes + 1 - self._layout.outer_planes
+        seats, loops = writes.seats[loops > 0], loops[loops > 0]
+        return StepTrace(began, self._stopwatch.now, self._seating.request_ids[seats], seats, loops)
+
+    def _look_at_clock(self, arrived: float = math.inf) -> float:
+        self._now, wake_at = self._clock(), self.wake_at
+        if self._seqs and wake_at is None:
+            self._slowdown.worked(self._now)
+        else:
+            self._slowdown.woke(self._now, arrived if wake_at is None else min(arrived, wake_at))
+        return self._now
+
+    def _on_seat(self, seq: Sequence) -> None:
+        self._stopwatch.sit(seq.seat, self._now, self._slowdown.lost)
+
+    def _charge(self, batch: Batch) -> None:
+        self._budget.charge(batch, self._ranked)
+        self._shares.charge(batch, self._ranked)
+
+    def _admit(self, now: float) -> bool:
+        contested = False
+        for queue in self._ranked:
+            if not (queue.unstarted or queue.line or queue.overload.pressure):
+                continue
+            while queue.times_out <= now:
+                self._finish(next(iter(queue.unstarted)), "timeout")
+            if target := queue.workload.overload_queue_ms:
+                queue.overload.update(now, queue.longest_wait(now), target / 1000)
+            # Whose minimum share is due, and who may be preempted, can change with any step.
+            contested |= bool(queue.line) and len(queue.seated) < self.running
+        self._was_idle |= not self._seating.seqs
+        if self._room_changed or contested or now >= self._admission.window_closes:
+            if not self._admission.run(now, may_preempt=not self._pending):
+                self._room_changed = True
+                return False
+            self._room_changed = False
+        return True
+
+    def _join(self, seq: Sequence) -> Join:
+        queue = self._queues[seq.request.workload]
+        if seq in queue.unstarted:
+            del queue.unstarted[seq]
+            seq.request = queue.overload.apply(seq.request)
+        self._coda.count(seq.request, 1)
+        self._speculation.allowed[seq.seat] = seq.request.grammar is None
+        return self._seating.join(seq)
+
+    def _advance(self, seq: Sequence) -> _Chunk:
+        work, is_repeat = Work().with_prompt(seq.chunk, seq.cursor), seq.cursor < seq.lost
+        if not seq.advance_chunk(self._layout.outer_planes):
+            return _Chunk(seq, work, is_repeat, 0)
+        if not seq.unplanned:
+            self._seating.start_generating(seq)
+        return _Chunk(seq, work, is_repeat, seq.cursor)
+
+    def _learn(self, batch: Batch, report: Report) -> None:
+        work = batch.work
+        if report.drafting and (drafts := report.core_rows - work.rows) > 0:
+            work = work.with_decodes(drafts, drafts * work.decode_context // work.decodes)
+        self.costs.observe(work, (report.core_seconds + report.outer_seconds) / report.steps)
+        if not batch.chunks:
+            if self._layout.loops > 1:
+                self._coda.observe(report)
+            self._speculation.observe(batch.work, report)
+
+    def _count_time(self, pending: _Pending, report: Report) -> None:
+        watch, work, slowdown = self._stopwatch, pending.batch.work, self._slowdown
+        self._now, excess = self._clock(), 0.0
+        if report.core_rows:
+            context = (work.decode_context + work.prompt_context) * report.core_rows // work.rows
+            seconds = report.core_seconds / report.steps
+            excess = slowdown.excess(seconds, report.core_rows, work.decodes, context)
+        slowdown.worked(self._now, report.core_seconds + report.outer_seconds, excess)
+        if self._was_idle:
+            watch.now, self._was_idle = max(watch.now, pending.time), False
+        for join in pending.plan.joins:
+            timeline = self._seating.seqs[join.seat].timeline
+            watch.start(join.seat, timeline, pending.time, len(report.seats))
+        self._last_step = watch.now, report.writes
+        self.busy_seconds += self._now - watch.now
+        chunks = [(chunk.seq.seat, chunk.work, chunk.is_repeat) for chunk in pending.chunks]
+        too_late = watch.counted_to > max(watch.now, pending.time)
+        decoding = report.seats[: len(report.seats) - len(chunks)]
+        shares = step_shares(self.costs, work, decoding, chunks, too_late, self._ranked)
+        watch.count(report.seats, report.steps, self._now, slowdown.lost, shares)
+
+    def _deliver_scores(self, scores: Scores) -> None:
+        for seat in dict.fromkeys(scores.seats.tolist()):
+            seq = self._seating.seqs[seat]
+            fresh = (scores.seats == seat) & (scores.positions >= seq.scored)
+            if fresh.any():
+                samples = Samples._make(array[fresh] for array in scores.samples)
+                self._output.prompt_scores.append(PromptScores(seq.request.id, seq.scored, samples))
+                seq.scored += len(samples.tokens)
+
+    def _deliver(self, new: NewTokens) -> None:
+        ended = new.states.nonzero()[0]
+        endings = list(zip(new.seats[ended].tolist(), new.states[ended].tolist(), strict=True))
+        if any(state == BROKEN for _, state in endings):
+            sound = new.states != BROKEN
+            samples = Samples._make(array[sound] for array in new.samples)
+            new = NewTokens._make([*(array[sound] for array in new[:-1]), samples])
+        self._seating.record(new)
+        output = self._output
+        output.request_ids = self._seating.request_ids[new.seats]
+        output.samples, output.depths = new.samples, new.depths
+        for seat, state in endings:
+            self._finish(self._seating.seqs[seat], _REASONS[state])
+
+    def _preempt(self, seq: Sequence, reason: Cause) -> None:
+        had_joined, timeline = seq.joined, seq.timeline
+        self._unseat(seq)
+        if had_joined:
+            timeline.preemptions, timeline.preempted_for = timeline.preemptions + 1, reason
+        seq.lost = max(seq.lost, seq.computed) if timeline.preemptions else 0
+        self._queues[seq.request.workload].enter_line(seq, self._now, first=True)
+        self._room_changed = True
+
+    def _finish(self, seq: Sequence, reason: FinishReason) -> None:
+        queue = self._queues[seq.request.workload]
+        if seq.seat >= 0:
+            self._shares.charge_prompt(queue, seq)
+            self._unseat(seq)
+        else:
+            queue.leave_line(seq, self._now, served=False)
+        queue.unstarted.pop(seq, None)
+        del self._seqs[seq.request.id]
+        self._room_changed = True
+        self._output.finished.append(seq.finished(reason, self._now))
+
+    def _unseat(self, seq: Sequence) -> None:
+        if seq.joined:
+            self._leaves.append(seq.seat)
+            self._coda.count(seq.request, -1)
+        self._stopwatch.collect(seq.seat, seq.timeline, self._now, self._slowdown.lost)
+        self._queues[seq.request.workload].stand(seq)
+        self._seating.unseat(seq)

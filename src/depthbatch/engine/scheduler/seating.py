@@ -1,0 +1,109 @@
+"""The requests that hold a seat, and the cache that goes with it."""
+
+import numpy as np
+
+from depthbatch.core.host import lazy_zeros
+from depthbatch.engine.cache.manager import KVCacheManager
+from depthbatch.engine.scheduler.sequence import Sequence
+from depthbatch.engine.steps import MAX_CHAIN, Join, Layout, NewTokens
+
+# Tokens of room for each seated request, so that a newcomer is not preempted right away.
+_HEADROOM = 8
+
+
+class Seating:
+    def __init__(self, layout: Layout, cache: KVCacheManager, share_prefixes: bool) -> None:
+        self.seqs: dict[int, Sequence] = {}  # by seat, oldest first
+        self.prefilling: dict[int, Sequence] = {}  # those with known tokens yet to plan
+        self.generating = np.zeros(layout.seats, np.bool_)
+        self.request_ids = np.zeros(layout.seats, np.int64)
+        self._cache = cache
+        self._outer_planes = layout.outer_planes
+        self._free_seats = list(reversed(range(layout.seats)))
+        self._promised = 0
+        self._share_prefixes = share_prefixes
+        self.lengths = np.zeros(layout.seats, np.int64)
+        # Each token made since its sequence sat down, with its depth in the high half. A step
+        # touches a page for each seat, and two arrays would double that.
+        self._made = lazy_zeros((layout.seats, layout.max_length), np.int64)
+
+    @property
+    def has_free_seat(self) -> bool:
+        return bool(self._free_seats)
+
+    def try_seat(self, seq: Sequence) -> bool:
+        """Seat a sequence if its known tokens fit in the cache, beside what others are owed."""
+        if not self._free_seats:
+            return False
+        seq.seat = self._free_seats[-1]
+        request = seq.request
+        owner = None if self._share_prefixes else request.owner
+        kind = request.depth, request.random_state, owner, request.cache_salt
+        self._cache.open(seq.seat, kind, self._outer_planes + request.depth)
+        self.match_prefix(seq)
+        owed = sum(other.owed_slots for other in self.prefilling.values()) + seq.owed_slots
+        if self.seqs and owed + self._promised + self._headroom(seq) > self._cache.available:
+            self._cache.close(seq.seat, seq.tokens[:0], 0)
+            seq.seat = -1
+            return False
+        self.seqs[self._free_seats.pop()] = self.prefilling[seq.seat] = seq
+        self._promised += self._headroom(seq)
+        self.request_ids[seq.seat], self.lengths[seq.seat] = request.id, len(seq.tokens)
+        return True
+
+    def would_fit_without(self, seq: Sequence, others: list[Sequence]) -> bool:
+        """Errs towards yes, so that it only spares those whose going could not help."""
+        if len(others) == len(self.seqs):
+            return True
+        room = self._cache.available - self._promised
+        room -= sum(other.owed_slots for other in self.prefilling.values())
+        for other in others:
+            planes = self._outer_planes + other.request.depth
+            room += int(self.lengths[other.seat]) * planes + self._headroom(other)
+        return room >= seq.owed_slots + self._headroom(seq)
+
+    def match_prefix(self, seq: Sequence) -> None:
+        """Skip what the cache holds. One known token always runs, to make a chunk."""
+        seq.computed = len(seq.depths) - 1
+        if seq.request.scores_prompt and seq.scored < len(seq.request.prompt):
+            seq.computed = seq.scored - 1
+        seq.skip_to(self._cache.match(seq.seat, seq.shareable), self._outer_planes)
+
+    def join(self, seq: Sequence) -> Join:
+        seq.joined = True
+        if seq.cached_tokens is None:
+            seq.cached_tokens = seq.cursor
+        slots = self._cache.matched_slots(seq.seat)
+        return Join(seq.seat, seq.request, seq.tokens, seq.depths, slots)
+
+    def start_generating(self, seq: Sequence) -> None:
+        del self.prefilling[seq.seat]
+        self.generating[seq.seat] = True
+
+    def stop_planning(self, seq: Sequence) -> None:
+        self.prefilling.pop(seq.seat, None)
+        self.generating[seq.seat] = False
+
+    def record(self, new: NewTokens) -> None:
+        made = np.left_shift(new.depths, 32, dtype=np.int64) | new.samples.tokens
+        self._made.put(new.seats * self._made.shape[1] + new.positions, made)
+        self.lengths[new.seats] = new.positions + 1
+
+    def unseat(self, seq: Sequence) -> None:
+        """Free a sequence's seat and slots. It keeps what it needs to be resumed exactly."""
+        seat, length = seq.seat, int(self.lengths[seq.seat])
+        self._promised -= self._headroom(seq)
+        if length > len(seq.tokens):
+            depths = self._made[seat, len(seq.depths) + 1 : length] >> 32
+            tokens = self._made[seat, len(seq.tokens) : length] & 0xFFFFFFFF
+            seq.tokens = np.append(seq.tokens, tokens.astype(np.int32))
+            seq.depths = np.append(seq.depths, depths.astype(np.int16))
+            seq.computed = length - 1
+        self._cache.close(seat, seq.shareable, length + MAX_CHAIN)
+        del self.seqs[seat]
+        self.stop_planning(seq)
+        self._free_seats.append(seat)
+        seq.seat, seq.joined, seq.chunk, seq.chunk_loop = -1, False, 0, 0
+
+    def _headroom(self, seq: Sequence) -> int:
+        return min(_HEADROOM, seq.tokens_left) * (self._outer_planes + seq.request.depth)

@@ -1,0 +1,101 @@
+"""A request as the scheduler sees it."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from depthbatch.core.arrays import Ints
+from depthbatch.core.protocol import Finished, FinishReason, Request
+from depthbatch.observe.stopwatch import Timeline
+from depthbatch.observe.waits import Reading
+
+
+@dataclass(eq=False)
+class Sequence:
+    request: Request
+    timeline: Timeline
+    tokens: Ints  # as of when it last left a seat
+    depths: Ints  # of the known tokens, which run again at these same depths
+    cached_tokens: int | None = None  # of the prompt, when it first started
+    scored: int = 1  # the next position of the prompt whose logprob is to be sent, if any are
+    lost: int = 0  # the tokens that it had computed when it was preempted
+
+    # While it is in line:
+    held_until: float = 0.0  # by its window
+    is_compiled: bool = True  # its grammar, if it has one; until then it is passed over
+    turn: tuple[int, ...] = ()
+    clock_reading: Reading = field(default_factory=Reading)
+    lost_reading: float = 0.0  # of `Slowdown.lost`
+    overtaken_tokens: int = 0  # of later requests that were seated while this one was next
+
+    # While it has a seat:
+    seat: int = -1
+    starts_at_once: bool = False  # with the others that its window gathered
+    joined: bool = False  # whether the runner has been told
+    cursor: int = 0  # the known tokens before this are cached, or planned to their last loop
+    chunk: int = 0  # how many tokens from the cursor are in flight
+    chunk_loop: int = 0
+    owed_slots: int = 0  # what the known tokens still need
+    computed: int = 0  # the known tokens that are reported done
+
+    @classmethod
+    def new(cls, request: Request, now: float) -> "Sequence":
+        depths = np.full(len(request.prompt), request.depth, np.int16)
+        return cls(request, Timeline(now), request.prompt.astype(np.int32), depths)
+
+    @property
+    def parent(self) -> int:
+        """The same for all the choices and prompts of one call."""
+        parent_id = self.request.parent_id
+        return -1 - self.request.id if parent_id is None else parent_id
+
+    @property
+    def unplanned(self) -> int:
+        return len(self.depths) - self.cursor
+
+    @property
+    def tokens_left(self) -> int:
+        return len(self.request.prompt) + self.request.max_tokens - len(self.tokens)
+
+    @property
+    def shareable(self) -> Ints:
+        """The computed tokens before the first early exit."""
+        early = np.flatnonzero(self.depths[: self.computed] < self.request.depth)
+        return self.tokens[: early[0] if len(early) else self.computed]
+
+    @property
+    def mean_depth(self) -> float:
+        """Of the loops behind each generated token."""
+        behind = self.depths[len(self.request.prompt) - 1 : len(self.tokens) - 1]
+        return float(behind.mean()) if len(behind) else 0.0
+
+    def finished(self, reason: FinishReason, now: float) -> Finished:
+        request, timeline = self.request, self.timeline
+        return Finished(
+            request.id,
+            reason,
+            timeline.timings(now, request.workload, self.mean_depth),
+            self.cached_tokens or 0,
+            timeline.explanation(),
+            request.exit_rule.threshold if request.exit_rule else None,
+        )
+
+    def skip_to(self, cursor: int, outer_planes: int) -> None:
+        self.cursor = self.computed = cursor
+        self.owed_slots = int(self.depths[cursor:].sum()) + self.unplanned * outer_planes
+
+    def chunk_slots(self, outer_planes: int) -> int:
+        """What the chunk writes in its next step."""
+        depths = self.depths[self.cursor : self.cursor + self.chunk]
+        outer = 0 if self.chunk_loop else self.chunk * outer_planes
+        return int(np.count_nonzero(depths > self.chunk_loop)) + outer
+
+    def advance_chunk(self, outer_planes: int) -> bool:
+        """Note that the chunk's next step is planned, and say whether that is its last."""
+        self.owed_slots -= self.chunk_slots(outer_planes)
+        self.chunk_loop += 1
+        if self.chunk_loop < self.depths[self.cursor : self.cursor + self.chunk].max():
+            return False
+        self.cursor += self.chunk
+        self.chunk = self.chunk_loop = 0
+        return True

@@ -1,0 +1,244 @@
+"""A conversation becomes a prompt that holds all of it, whatever the chat template.
+
+Templates refuse some histories, and silently leave out parts of others. So a conversation is first
+rendered with a numbered placeholder for each text. If one goes missing, plainer forms are tried.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from depthbatch.core.errors import RequestError
+from depthbatch.frontend import rewrites
+from depthbatch.frontend.control_tokens import ControlTokens, new_mark, unmarked
+from depthbatch.frontend.conversation import Call, Conversation, Message
+from depthbatch.frontend.rewrites import Rewrite
+from depthbatch.frontend.template import ChatTemplate, Style
+from depthbatch.frontend.tokenizer import Tokenizer
+from depthbatch.frontend.tools import HERMES, LLAMA, CallFormat, read_tools
+
+Form = Sequence[Rewrite]  # applied in order
+
+_END = new_mark()  # of a message that is to be continued
+_PLACEHOLDER = re.compile(r"text(\d+)here", re.IGNORECASE)
+_ASK_FOR_JSON = {"tool_call_format": "json"}  # or Nanbeige's template asks for XML
+_REASONING_KEYS = "reasoning_content", "reasoning", "thinking"
+_CALL_SIGNS = {
+    HERMES: re.compile(r'<tool_call>\s*\{[^<]*"probe_argument"'),
+    LLAMA: re.compile(r'\{"name": "probe_call", "parameters": \{'),
+}
+
+
+def _probe_tools(**function: Any) -> Any:
+    return read_tools([{"type": "function", "function": function}], None, None)
+
+
+_SCHEMA = {"type": "object", "properties": {}, "required": []}
+_TOOLS = _probe_tools(name="probe_tool", description="?", parameters=_SCHEMA)
+_SPARSE_TOOLS = (
+    _probe_tools(name="probe_tool"),
+    _probe_tools(name="probe_tool", parameters={"properties": {"x": {"type": "string"}}}),
+)
+
+
+def _exchange(*ids: str | None, content: str = "") -> tuple[Message, ...]:
+    calls = tuple(Call("probe_call", {"probe_argument": 1}, id) for id in ids)
+    results = (Message("tool", "probe_result", call_id=id) for id in ids)
+    return Message("assistant", content, calls=calls), *results
+
+
+_SYSTEM, _USER, _REPLY = Message("system", "?"), Message("user", "?"), Message("assistant", "?")
+_WITH_A_CALL = (_USER, *_exchange("123456789"))
+# Each history shows whether a template needs one of the rewrites.
+_PROBES = (
+    (_SYSTEM, _USER),
+    (_SYSTEM, _USER, _REPLY),
+    (_SYSTEM, _SYSTEM, _USER),
+    (_SYSTEM, _USER, _REPLY, _SYSTEM, _USER),
+    (_USER, _USER, _REPLY, _REPLY, _USER),
+    (_REPLY, _USER),
+    (_SYSTEM,),
+    (_USER, Message("assistant"), Message("user")),
+    (_USER, *_exchange("call_1")),
+    (_USER, *_exchange(None)),
+    (_USER, _REPLY, _WITH_A_CALL[-1]),
+    (_USER, *_exchange("123456789", "987654321")),
+    (_USER, *_exchange("123456789", content="?"), _REPLY, _USER),
+)
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    text: str
+    # A step of its own, so that a text that is too long is refused first.
+    _encode: Callable[[bool], list[int]]
+
+    def tokens(self, add_special_tokens: bool = False) -> list[int]:
+        """A template writes its own opening token, so none is added unless asked for."""
+        return self._encode(add_special_tokens)
+
+
+class PromptWriter:
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
+        self._template = template
+        self._control = ControlTokens(tokenizer, template)
+        self._style = _find_style(template)
+        own_format = _find_call_format(template, self._style)
+        self.call_format = own_format or HERMES
+        self._takes_tools = own_format is not None
+        self._takes_calls_alone = "probe_call" in _try(template, self._style, _WITH_A_CALL)
+        self._needed = functools.cache(self._find_needed)
+
+    def write(self, conversation: Conversation) -> ChatPrompt:
+        last = conversation.messages[-1]
+        if conversation.ending == "open" and (last.calls or last.role == "tool"):
+            raise RequestError("a tool call or its result cannot be continued", "messages")
+        marked, refusal = self._control.mark_tokens(conversation), None
+        outline = _Outline(marked)
+        for form in self._forms(has_tools=conversation.tools is not None):
+            try:
+                if outline.is_whole_in(self._render(outline.chat, form)):
+                    text = self._render(marked, form)
+                    encode = functools.partial(self._encode, conversation, marked, form, text)
+                    return ChatPrompt(unmarked(text), encode)
+            except RequestError as error:
+                refusal = refusal or RequestError(unmarked(str(error)), error.param)
+        problem = "the model's chat template leaves out the text of these messages"
+        raise refusal or RequestError(problem, "messages")
+
+    def _forms(self, has_tools: bool) -> Iterator[Form]:
+        """From the conversation as it is, to a single message."""
+        as_text = functools.partial(rewrites.tools_as_text, self.call_format)
+        if self._takes_tools if has_tools else self._takes_calls_alone:
+            yield ()
+            yield self._needed(rewrites.FOR_TURNS_AND_TOOLS, has_tools)
+        yield (as_text,)
+        yield (as_text, *self._needed(rewrites.FOR_TURNS, False))
+        yield (as_text, *rewrites.FOR_TURNS)
+        yield (as_text, rewrites.transcript)
+
+    def _find_needed(self, form: Form, has_tools: bool) -> Form:
+        """The rewrites without which the template would pass fewer of the probes."""
+        chats = [Conversation(messages, _TOOLS if has_tools else None) for messages in _PROBES]
+        chats += [Conversation([_USER], tools) for tools in _SPARSE_TOOLS if has_tools]
+        outlines = [_Outline(chat) for chat in chats]
+
+        def passes(outline: _Outline, form: Form) -> bool:
+            try:
+                return outline.is_whole_in(self._render(outline.chat, form))
+            except RequestError:
+                return False
+
+        best = sum(passes(outline, form) for outline in outlines)
+        for rewrite in reversed(form):
+            shorter = tuple(other for other in form if other is not rewrite)
+            if (passed := sum(passes(outline, shorter) for outline in outlines)) >= best:
+                form, best = shorter, passed
+        return form
+
+    def _render(self, chat: Conversation, form: Form) -> str:
+        return (self._render_open if chat.ending == "open" else self._render_whole)(chat, form)
+
+    def _render_whole(self, chat: Conversation, form: Form) -> str:
+        for rewrite in form:
+            chat = rewrite(chat)
+        if chat.tools:
+            chat = replace(chat, variables={**chat.variables, **_ASK_FOR_JSON})
+        return self._template.render(chat, self._style)
+
+    def _render_open(self, chat: Conversation, form: Form) -> str:
+        """Up to the end of the last message's text."""
+        *earlier, last = chat.messages
+        # The space after the mark shows whether the template trims its messages.
+        messages = [*earlier, replace(last, content=f"{last.content}{_END} ")]
+        text = self._render_whole(replace(chat, messages=messages), form)
+        text, found, rest = text.rpartition(_END)
+        if not found:
+            raise RequestError("the model's chat template leaves out the last message", "messages")
+        text = text.replace(_END, "")
+        return text.rstrip() if last.content.strip() and not rest.startswith(" ") else text
+
+    def _encode(
+        self, chat: Conversation, marked: Conversation, form: Form, text: str, add_special: bool
+    ) -> list[int]:
+        """With the most cautious marks that leave the text as it is."""
+        for cautious in self._control.mark_parts_of_tokens(chat):
+            if cautious == marked:
+                break
+            try:
+                cautious_text = self._render(cautious, form)
+            except RequestError:
+                continue
+            if unmarked(cautious_text) == unmarked(text):
+                return self._control.encode(cautious_text, add_special)
+        return self._control.encode(text, add_special)
+
+
+class _Outline:
+    """A conversation with a placeholder for each text that its prompt must hold.
+
+    Reasoning has none, since templates leave out that of past turns on purpose.
+    """
+
+    def __init__(self, chat: Conversation) -> None:
+        self._numbers: list[str] = []
+        tools = chat.tools
+        if tools:
+            tools = replace(tools, definitions=[self._tool(tool) for tool in tools.definitions])
+        messages = [
+            replace(m, content=m.content and self._new(), calls=tuple(map(self._call, m.calls)))
+            for m in chat.messages
+        ]
+        self.chat = replace(chat, messages=messages, tools=tools)
+
+    def is_whole_in(self, text: str) -> bool:
+        return set(_PLACEHOLDER.findall(text)).issuperset(self._numbers)
+
+    def _new(self) -> str:
+        self._numbers.append(number := str(len(self._numbers)))
+        return f"text{number}here"
+
+    def _call(self, call: Call) -> Call:
+        arguments = call.arguments
+        if isinstance(arguments, dict):
+            arguments = arguments and {"argument": self._new()}
+        else:
+            arguments = self._new() if isinstance(arguments, str) else [self._new()]
+        return replace(call, name=self._new(), arguments=arguments)
+
+    def _tool(self, tool: Any) -> Any:
+        function = tool["function"]
+        texts = {key: self._new() for key in ("name", "description") if function.get(key)}
+        match function:
+            case {"parameters": {"properties": dict(properties)} as schema} if properties:
+                extra = {self._new(): {"type": "string", "description": "?"}}
+                function = function | {"parameters": schema | {"properties": properties | extra}}
+        return tool | {"function": function | texts}
+
+
+def _find_style(template: ChatTemplate) -> Style:
+    """The first that shows a user's text, with the key under which it shows reasoning."""
+    styles = [Style(), Style(parts=True), Style(tools_list=True)]
+    chat = [Message("user", "probe_content")]
+    style = next((s for s in styles if "probe_content" in _try(template, s, chat)), styles[0])
+    chat = [_USER, replace(_WITH_A_CALL[1], reasoning="probe_reasoning"), _WITH_A_CALL[2]]
+    styles = [replace(style, reasoning_key=key) for key in _REASONING_KEYS]
+    return next((s for s in styles if "probe_reasoning" in _try(template, s, chat, _TOOLS)), style)
+
+
+def _find_call_format(template: ChatTemplate, style: Style) -> CallFormat | None:
+    """The template's own format, if it shows tools and we can read its calls."""
+    text = _try(template, style, _WITH_A_CALL, _TOOLS)
+    shown = "probe_tool" in text and "probe_result" in text
+    return next((f for f, sign in _CALL_SIGNS.items() if shown and sign.search(text)), None)
+
+
+def _try(
+    template: ChatTemplate, style: Style, messages: Sequence[Message], tools: Any = None
+) -> str:
+    try:
+        return template.render(Conversation(messages, tools, _ASK_FOR_JSON), style)
+    except RequestError:
+        return ""

@@ -1,0 +1,146 @@
+"""Chat templates, run in Jinja's sandbox with the helpers that publishers expect."""
+
+import json
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.core.errors import ConfigError, RequestError
+from depthbatch.frontend.conversation import Call, Conversation, Message
+
+_NAMES = "default", "tool_use"  # no request can choose another of a checkpoint's templates
+
+
+@dataclass(frozen=True)
+class Style:
+    """How a template wants its input."""
+
+    parts: bool = False  # content is a list of text parts, not a string
+    tools_list: bool = False  # no tools is an empty list, not None
+    reasoning_key: str = "reasoning_content"
+
+    def fields(self, message: Message) -> dict[str, Any]:
+        content = [{"type": "text", "text": message.content}] if self.parts else message.content
+        fields = {**message.sent, "role": message.role, "content": content}
+        # Templates test `'tool_calls' in message`, so what is empty is left out.
+        if message.reasoning:
+            fields["reasoning_content"] = fields[self.reasoning_key] = message.reasoning
+        if message.call_id is not None:
+            fields["tool_call_id"] = message.call_id
+        if message.calls:
+            fields["tool_calls"] = [_call_fields(call) for call in message.calls]
+        return fields
+
+
+def _call_fields(call: Call) -> dict[str, Any]:
+    function = {**call.sent.get("function", {}), "name": call.name, "arguments": call.arguments}
+    id = {} if call.id is None else {"id": call.id}
+    return {**call.sent, **id, "type": "function", "function": function}
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own escapes HTML
+
+
+class ChatTemplate:
+    def __init__(self, checkpoint: Checkpoint, override: Path | None = None) -> None:
+        settings = checkpoint.read_json("special_tokens_map.json")
+        settings |= checkpoint.read_json("tokenizer_config.json")
+        tokens = {
+            name: value.get("content") if isinstance(value, dict) else value
+            for name, value in settings.items()
+            if name.endswith("_token")
+        }
+        self.special_tokens = {name: text for name, text in tokens.items() if isinstance(text, str)}
+        found = _sources(checkpoint, settings, override)
+        sources = {name: found[name] for name in _NAMES if found.get(name)}
+        self.source, self.all_sources = sources.get("default"), "\n".join(sources.values())
+
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=[_GenerationTag, "jinja2.ext.loopcontrols"],
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _raise_exception
+        environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        try:
+            self._templates = {name: environment.from_string(s) for name, s in sources.items()}
+        except jinja2.TemplateSyntaxError as error:
+            message = f"line {error.lineno} of the chat template is not valid: {error.message}"
+            raise ConfigError(message) from None
+        except (SyntaxError, RecursionError, ValueError) as error:  # Python's, of Jinja's output
+            raise ConfigError(f"the chat template cannot be compiled: {error}") from None
+
+    def render(self, chat: Conversation, style: Style) -> str:
+        name = "tool_use" if chat.tools and "tool_use" in self._templates else "default"
+        if (template := self._templates.get(name)) is None:
+            raise RequestError(
+                "this model has no chat template: send a plain prompt, or set --chat-template",
+                "messages",
+            )
+        ours = {
+            "messages": [style.fields(message) for message in chat.messages],
+            "add_generation_prompt": chat.ending == "reply",
+            "tools": chat.tools.definitions if chat.tools else [] if style.tools_list else None,
+        }
+        if taken := sorted(ours.keys() & chat.variables.keys()):
+            message = f"chat_template_kwargs cannot set {taken[0]}"
+            raise RequestError(message, "chat_template_kwargs")
+        try:
+            return template.render(
+                {**self.special_tokens, "documents": None, **chat.variables, **ours}
+            )
+        except Exception as error:  # a template is a program, and fails in any way
+            message = f"the model's chat template refused these messages: {error}"
+            raise RequestError(message, "messages") from None
+
+
+def _sources(
+    checkpoint: Checkpoint, settings: dict[str, Any], override: Path | None
+) -> dict[str, str]:
+    if override:
+        return {"default": _read(override)}
+    path = checkpoint.folder / "chat_template.jinja"
+    source = _read(path) if path.is_file() else settings.get("chat_template") or ""
+    named = source if isinstance(source, list) else [{"name": "default", "template": source}]
+    found = {}
+    for entry in named:
+        match entry:
+            case {"name": str(name), "template": str(template)}:
+                found[name] = template
+            case _:
+                problem = "must be a string, or a list of objects with a name and a template"
+                raise ConfigError(f"chat_template in tokenizer_config.json {problem}")
+    others = checkpoint.folder.glob("additional_chat_templates/*.jinja")
+    return found | {path.stem: _read(path) for path in others if path.stem in _NAMES}
+
+
+def _read(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))  # as editors save it: BOM, UTF-16
+    except (OSError, UnicodeDecodeError) as error:
+        raise ConfigError(f"the chat template {path} cannot be read: {error}") from None

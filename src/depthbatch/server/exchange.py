@@ -1,0 +1,60 @@
+"""One completion request, from its first byte to its last, whatever becomes of it."""
+
+import re
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from depthbatch.core.timings import Timings
+from depthbatch.frontend.choice import Choice, joint_timings
+from depthbatch.frontend.events import Update, Usage
+from depthbatch.server.access import Caller
+
+CHAT_ROUTE, COMPLETION_ROUTE = "/v1/chat/completions", "/v1/completions"
+_CACHE_SALT = re.compile(r'("cache_salt"\s*:\s*)"(?:[^"\\]|\\.)*"?')
+
+
+def new_request_id() -> str:
+    return f"req-{uuid.uuid4().hex}"
+
+
+@dataclass(eq=False)
+class Exchange:
+    id: str
+    route: str
+    caller: Caller
+    began: float = field(default_factory=time.monotonic)
+    body: bytes = b""
+    workload: str = ""  # empty if it was refused before one was chosen
+    streamed: bool = False
+    prompts: Sequence[Sequence[Choice]] = ()
+    error: Exception | None = None
+    client_seconds: float = 0.0  # waiting for the client to send its body or read the reply
+    timings: Timings | None = None  # as sent
+    ended: float | None = None
+
+    @property
+    def choices(self) -> list[Choice]:
+        return [choice for prompt in self.prompts for choice in prompt]
+
+    def read(self) -> Update:
+        """Raises if a choice has failed."""
+        choices = self.choices
+        for choice in choices:
+            if failure := choice.failure:
+                raise failure
+        usage = Usage(
+            prompt_tokens=sum(len(prompt[0].request.prompt) for prompt in self.prompts),
+            cached_tokens=sum(prompt[0].cached_tokens for prompt in self.prompts),
+            completion_tokens=sum(choice.token_count for choice in choices),
+            reasoning_tokens=sum(choice.reasoning_tokens for choice in choices),
+        )
+        if all(choice.finished for choice in choices):
+            self.timings = joint_timings(choices, self.began, time.monotonic())
+        events = {index: choice.read() for index, choice in enumerate(choices) if choice.has_news}
+        return Update(events, usage, self.timings)
+
+    def body_for_log(self, size: int) -> str:
+        """Its first `size` bytes, without the secret that it may hold."""
+        return _CACHE_SALT.sub(r'\1"..."', self.body[:size].decode(errors="replace"))

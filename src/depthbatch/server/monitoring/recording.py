@@ -1,0 +1,103 @@
+"""An exchange that has ended becomes a record."""
+
+import re
+import time
+from collections import Counter
+
+from starlette.exceptions import HTTPException
+
+from depthbatch.core.errors import EngineError, RequestError
+from depthbatch.core.timings import Explanation, milliseconds
+from depthbatch.frontend.choice import joint_timings
+from depthbatch.observe.record import Record, Status, Texts
+from depthbatch.server.exchange import Exchange
+from depthbatch.server.wire import describe_error
+
+MAX_TEXT = 32_768  # characters of the request, and of its answers together
+_MAX_ERROR = 300
+_QUICK_CLIENT_MS = 50  # on a busy machine, any exchange with a socket may take this long
+# An error may quote the request. An apostrophe opens no quotation.
+_QUOTATION = re.compile(r"""(?<!\w)(['"])((?:\\.|[^\\])*?)(\1(?!\w)|\\?$)""", re.DOTALL)
+
+
+def make_record(exchange: Exchange, model: str, with_text: bool) -> Record:
+    now, choices = time.monotonic(), exchange.choices
+    ended = exchange.ended or now
+    finished = [choice.finished for choice in choices if choice.finished]
+    total_ms = milliseconds(ended - exchange.began)
+    timings, causes = None, {}
+    slowest = max(finished, key=lambda each: each.timings.total_ms, default=None)
+    explanation = slowest.explanation if slowest else Explanation()
+    if slowest and len(finished) == len(choices):
+        timings = exchange.timings or joint_timings(choices, exchange.began, ended)
+        total_ms = max(total_ms, timings.total_ms)
+        causes = _with_outside(explanation.causes, total_ms, milliseconds(exchange.client_seconds))
+    status, http_status, error = _outcome(exchange)
+    if error:
+        error = _whole_characters(error[:_MAX_ERROR])
+        if not with_text:
+            error = _QUOTATION.sub(lambda q: q[0] if q[2] == exchange.workload else "'...'", error)
+    return Record(
+        id=exchange.id,
+        time=round(time.time() - (now - exchange.began), 6),
+        route=exchange.route,
+        model=_whole_characters(model),
+        key=exchange.caller.name,
+        workload=exchange.workload,
+        status=status,
+        http_status=http_status,
+        error=error,
+        error_code=exchange.error.code if isinstance(exchange.error, RequestError) else None,
+        streamed=exchange.streamed,
+        prompts=len(exchange.prompts),
+        choices=len(choices),
+        prompt_tokens=sum(len(prompt[0].request.prompt) for prompt in exchange.prompts),
+        cached_tokens=sum(prompt[0].cached_tokens for prompt in exchange.prompts),
+        completion_tokens=sum(choice.token_count for choice in choices),
+        max_tokens=max((choice.request.max_tokens for choice in choices), default=0),
+        finish_reasons=dict(
+            Counter("stop" if c.stopped else c.finished.reason for c in choices if c.finished)
+        ),
+        depth=choices[0].request.depth if choices else 0,
+        exit_threshold=slowest.exit_threshold if slowest else None,
+        total_ms=total_ms,
+        causes=causes,
+        reasons=explanation.reasons,
+        holders=explanation.holders,
+        holder_shares=explanation.holder_shares,
+        timings=timings,
+        text=_texts(exchange) if with_text else None,
+    )
+
+
+def _with_outside(engine: dict[str, float], total_ms: float, client_ms: float) -> dict[str, float]:
+    """The engine never waits for a client, so only the time outside it can be the client's."""
+    outside = max(0, total_ms - sum(engine.values()))
+    client = min(outside, client_ms) if client_ms > _QUICK_CLIENT_MS else 0
+    causes = engine | {"server": round(outside - client, 3), "client": round(client, 3)}
+    return {name: ms for name, ms in causes.items() if ms}
+
+
+def _outcome(exchange: Exchange) -> tuple[Status, int | None, str | None]:
+    if exchange.error is None:
+        return ("ok", 200, None) if exchange.timings else ("aborted", None, None)
+    if not isinstance(exchange.error, RequestError | EngineError | HTTPException):
+        return "failed", 500, "internal error; the server's log has the cause"
+    body, http_status = describe_error(exchange.error)
+    status: Status = "refused" if http_status < 500 else "failed"
+    if body["error"]["code"] == "queue_timeout":
+        status = "timeout"
+    return status, http_status, body["error"]["message"]
+
+
+def _texts(exchange: Exchange) -> Texts:
+    request = exchange.body_for_log(4 * MAX_TEXT + 1)
+    answers = [choice.text for choice in exchange.choices]
+    each = MAX_TEXT // max(1, len(answers))
+    cut = len(request) > MAX_TEXT or any(len(answer) > each for answer in answers)
+    return Texts(request[:MAX_TEXT], [answer[:each] for answer in answers], cut)
+
+
+def _whole_characters(text: str) -> str:
+    """Many readers of JSON refuse half a surrogate pair."""
+    return text.encode(errors="backslashreplace").decode()

@@ -1,1 +1,0 @@
-"""Text to tokens and back. Nothing here imports torch."""
