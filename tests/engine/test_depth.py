@@ -105,7 +105,7 @@ def test_huginns_noise_is_the_publishers_cut_normal():
 
 @pytest.mark.parametrize(("threshold", "exits"), [(0.29, False), (0.30, True)])
 def test_cosine_rule(threshold, exits):
-    rules, pair = ExitRules(Layout(2, 2, 8, 4, 1, 8)), np.arange(2)
+    rules, pair = ExitRules(Layout(2, 2, 8, 4, (), 8)), np.arange(2)
     for seat in pair:
         rules.seat(seat, Request(0, pair, 1, 4, 0, exit_rule=ExitRule("cosine", threshold, 1)))
     before, after = np.array([[2.0, 0], [0, 0]]), np.array([[3.0, 3], [1, 1]])

@@ -22,10 +22,9 @@ from depthbatch.backends.cuda.backend import TritonBackend
 from depthbatch.core.options import EngineOptions
 from depthbatch.engine.runner.device.stages import DeviceStages
 from depthbatch.engine.steps import Layout
-from depthbatch.layers.blocks import Scope
 from depthbatch.models.config import Config
 from depthbatch.models.families import model_for
-from depthbatch.weights.weight import Weight
+from depthbatch.weights.weight import Weight, as_matrix
 
 SHAPES = Path(__file__).parents[2] / "benchmarks" / "shapes"
 
@@ -46,6 +45,7 @@ class AbsentWeights:
         return False
 
     def take(self, name, *shape):
+        shape = as_matrix(shape)
         return Weight("bfloat16", shape, lambda *_: np.zeros(shape))
 
 
@@ -63,15 +63,16 @@ def compile_engine(capability, shape, settings):
         kernel = launch(function, *arguments, warmup=True, **keywords)
         kernels[kernel.hash] = kernel
 
-    config = json.loads((SHAPES / f"{shape}.json").read_text()) | settings.pop("config", {})
-    model, options = model_for(Config(config | {"num_hidden_layers": 2})), EngineOptions(**settings)
+    config = json.loads((SHAPES / f"{shape}.json").read_text()) | {"num_hidden_layers": 2}
+    config |= settings.pop("config", {})
+    model, options = model_for(Config(config)), EngineOptions(**settings)
     dtype = settings.get("dtype", "bfloat16")
     backend = TritonBackend(AbsentGpu(), dtype, int8=bool(options.quantization))
     with mock.patch.object(Weight, "slices", return_value=()):
-        model.load(Scope(AbsentWeights(), backend))
+        model.load_from(AbsentWeights(), backend)
     sizes = options.max_num_seqs, options.max_num_batched_tokens, 64, model.loops
     with mock.patch.object(triton.JITFunction, "run", only_compile):
-        DeviceStages(model, backend, Layout(*sizes, int(model.has_outer_layers), 99), options, None)
+        DeviceStages(model, backend, Layout(*sizes, model.cache.groups(), 99), options, None)
     return [describe(kernel) for kernel in kernels.values()]
 
 

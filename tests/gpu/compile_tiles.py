@@ -15,10 +15,12 @@ import triton
 from triton.backends.nvidia.compiler import CUDABackend
 
 from depthbatch.backends.cuda.attention import Tiling, attend
+from depthbatch.backends.cuda.cache import LayerCache
 from depthbatch.backends.cuda.matrix import Matrix
 from depthbatch.backends.cuda.product import product
 from depthbatch.backends.cuda.tiles import choose_tile
 from depthbatch.backends.interface import Attention
+from depthbatch.core.groups import KVShape
 from tests.gpu.compile_ahead import pretend_gpu
 
 INSTRUCTIONS = {"tt.dot": "mma.sync", "ttng.warp_group_dot": "wgmma", "ttng.tc_gen5_mma": "tcgen05"}
@@ -55,8 +57,9 @@ def products(outputs, inputs, int8):
 
 
 def attentions(group, size):
-    qkv, cache = empty(1, (group + 2) * size), empty(1, 2, 9, 1, size)
-    rows, slots, arrivals = (empty(1, n, dtype=torch.int32) for n in (16, 4096, 1))
+    qkv, keys = empty(1, (group + 2) * size), empty(9, size)
+    cache = LayerCache(KVShape(1, size), 0, keys, keys)
+    rows, slots, arrivals = (empty(1, n, dtype=torch.int32) for n in (32, 4096, 1))
     # Decoding a few streams, some and many, and a prefill chunk.
     for count, lanes in [(1, 16), (32, 16), (256, 16), (256, 64)]:
         tiling, layer = Tiling.of(count, count, group, lanes, 32), Attention(0, group)

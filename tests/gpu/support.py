@@ -11,10 +11,6 @@ DEVICE = open_device()
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU and TRITON_INTERPRET=0")
 
 
-def noise(*shape, seed=0):
-    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
-
-
 def send(array):
     return torch.tensor(np.asarray(array)).to(DEVICE.place)
 

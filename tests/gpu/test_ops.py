@@ -5,14 +5,17 @@ import pytest
 import torch
 
 from depthbatch.backends.cuda.attention import Tiling, write_tiles
-from depthbatch.backends.cuda.backend import Cache, Ops
+from depthbatch.backends.cuda.backend import Ops
 from depthbatch.backends.cuda.backend import TritonBackend as TakingWeights
+from depthbatch.backends.cuda.cache import Cache
 from depthbatch.backends.cuda.matrix import Matrix
 from depthbatch.backends.cuda.product import product
 from depthbatch.backends.cuda.tiles import choose_tile
-from depthbatch.backends.interface import Attention, CacheShape, Rows
-from tests.backends import ReferenceBackend, TakingTensors
-from tests.gpu.support import DEVICE, ON_GPU, distance, noise, records, send
+from depthbatch.backends.interface import Rows
+from tests import operations
+from tests.backends import ReferenceBackend, TakingTensors, one_group
+from tests.gpu.support import DEVICE, ON_GPU, distance, records, send
+from tests.operations import noise
 
 pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 
@@ -24,19 +27,28 @@ class TritonBackend(TakingTensors, TakingWeights):
     pass
 
 
-def reference(dtype, define, rows, inputs, shape, table):
+def reference(dtype, define, rows, inputs, shape, table, states=(1, 0)):
     backend = ReferenceBackend(dtype)
-    backend.allocate_cache(shape, int(table.max()) + 1, table)
+    backend.allocate_cache(shape, int(table.max()) + 1, table, states)
     stage = backend.compile(define(backend), [x.shape[1] for x in inputs], len(rows.positions))
     return stage(rows, *(x.numpy() for x in inputs))[0]
 
 
 def check_rowwise(dtype, define, widths, count=37, **modes):
     inputs = [noise(count, width, seed=i + 9) for i, width in enumerate(widths)]
-    rows = Rows(np.arange(count) * 7 % 101, np.arange(count) * 3001, np.zeros(count, int))
-    expected = reference(dtype, define, rows, inputs, CacheShape(1, 1, 2), np.zeros((1, 1), int))
+    rows = Rows(
+        np.arange(count) * 7 % 101,
+        np.arange(count) * 3001,
+        np.zeros(count, int),
+        0,
+        0,
+        np.arange(count) % 2,
+    )
+    expected = reference(dtype, define, rows, inputs, one_group(), np.zeros((1, 1), int))
     backend = TritonBackend(DEVICE, dtype)
-    batch = send(records(count, token=rows.tokens, position=rows.positions))
+    batch = send(
+        records(count, token=rows.tokens, position=rows.positions, long_context=rows.long_context)
+    )
     ops = Ops(backend, None, batch, None, **modes)
     ours = ops.value(*define(backend)(ops, *map(send, inputs)))
     assert distance(ours.float().cpu(), expected) < TOLERANCE[dtype]
@@ -96,6 +108,53 @@ def test_int8_multiplies_by_the_rounded_weights(dtype, count):
     assert matrix.nbytes == 2 * 101 * 48
 
 
+@pytest.mark.parametrize("name", operations.GATED)
+def test_gates_with_bias_and_gain(dtype, name):
+    check_rowwise(dtype, *operations.GATED[name])
+
+
+def test_products_of_elements(dtype):
+    check_rowwise(dtype, *operations.PRODUCTS)
+
+
+@pytest.mark.parametrize("name", operations.EXPERTS)
+def test_experts_alone_and_together(dtype, name):
+    define, widths = operations.EXPERTS[name]
+    count = 300 if ON_GPU else 19
+    check_rowwise(dtype, define, widths, count)
+    backend, tally = TritonBackend(DEVICE, dtype), send(np.zeros(1, np.int32))
+    stage, inputs = define(backend), [send(noise(count, width)) for width in widths]
+
+    def run(rows, padding):
+        ops = Ops(backend, None, send(records(rows, padding)), None, experts_read=tally.zero_())
+        return ops.value(*stage(ops, *(x[: rows + padding] for x in inputs)))[:rows]
+
+    assert torch.equal(run(count, 0)[:1], run(1, 3))
+    assert tally.item() == int(name[0])
+
+
+def test_the_delta_rule_cut_anywhere_and_resumed_from_a_snapshot(dtype):
+    seats, states = np.array([0] * 6 + [1] * 2), (4, operations.DELTA_STATE)
+    sources, targets = np.array([[0, 1, 1, 1, 2, 2, 0, 3], [1, 1, 1, 2, 2, 2, 3, 3]])
+    inputs = [noise(8, width, seed=width) for width in operations.DELTA_WIDTHS]
+    rows, table = Rows(seats, seats, seats, sources, targets), np.zeros((1, 1), np.int32)
+    expected = reference(dtype, operations.delta_rule, rows, inputs, one_group(), table, states)
+    backend = TritonBackend(DEVICE, dtype)
+    cache, stage = (
+        Cache(one_group(), 1, send(table), dtype, 1, states),
+        operations.delta_rule(backend),
+    )
+
+    def run(part):
+        columns = {"seat": seats[part], "source": sources[part], "target": targets[part]}
+        ops = Ops(backend, cache, send(records(len(seats[part]), **columns)), None)
+        return stage(ops, *(send(x[part]) for x in inputs))[0].cpu()
+
+    whole = run(slice(8))
+    assert distance(whole, expected) < 2e-5
+    assert torch.equal(torch.cat([run(slice(3, 5)), run(slice(5, 6))]), whole[3:6])
+
+
 def test_embedding(dtype):
     def define(backend):
         table = backend.matrix(noise(101, 37))
@@ -106,8 +165,8 @@ def test_embedding(dtype):
 
 def test_rotation_far_into_a_context(dtype):
     def define(backend):
-        frequencies = backend.vector(noise(9).abs())
-        return lambda ops: [ops.rotation(frequencies)]
+        rotary = backend.rotary(noise(9).abs(), 1.2)
+        return lambda ops: [ops.rotation(rotary)]
 
     check_rowwise(dtype, define, [])
 
@@ -130,31 +189,30 @@ def test_a_product_in_fixed_order_has_the_same_bits_with_any_tile(dtype):
 
 
 SHAPES = [(6, 2, 10, None, False), (1, 1, 96, 70, True), (20, 1, 16, 5, False)]
+SHAPES += [(2, 1, 20, 33, "all")]
 REAL_SHAPES = [(32, 8, 128, None, False), (55, 55, 96, None, False), (8, 4, 256, 300, True)]
 REAL_SHAPES += [(28, 4, 128, 1000, False), (9, 3, 64, None, False)]
 
 
 @pytest.mark.parametrize(
-    ("query_heads", "heads", "size", "window", "normed"), SHAPES + REAL_SHAPES * ON_GPU
+    ("query_heads", "heads", "size", "window", "extras"), SHAPES + REAL_SHAPES * ON_GPU
 )
-def test_attention_over_scattered_slots(dtype, query_heads, heads, size, window, normed):
+def test_attention_over_scattered_slots(dtype, query_heads, heads, size, window, extras):
     """A long line whose start is cached already, and a short one, with NaN in all else."""
     length, fresh = (3000, 200) if ON_GPU else (300, 6)
-    shape, width = CacheShape(2, heads, size), (query_heads + 2 * heads) * size
+    shape, width = one_group(heads, size, window), (query_heads + 2 * heads) * size
     table = 1 + np.random.default_rng(0).permutation(3 * length).astype(np.int32).reshape(3, -1)
     positions = np.concatenate([np.arange(length), np.arange(3)])
     lines = np.repeat([2, 0], [length, 3])
     qkv = noise(len(lines), width).to(dtype).float()
 
-    def define(backend):
-        norms = [backend.vector(noise(size, seed=i)) if normed else None for i in (1, 2)]
-        layer = Attention(1, query_heads, window, *norms, 1e-6)
-        frequencies = backend.vector(noise(size // 2).abs())
-        return lambda ops, x: [ops.attention(x, ops.rotation(frequencies), layer)]
-
+    define = operations.attention(query_heads, size, extras)
     expected = reference(dtype, define, Rows(positions, positions, lines), [qkv], shape, table)
     backend = TritonBackend(DEVICE, dtype)
-    cache, stage = Cache(backend, shape, 3 * length + 1, send(table)), define(backend)
+    cache, stage = (
+        Cache(shape, 3 * length + 1, send(table), dtype, DEVICE.processors),
+        define(backend),
+    )
     cache.data.fill_(np.nan)
     cache.arrivals = cache.arrivals.new_zeros(heads * (length + 9))
 
@@ -175,11 +233,11 @@ def test_attention_over_scattered_slots(dtype, query_heads, heads, size, window,
     rows = np.arange(length - fresh, length + 3)
     tall = 64 if dtype == torch.bfloat16 else 16
     whole = run(rows, tall)
-    assert distance(whole, expected[rows]) < TOLERANCE[dtype]
+    assert distance(whole, expected[rows]) < TOLERANCE[dtype] * (1 + (extras == "all"))
     for way in [(16, 16), (16, 3), (16, 1), (16, 1, True), (tall, 4)] if ON_GPU else [(16, 3)]:
         assert torch.equal(run(rows, *way), whole)
     assert not cache.arrivals.any()
     for part in ([fresh - 1], [0, 2, fresh + 1]):  # as a resumed span does, with a gap
         assert torch.equal(run(rows[part], tall), whole[part])
-    written = cache.data.isfinite().flatten(3).all(3)
-    assert (written[0].sum(), written[1].sum()) == (0, 2 * len(lines))
+    written = cache.data.isfinite().all(2)
+    assert (written[:2].sum(), written[2:].sum()) == (0, 2 * len(lines))

@@ -11,7 +11,7 @@ from depthbatch.engine.engine import Engine
 from depthbatch.engine.runner.device.interface import Outcome
 from depthbatch.engine.runner.device.pipeline import DeviceRunner
 from tests.scheduler import test_histories
-from tests.scheduler.fakes import Rig, layout
+from tests.scheduler.fakes import layout
 
 
 class FakeDevice:
@@ -21,7 +21,7 @@ class FakeDevice:
         self.table = np.zeros(shape.table_shape, np.int32)
         self.sampling = SamplingTable(shape.seats, shape.max_length)
         self.calls = []
-        self._model, self._outer = model, shape.outer_planes
+        self._model, self._shape = model, shape
         self._done, self._settled = np.zeros(shape.hidden_states, bool), np.zeros(shape.seats, int)
         self.seat = model.seat
 
@@ -43,8 +43,7 @@ class FakeDevice:
 
     def prelude(self, rows, conditions, slots, tokens):
         rows, real = self._resolve(rows, conditions)
-        if self._outer:
-            self._model.table[rows.seats, 0, rows.positions] = slots[real]
+        self._model.table[rows.seats, : slots.shape[1], rows.positions] = slots[real]
         if tokens is not None:
             self._model.sampling.tokens[rows.seats, rows.positions] = tokens[real]
         self._model.prelude(rows)
@@ -52,12 +51,14 @@ class FakeDevice:
     def core(self, rows, conditions, slots):
         self.calls.append("core")
         rows, real = self._resolve(rows, conditions)
-        planes, table = self._outer + rows.loops, self._model.table
-        table[rows.seats, planes, rows.positions] = slots[real]
+        planes, table = self._shape.planes(rows.loops), self._model.table
+        for group, column in enumerate(slots[real].T):
+            table[rows.seats, planes + group, rows.positions] = column
         exits = self._model.core(rows).astype(bool) & (rows.positions >= self._settled[rows.seats])
         self._done[rows.hidden] = done = exits | (rows.loops + 1 == rows.depths)
         for row in np.flatnonzero(done):
-            table[rows.seats[row], planes[row] :, rows.positions[row]] = slots[real][row]
+            deeper = table[rows.seats[row], planes[row] :, rows.positions[row]]
+            deeper[:] = np.resize(slots[real][row], len(deeper))
 
     def coda(self, rows, conditions):
         self._model.coda(self._resolve(rows, conditions)[0])
@@ -80,7 +81,7 @@ class FakeDevice:
         return wait
 
 
-class DeviceRig(Rig):
+class DeviceRig(test_histories.ClockedRig):
     def __init__(self, shape, **settings):
         super().__init__(shape, **settings)
         self.device = FakeDevice(shape, self.stages)
@@ -88,7 +89,7 @@ class DeviceRig(Rig):
 
 
 def test_random_histories(monkeypatch):
-    monkeypatch.setattr(test_histories, "Rig", DeviceRig)
+    monkeypatch.setattr(test_histories, "ClockedRig", DeviceRig)
     seen = Counter()
     for seed in range(100):
         try:
@@ -96,7 +97,7 @@ def test_random_histories(monkeypatch):
         except Exception as error:
             error.add_note(f"in play({seed})")
             raise
-    assert len(seen) == 9 and min(seen.values()) > 2, seen
+    assert len(seen) == 11 and min(seen.values()) > 2, seen
 
 
 def test_an_exit_wastes_no_loop_and_a_core_is_queued_before_every_wait():

@@ -6,26 +6,29 @@ import torch
 
 from depthbatch.backends.cpu.linear import count_twins
 from depthbatch.backends.cpu.target import BFLOAT16_DOT, PANEL
-from depthbatch.backends.interface import Attention, CacheShape, Rows
-from tests.backends import CpuBackend, ReferenceBackend
+from depthbatch.backends.interface import Rows
+from tests import operations
+from tests.backends import CpuBackend, ReferenceBackend, one_group
+from tests.operations import noise
 
 pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 
 ROW_COUNTS = [1, 2, 3, 5, 6, 7, 9, 13, 25, 97, 200]
 
 
-def noise(*shape, seed=0):
-    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
-
-
-def build(backend, define, widths, shape=None, table=None):
+def build(backend, define, widths, groups=None, table=None, states=(1, 0)):
     table = np.zeros((1, 1), np.int32) if table is None else table
-    backend.allocate_cache(shape or CacheShape(1, 1, 2), int(table.max()) + 1, table)
+    backend.allocate_cache(groups or one_group(), int(table.max()) + 1, table, states)
     return backend.compile(define(backend), widths, 300)
 
 
 def plain_rows(count):
-    return Rows(np.arange(count) * 7 % 101, np.arange(count) * 41, np.zeros(count, int))
+    return Rows(
+        np.arange(count) * 7 % 101,
+        np.arange(count) * 41,
+        *[np.zeros(count, int)] * 3,
+        np.arange(count) % 2,
+    )
 
 
 def check_rowwise(dtype, define, widths, tolerance=2e-5, multiplies=False):
@@ -72,7 +75,7 @@ def test_a_single_row_gets_the_same_bits_from_twin_panels(dtype, panels, int8):
         plain = backend.matrix(noise(width, width // 2), noise(width))
         return lambda ops, x, add: [ops.linear(ops.linear(x, gated), plain, add=add)]
 
-    assert count_twins(panels, threads=2) == 8
+    assert count_twins(panels, blocks=1, threads=2) == 8
     stage = build(CpuBackend(dtype, 2, int8), define, [600, width])
     x, add = noise(2, 600).numpy(), noise(2, width).numpy()
     expected = stage(plain_rows(2), x, add)[0].copy()
@@ -104,6 +107,56 @@ def test_norm(dtype, width):
     check_rowwise(dtype, define, [width, width])
 
 
+@pytest.mark.parametrize("name", operations.GATED)
+def test_gates_with_bias_and_gain(dtype, name):
+    check_rowwise(dtype, *operations.GATED[name], multiplies=True)
+
+
+def test_products_of_elements(dtype):
+    check_rowwise(dtype, *operations.PRODUCTS)
+
+
+@pytest.mark.parametrize("name", operations.EXPERTS)
+def test_experts(dtype, name):
+    tolerance = 2e-2 if BFLOAT16_DOT and dtype == torch.bfloat16 else 2e-5
+    check_rowwise(dtype, *operations.EXPERTS[name], tolerance)
+
+
+def test_only_chosen_experts_are_read_and_a_row_of_nan_harms_no_other(dtype):
+    stage = build(CpuBackend(dtype, 2, int8=True), *operations.EXPERTS["3 of 11"])
+    x, logits = noise(2, 33).numpy(), noise(2, 11).numpy()
+    alone = stage(plain_rows(1), x[:1], logits[:1], x[:1])[0].copy()
+    assert stage.experts_read == 3
+    x[1] = logits[1] = np.nan
+    [both] = stage(plain_rows(2), x, logits, x)
+    assert np.array_equal(both[:1], alone) and np.isnan(both[1]).all()
+
+
+def test_the_delta_rule_cut_anywhere_and_resumed_from_a_snapshot(dtype):
+    widths, length = operations.DELTA_WIDTHS, 40
+    inputs = [noise(2, length, width, seed=width).numpy() for width in widths]
+    # Two sequences. The first leaves its state after 16 tokens behind, in number 1.
+    targets = np.array([[1] * 16 + [2] * 24, [3] * length])
+    sources = np.pad(targets, ((0, 0), (1, 0)))[:, :-1]
+
+    def run(stage, first, end):
+        planes = np.repeat([0, 1], end - first)
+        rows = Rows(planes, planes, planes, *(x[:, first:end].ravel() for x in (sources, targets)))
+        [result] = stage(rows, *(np.concatenate(x[:, first:end]) for x in inputs))
+        return result.reshape(2, end - first, -1).copy()
+
+    def new(backend):
+        return build(backend, operations.delta_rule, widths, states=(4, operations.DELTA_STATE))
+
+    whole = run(new(CpuBackend(dtype, 1)), 0, length)
+    np.testing.assert_allclose(whole, run(new(ReferenceBackend(dtype)), 0, length), atol=2e-4)
+    for chunk in (1, 7):
+        stage = new(CpuBackend(dtype, 3))
+        parts = [run(stage, first, min(first + chunk, length)) for first in range(0, length, chunk)]
+        np.testing.assert_array_equal(np.concatenate(parts, axis=1), whole)
+    np.testing.assert_array_equal(run(stage, 16, length)[0], whole[0, 16:])
+
+
 def test_embedding(dtype):
     def define(backend):
         table = backend.matrix(noise(101, 37))
@@ -114,33 +167,30 @@ def test_embedding(dtype):
 
 def test_rotation(dtype):
     def define(backend):
-        frequencies = backend.vector(noise(9).abs())
-        return lambda ops: [ops.rotation(frequencies)]
+        rotary = backend.rotary(noise(9).abs(), 1.2)
+        return lambda ops: [ops.rotation(rotary)]
 
     check_rowwise(dtype, define, [])
 
 
 @pytest.mark.parametrize(
-    ("query_heads", "heads", "size", "window", "normed"),
+    ("query_heads", "heads", "size", "window", "extras"),
     [
         (9, 3, 64, None, False),
         (2, 2, 96, None, True),
         (4, 1, 10, 70, False),
         (2, 1, 128, 5, True),
         (100, 1, 16, None, False),
+        (6, 2, 40, 33, "all"),
     ],
 )
-def test_attention_over_scattered_slots(dtype, query_heads, heads, size, window, normed):
+def test_attention_over_scattered_slots(dtype, query_heads, heads, size, window, extras):
     length, width = 150, (query_heads + 2 * heads) * size
-    shape = CacheShape(2, heads, size)
+    shape = one_group(heads, size, window)
     table = np.random.default_rng(0).permutation(3 * length).astype(np.int32).reshape(3, -1)
     qkv = noise(2, length, width).numpy()
 
-    def define(backend):
-        norms = [backend.vector(noise(size, seed=i)) if normed else None for i in (1, 2)]
-        layer = Attention(1, query_heads, window, *norms, 1e-6)
-        frequencies = backend.vector(noise(size // 2).abs())
-        return lambda ops, x: [ops.attention(x, ops.rotation(frequencies), layer)]
+    define = operations.attention(query_heads, size, extras)
 
     def in_chunks(backend, chunk):
         stage, out = build(backend, define, [width], shape, table), []

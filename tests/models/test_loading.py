@@ -24,9 +24,13 @@ def with_tensors(folder, change, family="ouro", **config):
 @pytest.mark.parametrize(
     ("family", "changes", "named"),
     [
-        ("ouro", {"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}, "Gemma2For"),
+        (
+            "ouro",
+            {"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]},
+            "Gemma2For.*gpt_oss",
+        ),
         ("ouro", {"architectures": ["OuroForSequenceClassification"]}, "SequenceClassification"),
-        ("ouro", {"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ("ouro", {"rope_scaling": {"type": "longrope"}}, "short_factor is missing"),
         ("ouro", {"rope_parameters": {"rope_type": "dynamic"}}, "dynamic"),
         ("ouro", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("ouro", {"hidden_act": "gelu"}, "gelu"),

@@ -1,90 +1,146 @@
-"""Ordinary decoders give the tokens and logprobs that Transformers gives, in float32."""
+"""Each family gives the tokens and logprobs that Transformers gives, in float32."""
 
-import numpy as np
+import json
+
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from depthbatch import LLM, SamplingParams
-from tests.support import HI, SMOLLM2, edited_copy, run
+from tests.models.tiny import (
+    ANY_SIZE,
+    CASES,
+    LLAMA3_ROPE,
+    WINDOWS,
+    assert_matches,
+    disturbed,
+    random_prompts,
+    tiny_config,
+    tiny_model,
+)
+from tests.support import HI, SMOLLM2, edited_copy
 
-TINY = {
-    "vocab_size": 211,
-    "hidden_size": 48,
-    "intermediate_size": 100,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 512,
-}
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-CASES = {
-    "llama3-rope": ("llama", {"rope_parameters": LLAMA3_ROPE | {"rope_theta": 500.0}}),
-    "llama-linear-rope-and-biases": (
-        "llama",
-        {
-            "rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4},
-            "attention_bias": True,
-        },
-    ),
-    "mistral": ("mistral", {"sliding_window": None, "head_dim": 32}),
-    "mistral-window": ("mistral", {"sliding_window": 20}),
-    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
-    "qwen2-window": (
-        "qwen2",
-        {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
-    ),
-    "qwen3": ("qwen3", {"head_dim": 24}),
-}
+PROMPTS = random_prompts(1, 17, 150)
 
 
-def tiny_model(model_type, settings):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **TINY, **settings)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():  # or norms are 1 and biases 0
-            parameter.normal_(1 if "norm" in name else 0, 0.2)
-    return model
+def load(folder, **options):
+    return LLM(folder, dtype="float32", max_num_batched_tokens=64, **options)
 
 
-def assert_matches(llm, model, prompts, count):
-    params = SamplingParams(max_tokens=count, temperature=0, ignore_eos=True, logprobs=0)
-    for result in run(llm, prompts, params):
-        [output] = result.outputs
-        with torch.no_grad():
-            logits = model(torch.tensor([result.prompt_token_ids + output.token_ids])).logits
-        best = logits[0, -count - 1 : -1].log_softmax(-1).max(-1)
-        assert output.token_ids == best.indices.tolist()
-        np.testing.assert_allclose([e.logprob for e in output.logprobs], best.values, atol=1e-3)
-
-
-def random_prompts():
-    return [np.random.default_rng(n).integers(0, 211, n).tolist() for n in (1, 17, 150)]
-
-
-@pytest.mark.parametrize("kernels", ["native", "reference"])
 @pytest.mark.parametrize("case", CASES)
-def test_tiny_random_models(tmp_path, case, kernels):
-    model = tiny_model(*CASES[case])
-    model.save_pretrained(tmp_path, max_shard_size="100KB")
+def test_tiny_random_models(tmp_path, case):
+    model = tiny_model(case)
+    model.save_pretrained(tmp_path, max_shard_size="50KB")
     assert (tmp_path / "model.safetensors.index.json").exists()
-    llm = LLM(tmp_path, dtype="float32", kernels=kernels, max_num_batched_tokens=64)
-    assert_matches(llm, model, random_prompts(), 16)
+    for kernels in ("native", "reference"):
+        assert_matches(load(tmp_path, kernels=kernels), model, PROMPTS, 16)
 
 
-def test_rope_scaling_as_older_configs_spell_it(tmp_path):
-    model = tiny_model(*CASES["llama3-rope"])
-    model.save_pretrained(tmp_path / "new")
-    old = {"rope_parameters": None, "rope_scaling": LLAMA3_ROPE, "rope_theta": 500}
-    llm = LLM(edited_copy(tmp_path / "new", tmp_path / "old", **old), dtype="float32")
-    assert_matches(llm, model, random_prompts(), 16)
+@pytest.mark.parametrize("case", ["mixtral", "qwen3_moe", "granitemoe", "qwen3_5_moe"])
+def test_experts_as_transformers_holds_them_in_memory(tmp_path, case):
+    """By default it saves them as their publishers did."""
+    model = tiny_model(case)
+    model.save_pretrained(tmp_path, save_original_format=False)
+    assert any("gate_up_proj" in name for name in load_file(tmp_path / "model.safetensors"))
+    assert_matches(load(tmp_path), model, PROMPTS[1:2], 4)
+
+
+@pytest.mark.parametrize(
+    ("case", "older"),
+    [
+        (
+            "llama3-rope",
+            {
+                "rope_scaling": LLAMA3_ROPE | {"original_max_position_embeddings": 64},
+                "rope_theta": 500,
+            },
+        ),
+        (
+            "gemma3",
+            {
+                "rope_scaling": {"rope_type": "linear", "factor": 4},
+                "rope_theta": 1e4,
+                "rope_local_base_freq": 1e4,
+                "sliding_window_pattern": 2,
+                "layer_types": ...,
+            },
+        ),
+        (
+            "gemma4-experts",
+            {
+                "per_layer_config": ...,
+                "global_head_dim": 72,
+                "num_global_key_value_heads": 1,
+                "rope_parameters": ...,
+                "layer_types": WINDOWS,
+            },
+        ),
+    ],
+)
+def test_configs_as_publishers_spell_them(tmp_path, case, older):
+    model = tiny_model(case)
+    model.save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text()) | {"rope_parameters": ...} | older
+    (tmp_path / "config.json").write_text(
+        json.dumps({k: v for k, v in config.items() if v is not ...})
+    )
+    assert_matches(load(tmp_path), model, PROMPTS, 4)
+
+
+SMALL = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+
+
+@pytest.mark.parametrize("original", [True, False])
+@pytest.mark.parametrize(
+    ("model_type", "case", "tower"),
+    [
+        ("gemma3", "gemma3", SMALL),
+        (
+            "gemma4",
+            "gemma4-sharing",
+            SMALL | {"num_key_value_heads": 2, "position_embedding_size": 8},
+        ),
+        ("mistral3", "ministral3", SMALL | {"model_type": "pixtral"}),
+        ("mistral3", "mistral-window", SMALL | {"model_type": "pixtral"}),
+        ("qwen3_5", "qwen3_5-switched", QWEN_TOWER),
+        ("qwen3_5_moe", "qwen3_5_moe", QWEN_TOWER),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_text_model_beside_a_vision_tower(tmp_path, model_type, case, tower, original):
+    config = transformers.AutoConfig.for_model(
+        model_type, text_config=tiny_config(case).to_dict(), vision_config=dict(tower)
+    )
+    model = disturbed(transformers.AutoModelForImageTextToText.from_config(config, **ANY_SIZE))
+    model.save_pretrained(tmp_path, save_original_format=original)
+    assert_matches(load(tmp_path), model, PROMPTS[1:2], 4)
+
+
+def test_what_a_publisher_stores_and_never_reads_is_passed_over(tmp_path):
+    model = tiny_model("gemma4-sharing")
+    model.save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors |= {
+        "model.layers.5.self_attn.k_proj.weight": torch.ones(2),
+        "mtp.fc.weight": torch.ones(2),
+    }
+    tensors |= {"model.audio_tower.steps": torch.ones(2, dtype=torch.int64)}
+    save_file({name: x.clone() for name, x in tensors.items()}, tmp_path / "model.safetensors")
+    assert_matches(load(tmp_path), model, PROMPTS[1:2], 4)
+
+
+def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_looked_for(tmp_path):
+    tiny_config("mixtral").save_pretrained(tmp_path / "tiny")
+    huge = edited_copy(tmp_path / "tiny", tmp_path / "huge", intermediate_size=1 << 32)
+    with pytest.raises(ValueError, match=r"take 17,694,720 MiB in bfloat16, and [\d,]+ MiB"):
+        LLM(huge)
 
 
 def test_smollm2():

@@ -15,6 +15,7 @@ from depthbatch.planning.demand import Demand
 from depthbatch.planning.machine import Machine
 from depthbatch.planning.requests import RequestMaker
 from depthbatch.planning.search import Study
+from tests.scheduler.fakes import groups
 from tests.support import OURO_MINI
 
 CORE_SECONDS, ROW_SECONDS, HEAD_SECONDS = 0.010, 0.001, 0.002
@@ -23,7 +24,9 @@ CORE_SECONDS, ROW_SECONDS, HEAD_SECONDS = 0.010, 0.001, 0.002
 def machine(loops=1, outer=0, cache=100_000, context_cost=1e-6, workloads=BUILT_IN, **options):
     options = EngineOptions(**{"max_num_seqs": 8, "max_num_batched_tokens": 32} | options)
     seats, rows = options.max_num_seqs, options.max_num_batched_tokens
-    layout = Layout(seats, rows, min(cache, 1024), loops, outer, cache * (loops + outer))
+    layout = Layout(
+        seats, rows, min(cache, 1024), loops, groups([None] * outer), cache * (loops + outer)
+    )
     counts = np.arange(rows + 1)
     core = CORE_SECONDS + ROW_SECONDS * np.maximum(0, counts - 4)
     by_rows = np.array([outer * core / 2, core, outer * core / 3, HEAD_SECONDS + 0 * core])

@@ -4,15 +4,19 @@
 token at a time with no table at all.
 """
 
+import dataclasses
 import itertools
+import math
 from collections import defaultdict
 
 import numpy as np
 
+from depthbatch.core.groups import CacheGroup, KVShape
 from depthbatch.core.options import EngineOptions
 from depthbatch.core.protocol import Request
 from depthbatch.core.sampling import FAILED, Samples, SamplingTable
 from depthbatch.core.workloads import Workload
+from depthbatch.engine.cache.sizing import UnitBytes, size_cache
 from depthbatch.engine.engine import Engine
 from depthbatch.engine.runner.host import HostRunner
 from depthbatch.engine.scheduler.scheduler import Scheduler
@@ -35,31 +39,51 @@ def token_for(request, state):
     return 1 if request.seed % 2 and draw % 97 < 75 else draw % VOCABULARY
 
 
-def oracle(request, outer_planes, scores=None):
+def oracle(request, layout, scores=None):
     """The tokens and depths that a request must get. Its prompt's scores are added to `scores`."""
-    tokens, depths, planes = request.prompt.tolist(), [], [[] for _ in range(request.depth + 1)]
-    for position in itertools.count():
-        state = hash((tokens[position], position, request.random_state))
+    tokens, known = request.prompt.tolist(), [request.depth] * len(request.prompt)
+    is_long = len(tokens) > (layout.short_context or math.inf)
+    while not _go_on(request, layout, tokens, known, is_long, scores):
+        is_long, scores = True, None
+    count = len(request.prompt)
+    return tokens[count:], known[count - 1 : len(tokens) - 1]
+
+
+def _go_on(request, layout, tokens, known, is_long, scores):
+    """Run from the first token, adding to `tokens` and `known`. False if the context gets long."""
+    planes, memory = defaultdict(list), 0
+
+    def attend(state, loop):
+        for index, group in enumerate(layout.groups):
+            if group.shape.looped == bool(loop):
+                planes[index, loop].append(state)
+                state = hash(tuple(planes[index, loop][-(group.shape.window or 0) :]))
+        return state
+
+    for position in range(
+        layout.max_length if is_long else layout.short_context or layout.max_length
+    ):
+        state = hash((tokens[position], position, request.random_state + 2 * is_long))
+        if layout.states:
+            state = memory = hash((memory, state))
         for loop in range(1, request.depth + 1):
-            planes[loop].append(state)
-            state = hash(tuple(planes[loop]))
-            if position >= len(request.prompt) and exits(request, state, loop):
+            state = attend(state, loop)
+            if loop == known[position] if position < len(known) else exits(request, state, loop):
                 break
-        for skipped in planes[loop + 1 :]:
-            skipped.append(planes[loop][-1])
-        if outer_planes:
-            planes[0].append(state)
-            state = hash(tuple(planes[0]))
-        if position < len(tokens) - 1 and request.scores_prompt and scores is not None:
-            scores.append(token_for(request, state))
+        known[position:] = known[position:] or [loop]
+        for index, skipped in itertools.product(
+            range(len(layout.groups)), range(loop, request.depth)
+        ):
+            planes[index, skipped + 1] += planes[index, loop][-1:]
+        token = token_for(request, attend(state, 0))
+        if position < len(request.prompt) - 1 and request.scores_prompt and scores is not None:
+            scores.append(token)
         if position == len(tokens) - 1:
-            if token_for(request, state) == FAILED:
-                break
-            tokens.append(token_for(request, state))
-            depths.append(loop)
-            if tokens[-1] in request.stop_tokens or len(depths) == request.max_tokens:
-                break
-    return tokens[len(request.prompt) :], depths
+            tokens += [token] * (token != FAILED)
+            is_full = len(tokens) == len(request.prompt) + request.max_tokens
+            if token == FAILED or token in request.stop_tokens or is_full:
+                return True
+    return False
 
 
 class FakeStages:
@@ -70,6 +94,7 @@ class FakeStages:
         self.sample_calls = self.dear_rows = 0
         self._layout, self._requests = layout, {}
         self._slots = np.zeros(layout.slots + 1, np.int64)
+        self._memories = np.zeros(layout.states + 1, np.int64)
         self._states = np.zeros(layout.hidden_states, np.int64)
         self._for_head = self._states.copy() if layout.outer_planes else self._states
 
@@ -79,10 +104,18 @@ class FakeStages:
     def prelude(self, rows):
         for seat, position, place in self._each(rows):
             token = int(self.sampling.tokens[seat, position])
-            self._states[place] = hash((token, position, self._requests[seat].random_state))
+            request = self._requests[seat]
+            self._states[place] = hash(
+                (token, position, request.random_state, request.long_context)
+            )
 
     def core(self, rows):
-        self._attend(rows, self._layout.outer_planes + rows.loops, self._states)
+        layout = self._layout
+        for row in rows.records if layout.states else ():
+            memory = hash((int(self._memories[row["source"]]), int(self._states[row["hidden"]])))
+            self._states[row["hidden"]] = self._memories[row["target"]] = memory
+        looped = layout.groups[layout.outer_planes :]
+        self._attend(rows, layout.planes(rows.loops), looped, self._states)
         self.dear_rows += max(0, len(rows) - 4)
         loops = (rows.loops + 1).tolist()
         requests = [self._requests[seat] for seat in rows.seats]
@@ -91,7 +124,12 @@ class FakeStages:
         return np.array(list(map(exits, requests, self._states[rows.hidden].tolist(), loops)))
 
     def coda(self, rows):
-        self._attend(rows, np.zeros_like(rows.seats), self._for_head)
+        self._attend(
+            rows,
+            np.zeros_like(rows.seats),
+            self._layout.groups[: self._layout.outer_planes],
+            self._for_head,
+        )
 
     def sample(self, rows):
         self.sample_calls += 1
@@ -100,11 +138,14 @@ class FakeStages:
             samples.tokens[row] = token_for(self._requests[seat], int(self._for_head[place]))
         return samples
 
-    def _attend(self, rows, planes, results):
-        self._slots[self.table[rows.seats, planes, rows.positions]] = self._states[rows.hidden]
-        for (seat, position, place), plane in zip(self._each(rows), planes, strict=True):
-            seen = self._slots[self.table[seat, plane, : position + 1]]
-            results[place] = hash(tuple(seen.tolist()))
+    def _attend(self, rows, first_planes, groups, results):
+        results[rows.hidden] = self._states[rows.hidden]
+        for offset, group in enumerate(groups):
+            planes = first_planes + offset
+            self._slots[self.table[rows.seats, planes, rows.positions]] = results[rows.hidden]
+            for (seat, position, hidden), plane in zip(self._each(rows), planes, strict=True):
+                slots = self.table[seat, plane, : position + 1][-(group.shape.window or 0) :]
+                results[hidden] = hash(tuple(self._slots[slots].tolist()))
 
     def _each(self, rows):
         return zip(rows.seats.tolist(), rows.positions.tolist(), rows.hidden.tolist(), strict=True)
@@ -176,6 +217,16 @@ class Rig:
         raise AssertionError("some request never ends")
 
 
-def layout(seats=8, rows=64, max_length=256, loops=1, outer_planes=0, cache_tokens=4096):
-    slots = cache_tokens * (loops + outer_planes)
-    return Layout(seats, rows, min(max_length, cache_tokens), loops, outer_planes, slots)
+def groups(outer=(), looped=(None,)):
+    """From each group's window."""
+    shapes = [KVShape(1, 2, window, False) for window in outer]
+    shapes += [KVShape(1, 2, window) for window in looped]
+    return tuple(CacheGroup(shape, (index,)) for index, shape in enumerate(shapes))
+
+
+def layout(seats=8, rows=64, max_length=256, loops=1, outer_planes=0, cache_tokens=4096, **more):
+    more.setdefault("groups", groups([None] * outer_planes))
+    empty = Layout(seats, rows, max_length, loops, slots=0, **more)
+    options = EngineOptions(kv_cache_tokens=cache_tokens)
+    sized = size_cache(empty, UnitBytes(1, 0), options, 1 << 40, 1)
+    return dataclasses.replace(sized, states=empty.states)

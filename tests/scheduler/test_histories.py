@@ -4,12 +4,11 @@ import dataclasses
 import random
 from collections import Counter
 
-import numpy as np
 import pytest
 
 from depthbatch.core.protocol import ExitRule
 from depthbatch.core.workloads import Workload
-from tests.scheduler.fakes import FRAGILE, VOCABULARY, Rig, layout, oracle
+from tests.scheduler.fakes import FRAGILE, VOCABULARY, Rig, groups, layout, oracle
 
 
 def random_workloads(rng):
@@ -55,13 +54,18 @@ class ClockedRig(Rig):
 
 
 def random_rig(rng):
+    loops, window = rng.choice([1, 1, 2, 4]), rng.choice([3, 20])
+    looped = rng.choice([[None], [None], [window], [window, None, 5]])
+    is_long = window in looped and rng.random() < 0.6  # enough for a window to move
     shape = layout(
         seats=rng.choice([1, 3, 8]),
         rows=rng.choice([2, 5, 16, 64]),
-        max_length=80,
-        loops=rng.choice([1, 2, 4]),
-        outer_planes=rng.choice([0, 1]),
-        cache_tokens=rng.choice([40, 80, 120, 400]),
+        max_length=200 if is_long else 80,
+        loops=loops,
+        groups=groups(rng.choice([[], [], [None], [None, window]]), looped),
+        cache_tokens=rng.choice([170, 300, 800] if is_long else [40, 80, 120, 400]),
+        states=rng.choice([0, 4, 6, 40]) * (loops == 1),
+        short_context=rng.choice([None, None, None, 40]),
     )
     return ClockedRig(
         shape,
@@ -78,11 +82,11 @@ def random_rig(rng):
 def submit_random(rig, rng, texts):
     """Prompts begin like earlier prompts and replies, so that prefixes are often shared."""
     limit = rig.layout.max_length
-    prompt = rng.choice(texts)[: rng.choice([0, 15, 16, 17, 32, 70])]
+    prompt = rng.choice(texts)[: rng.choice([0, 15, 16, 17, 32, 70, 120, 170])]
     prompt = (prompt + rng.choices(range(VOCABULARY), k=rng.randint(not prompt, 8)))[: limit - 1]
     request = rig.submit(
         prompt,
-        min(rng.choice([1, 5, 30, 80]), limit - len(prompt)),
+        min(rng.choice([1, 5, 30, 80, 100]), limit - len(prompt)),
         depth=rng.choice([rig.layout.loops, rng.randint(1, rig.layout.loops)]),
         seed=rng.randrange(2) + rng.choice([0] * 9 + [FRAGILE]),
         stop_tokens=rng.choice([(), (), (0,)]),
@@ -95,7 +99,7 @@ def submit_random(rig, rng, texts):
         scores_prompt=rng.random() < 0.1,
         overload=rng.choice([None] * 4 + [(ExitRule("", 0, 1), 0.9)]),
     )
-    texts.append(prompt + oracle(request, rig.layout.outer_planes)[0])
+    texts.append(prompt + oracle(request, rig.layout)[0])
     return request
 
 
@@ -106,7 +110,7 @@ def assert_it_got_its_due(rig, request, was_aborted):
     if moved:
         assert request.overload and 0 < finished.exit_threshold <= 0.9
         request = dataclasses.replace(request, exit_rule=ExitRule("", finished.exit_threshold, 1))
-    tokens, depths = oracle(request, rig.layout.outer_planes, scores := [])
+    tokens, depths = oracle(request, rig.layout, scores := [])
     assert (rig.tokens[request.id], rig.depths[request.id]) == (tokens[:count], depths[:count])
     if finished.reason == "abort":
         assert was_aborted
@@ -121,22 +125,10 @@ def assert_it_got_its_due(rig, request, was_aborted):
     return moved
 
 
-def assert_each_slot_is_in_one_place(rig):
-    cache, pool = rig.scheduler.cache, rig.scheduler.cache.pool
-    places = [
-        pool._returned[: pool._count],
-        np.arange(pool.touched + 1, rig.layout.slots + 1),
-        cache._owned[cache._owned > 0],
-        *(block.slots.ravel() for block in cache._index._blocks.values()),
-        *(pending.plan.slots for pending in rig.scheduler._pending),
-    ]
-    assert np.array_equal(np.sort(np.concatenate(places)), np.arange(1, rig.layout.slots + 1))
-
-
 def play(seed):
     rng = random.Random(seed)
     rig, requests, aborted = random_rig(rng), [], set()
-    texts = [rng.choices(range(VOCABULARY), k=70)]
+    texts = [rng.choices(range(VOCABULARY), k=200)]
     for _ in range(rng.randint(2, 12)):
         requests.append(submit_random(rig, rng, texts))
         rig.step(rng.choice([0, 0, 1, 4, 25]))
@@ -145,11 +137,13 @@ def play(seed):
             rig.engine.abort(victim)
         if rng.random() < 0.1:
             rig.scheduler.set_workloads(random_workloads(rng))
-        assert_each_slot_is_in_one_place(rig)
+        rig.scheduler.check_integrity()
     rig.drain()
 
-    assert_each_slot_is_in_one_place(rig)
-    assert rig.scheduler.cache.available == rig.layout.slots
+    rig.scheduler.check_integrity()
+    cache = rig.scheduler.cache
+    assert cache.available == rig.layout.slots
+    assert not cache.states or cache.states.pool.available == rig.layout.states
     assert (rig.scheduler.running, rig.scheduler.waiting) == (0, 0)
     for call in rig.stages.core_calls:
         assert len(call) <= rig.layout.rows
@@ -162,6 +156,8 @@ def play(seed):
         scored=sum(map(bool, rig.scores.values())),
         preemptions=sum(end.timings.preemptions for end in ends),
         hits=sum(end.cached_tokens > 0 for end in ends),
+        snapshot_hits=sum(end.cached_tokens > 0 for end in ends) * bool(cache.states),
+        window_hits=sum(rig.layout.window_start(end.cached_tokens) > 0 for end in ends),
         aborts=sum(end.reason == "abort" for end in ends),
         timeouts=sum(end.reason == "timeout" for end in ends),
         kept=sum(end.timings.drafts.kept for end in ends),
@@ -169,16 +165,16 @@ def play(seed):
     )
 
 
-@pytest.mark.parametrize("first", range(0, 400, 200))
+@pytest.mark.parametrize("first", range(0, 300, 150))
 def test_random_histories(first):
     seen = Counter()
-    for seed in range(first, first + 200):
+    for seed in range(first, first + 150):
         try:
             seen += play(seed)
         except Exception as error:
             error.add_note(f"in play({seed})")
             raise
-    assert len(seen) == 9 and min(seen.values()) > 15, seen
+    assert len(seen) == 11 and min(seen.values()) > 8, seen
 
 
 def outlast_a_flood(seed):

@@ -1,10 +1,12 @@
 """What a back end offers. Models are written against `Ops`; a runner drives a `Backend`."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from depthbatch.core.arrays import Floats, Ints
+from depthbatch.core.groups import CacheGroup
 from depthbatch.core.sampling import Samples, SamplingTable
 from depthbatch.weights.weight import Weight
 
@@ -12,35 +14,100 @@ from depthbatch.weights.weight import Weight
 Value = Any  # activations, a vector for each row of the batch
 Matrix = Any  # has `nbytes`
 Vector = Any
+Gain = Floats | float | None  # for each output, or one for all
+
+STATE_UNIT = 64  # floats; parts of a recurrent state are padded to the widest tile
 
 
 class Rows(NamedTuple):
-    """A batch. Rows of one plane are adjacent, in order of position."""
+    """A batch. Rows of one sequence at one loop are adjacent, in order of position."""
 
     tokens: Ints
     positions: Ints
-    planes: Ints  # the line of the slot table that each row reads and writes
+    planes: Ints  # each row's line of the slot table, for the first cache group of its stage
+    sources: Ints | int = 0  # the recurrent state that each row reads
+    targets: Ints | int = 0  # and the one that it writes
+    long_context: Ints | int = 0
+
+
+class Activation(NamedTuple):
+    """With `s = slope * x + cubic * x**3`: "swish" is x * sigmoid(s), and the others are of s."""
+
+    kind: Literal["swish", "sigmoid", "tanh"] = "swish"
+    slope: float = 1.0
+    cubic: float = 0.0
+    # Of a gated matrix only. The gate is cut off above the limit. What it gates is cut off on both
+    # sides, and then shifted.
+    limit: float = math.inf
+    shift: float = 0.0
+
+
+SILU, SIGMOID = Activation(), Activation("sigmoid")
+GELU_TANH = Activation("swish", math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
 
 
 @dataclass(frozen=True)
-class CacheShape:
-    """What one slot holds: a key and a value for each of these layers and heads."""
-
-    layers: int
-    heads: int
-    head_size: int
+class Rotary:
+    frequencies: Vector  # in radians a position, for each pair that turns
+    long_frequencies: Vector  # those of rows with `long_context`
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
 class Attention:
-    """One layer's attention. Key heads and head size are those of the cache."""
+    """One layer's attention. Its key heads, head size and window are those of its cache layer."""
 
     cache_layer: int
     query_heads: int
-    window: int | None = None  # how many positions a row sees, itself included
     query_norm: Vector | None = None
     key_norm: Vector | None = None
+    value_norm: Vector | None = None
     epsilon: float = 0.0
+    scale: float | None = None  # of scores; by default 1 / sqrt(head size)
+    query_gain: Vector | None = None  # applied after the rotation, to all heads end to end
+    # Queries are also multiplied by 1 + growth * log(1 + position // period).
+    growth: float = 0.0
+    period: int = 1
+    sinks: Vector | None = None  # for each head, the score of a key that has no value
+    stores: bool = True  # if not, it is given queries alone, and reads another layer's cache
+
+
+@dataclass(frozen=True)
+class Experts:
+    gate_up: Matrix  # stacks, of a matrix for each expert
+    down: Matrix
+    top_k: int
+    renormalize: bool = True  # whether the softmax is over the chosen experts alone
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """One layer of Gated DeltaNet."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int  # of the convolution
+    convolution: Vector  # [tap, channel], the oldest first
+    decay_rates: Vector  # by value head, and negative
+    decay_biases: Vector
+    norm: Vector
+    epsilon: float
+    state_offset: int = 0
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+    @property
+    def history_floats(self) -> int:
+        """Its state begins with the convolution's last inputs. A matrix for each head follows."""
+        return -(-(self.taps - 1) * self.channels // STATE_UNIT) * STATE_UNIT
+
+    @property
+    def matrix_floats(self) -> int:
+        return self.key_size * -(-self.value_size // STATE_UNIT) * STATE_UNIT
 
 
 class Ops(Protocol):
@@ -49,17 +116,39 @@ class Ops(Protocol):
     def embed(self, table: Matrix, scale: float = 1.0) -> Value:
         """The table's row for each token, times `scale`."""
 
-    def rotation(self, frequencies: Vector) -> Value:
+    def rotation(self, rotary: Rotary) -> Value:
         """Cosines, then sines, of each row's position times the frequencies."""
 
     def norm(self, x: Value, weight: Vector, epsilon: float, add: Value | None = None) -> Value:
         """`RMSNorm(x) + add`."""
 
     def linear(self, x: Value, matrix: Matrix, add: Value | None = None) -> Value:
-        """`matrix(x) + add`, where a gated matrix gives `silu(gate(x)) * up(x)`."""
+        """`matrix(x) + add`, where a gated matrix gives `activation(gate(x)) * up(x)`."""
 
-    def attention(self, qkv: Value, rotation: Value, layer: Attention) -> Value:
-        """Rotate queries and keys by halves, store keys and values, and attend. Consumes `qkv`."""
+    def multiply(
+        self,
+        x: Value,
+        by: Value | Vector,
+        activation: Activation | None = None,
+        add: Value | None = None,
+    ) -> Value:
+        """`activation(x) * by + add`. `x` may be one number a row, and a vector one number."""
+
+    def attention(self, qkv: Value, rotation: Value | None, layer: Attention) -> Value:
+        """Rotate queries and keys, store keys and values, and attend. Consumes `qkv`.
+
+        The rotation turns the two halves of as much of a head as it is wide.
+        """
+
+    def experts(self, x: Value, logits: Value, experts: Experts, add: Value | None = None) -> Value:
+        """`add`, plus the experts with the highest logits, weighted, in order of their index."""
+
+    def delta_rule(self, qkv: Value, gates: Value, z: Value, layer: DeltaRule) -> Value:
+        """Convolve `qkv` over time, update the state token by token, and read it with the queries.
+
+        `gates` has the logits of each head's writing strength, and then those of its decay. Each
+        head's result is normed, and multiplied by `silu(z)`.
+        """
 
 
 class Stage(Protocol):
@@ -67,6 +156,7 @@ class Stage(Protocol):
 
     columns: Ints  # [field of `Rows`, row], as int64
     inputs: Sequence[Floats]
+    experts_read: int = 0  # by its last run, in all layers
 
     def run(self, count: int) -> Sequence[Floats]:
         """Run the first rows. The results may have more, and last until this stage runs again."""
@@ -74,7 +164,8 @@ class Stage(Protocol):
     def __call__(self, rows: Rows, *inputs: Floats) -> Sequence[Floats]:
         """Copy a batch in, and run it."""
         count = len(rows.positions)
-        self.columns[:, :count] = rows
+        for column, values in zip(self.columns, rows, strict=True):
+            column[:count] = values
         for buffer, value in zip(self.inputs, inputs, strict=True):
             buffer[:count] = value
         return [result[:count] for result in self.run(count)]
@@ -83,21 +174,42 @@ class Stage(Protocol):
 class Backend(Protocol):
     """Takes over a model's weights."""
 
-    def matrix(self, weight: Weight, bias: Weight | None = None) -> Matrix:
-        """Take over a weight of shape [outputs, inputs]."""
+    def matrix(
+        self, weight: Weight, bias: Weight | None = None, gain: Gain = None, precise: bool = False
+    ) -> Matrix:
+        """`(weight @ x + bias) * gain`, for a weight of shape [outputs, inputs].
 
-    def gated_matrix(self, gate: Weight, up: Weight) -> Matrix: ...
+        A `precise` one, such as a router, is never quantized, and its result is never rounded.
+        """
+
+    def gated_matrix(
+        self,
+        gate: Weight,
+        up: Weight,
+        activation: Activation = SILU,
+        bias: Weight | None = None,
+        gain: Gain = None,
+    ) -> Matrix:
+        """`bias` and `gain` are those of the gate, and then those of `up`."""
+
+    def stack(self, matrices: Sequence[Matrix]) -> Matrix:
+        """Experts' matrices of one shape. `nbytes` stays that of one."""
 
     def vector(self, weight: Weight) -> Vector: ...
 
-    def slot_bytes(self, shape: CacheShape) -> int: ...
+    def slot_bytes(self, groups: Sequence[CacheGroup]) -> int: ...
 
 
 class HostBackend(Backend, Protocol):
-    """One whose stages take and return host arrays. A GPU's are in `runner/device/`."""
+    """One whose stages take and return host arrays. A GPU's are in `engine/runner/device/`."""
 
-    def allocate_cache(self, shape: CacheShape, slots: int, table: Ints) -> None:
-        """Make the cache. `table[plane, position]` is a slot, as int32; the runner writes it."""
+    def allocate_cache(
+        self, groups: Sequence[CacheGroup], slots: int, table: Ints, states: tuple[int, int] = ...
+    ) -> None:
+        """Make the cache, with `states` as [count, floats] of zeros.
+
+        `table[plane, position]` is a slot, as int32; the runner writes it.
+        """
 
     def compile(
         self, stage: Callable[..., Sequence[Value]], input_widths: Sequence[int], max_rows: int

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from depthbatch.core import host
 
-COUNTERS = ("passes", "rows", "seconds")  # of a stage
+COUNTERS = ("passes", "rows", "seconds", "expert_bytes")  # of a stage
 PROBE_BYTES = 1 << 30  # far more than any cache holds
 PROBE_SECONDS = 0.03
 
@@ -55,12 +55,13 @@ class Work:
     """What some steps of an engine did."""
 
     seconds: float
-    stages: dict[str, dict[str, Any]]  # each one's weight_bytes, passes, rows and seconds
+    stages: dict[str, dict[str, Any]]  # each one's weight_bytes and COUNTERS
     cache_bytes: int
     bandwidth: float
 
     def figures(self) -> dict[str, Any]:
         weights = sum(stage["passes"] * stage["weight_bytes"] for stage in self.stages.values())
+        weights += sum(stage["expert_bytes"] for stage in self.stages.values())
         least_seconds = (weights + self.cache_bytes) / self.bandwidth
         return {
             "seconds": self.seconds,

@@ -51,8 +51,9 @@ class StepLog:
             record.output_tokens = len(steps[own])
             # Each loop behind a token attends to all the positions before it.
             context = (record.input_tokens or 0) + np.arange(record.output_tokens)
-            planes = depths[own] + self._loaded.layout.outer_planes
-            np.add.at(slots_read, steps[own], context * planes)
+            for group in self._loaded.layout.groups:
+                seen = np.minimum(context, group.shape.window or context)
+                np.add.at(slots_read, steps[own], seen * (depths[own] if group.shape.looped else 1))
             first = record.arrivals[0] if record.arrivals else record.ended
             decoding[slice(*np.searchsorted(ended, [record.sent, first], side="right"))] = False
 
@@ -61,12 +62,12 @@ class StepLog:
         def work(chosen: Any) -> dict[str, Any]:
             stages = {
                 name: {"weight_bytes": meter.weight_bytes, "passes": int(passes)}
-                | {"rows": int(rows), "seconds": float(seconds)}
-                for (name, meter), (passes, rows, seconds) in zip(
+                | {"rows": int(rows), "seconds": float(seconds), "expert_bytes": int(experts)}
+                for (name, meter), (passes, rows, seconds, experts) in zip(
                     meters.items(), counts[chosen].sum(axis=0), strict=True
                 )
             }
-            cache_bytes = int(slots_read[chosen].sum()) * self._loaded.stages.slot_bytes
+            cache_bytes = int(slots_read[chosen].sum()) * self._loaded.unit_bytes.slot
             seconds = float((ended - began)[chosen].sum())
             return Work(seconds, stages, cache_bytes, bandwidth).figures()
 

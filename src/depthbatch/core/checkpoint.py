@@ -22,6 +22,19 @@ _SMALL_FILES = [
     "additional_chat_templates/*.jinja",
     WEIGHT_INDEX,
 ]
+# Towers for images and sound, and heads that guess several tokens. We never read them.
+_NOT_TEXT = re.compile(
+    r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector|mtp)\."
+)
+_TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.|(?=lm_head\.))?")
+
+
+def text_model_name(tensor: str) -> str | None:
+    """What a tensor is called where the text model stands alone, or None if it is no part of it."""
+    if _NOT_TEXT.match(tensor):
+        return None
+    inner, changes = _TEXT_PREFIX.subn("", tensor)
+    return f"model.{inner}" if changes and not inner.startswith("lm_head.") else inner
 
 
 @dataclass(frozen=True)
@@ -67,7 +80,9 @@ class Checkpoint:
             isinstance(name, str) and _WEIGHT_FILE.fullmatch(name) for name in places.values()
         ):
             raise ConfigError(f"weight_map in {WEIGHT_INDEX} must name files in the model's folder")
-        shards = sorted(set(places.values())) or [WEIGHTS]
+        shards = sorted({file for name, file in places.items() if text_model_name(name)}) or [
+            WEIGHTS
+        ]
         for names in (shards, [WEIGHTS]):
             if self.hub_name and self._missing(names):
                 # A snapshot is named for its commit. The branch may have moved on since.

@@ -11,6 +11,8 @@ from depthbatch.core.workloads import BUILT_IN, INTERACTIVE, Workloads
 
 FinishReason = Literal["stop", "length", "abort", "error", "timeout"]
 
+BLOCK_TOKENS = 16  # prefixes are cached in whole blocks
+
 
 class ExitRule(NamedTuple):
     criterion: str
@@ -48,6 +50,7 @@ class Request:
     stop_tokens: tuple[int, ...] = ()
     exit_rule: ExitRule | None = None
     random_state: bool = False
+    long_context: bool = False  # whether it is past the length at which LongRoPE changes its angles
     sampling: SamplingParams = field(default_factory=SamplingParams)
     workload: str = INTERACTIVE
     owner: str = ""  # the name of its API key

@@ -14,6 +14,7 @@ from depthbatch.core.params import SamplingParams
 from depthbatch.core.protocol import ModelInfo
 from depthbatch.core.requests import check_workloads, make_request
 from depthbatch.core.workloads import BUILT_IN, Workloads
+from depthbatch.engine.cache.sizing import UnitBytes, size_cache
 from depthbatch.engine.defaults import default_params, eos_tokens
 from depthbatch.engine.engine import Engine
 from depthbatch.engine.loading import LoadedModel, load_model
@@ -25,7 +26,7 @@ from depthbatch.engine.scheduler.scheduler import Scheduler
 from depthbatch.engine.steps import Layout, Runner
 from depthbatch.models.base import Model
 from depthbatch.models.config import Config
-from depthbatch.models.families import model_for
+from depthbatch.models.families import model_for, text_config
 
 if TYPE_CHECKING:
     from depthbatch.engine.runner.device.stages import DeviceStages
@@ -39,6 +40,7 @@ class LoadedEngine:
     layout: Layout
     stages: "ModelStages | DeviceStages"
     summary: str
+    unit_bytes: UnitBytes
 
     def __post_init__(self) -> None:
         self.reset()
@@ -72,15 +74,17 @@ def build_engine(
     info = _describe(model, config, generation, options)
     info = dataclasses.replace(info, workloads=workloads)
     check_workloads(info)
-    loaded = loaded or load_model(model, checkpoint, config, options)
+    loaded = loaded or load_model(model, checkpoint, text_config(config), options)
     grammars = Grammars(checkpoint, info.vocabulary, info.eos_tokens)
     layout = Layout(
         seats=options.max_num_seqs,
         rows=options.max_num_batched_tokens,
         max_length=info.context,
         loops=info.max_depth,
-        outer_planes=int(model.has_outer_layers),
+        groups=model.cache.groups(),
         slots=0,
+        short_context=model.short_context,
+        expert_share=model.top_k / model.experts if model.experts else 1.0,
     )
     if options.device == "cuda":
         from depthbatch.engine import gpu
@@ -88,19 +92,18 @@ def build_engine(
         free, share = gpu.free_memory(model, loaded.backend, layout, options, grammars), 1.0
     else:
         free, share = max(0, host.free_memory() - loaded.mapped_bytes), options.cache_memory_share
-    planes = layout.outer_planes + layout.loops
-    token_bytes = planes * loaded.backend.slot_bytes(model.cache)
-    cache_tokens = _cache_tokens(options, token_bytes, layout.seats * info.context, free, share)
-    if cache_tokens < info.context:
+    sizes = UnitBytes(loaded.backend.slot_bytes(layout.groups), 4 * model.cache.state_floats)
+    layout = size_cache(layout, sizes, options, free, share)
+    if layout.max_length < info.context:
         cause = "the size of the cache (--kv-cache-tokens)"
-        info = dataclasses.replace(info, context=cache_tokens, context_limited_by=cause)
-    layout = dataclasses.replace(layout, max_length=info.context, slots=cache_tokens * planes)
+        info = dataclasses.replace(info, context=layout.max_length, context_limited_by=cause)
     stages = _stages(loaded, layout, options, grammars)
+    states = f" and {layout.states:,} recurrent states" if layout.states else ""
     summary = (
-        f"{loaded.summary}; context {info.context:,};"
-        f" cache of {cache_tokens:,} tokens (up to {cache_tokens * token_bytes / 2**20:,.0f} MiB)"
+        f"{loaded.summary}; context {info.context:,}; cache of {layout.tokens:,} tokens{states}"
+        f" (up to {sizes.of(layout.slots, layout.states) / 2**20:,.0f} MiB)"
     )
-    return LoadedEngine(loaded, info, options, layout, stages, summary)
+    return LoadedEngine(loaded, info, options, layout, stages, summary, sizes)
 
 
 def _describe(
@@ -117,7 +120,7 @@ def _describe(
         max_depth=max(model.loops, options.depth or 0) if model.can_loop_further else model.loops,
         exit_criteria=model.exit_criteria,
         has_initial_state=model.has_initial_state,
-        eos_tokens=eos_tokens(config, generation),
+        eos_tokens=eos_tokens(config, text_config(config), generation),
         turn_ends=model.turn_ends,
         defaults=default_params(generation, options, model.loops),
         clamps_max_tokens=options.clamp_max_tokens,
@@ -143,18 +146,3 @@ def _stages(
     from depthbatch.engine import gpu
 
     return gpu.stages(model, backend, layout, options, grammars)
-
-
-def _cache_tokens(
-    options: EngineOptions, token_bytes: int, most_useful: int, free: int, share: float
-) -> int:
-    tokens = options.kv_cache_tokens or min(int(free * share) // token_bytes, most_useful)
-    if max(tokens, 2) * token_bytes > free or tokens < 2:
-        bounded = options.device == "cuda" and not options.kv_cache_tokens
-        raise ConfigError(
-            f"no room for a cache of {tokens:,} tokens (kv_cache_tokens; at least 2): each takes"
-            f" {token_bytes:,} bytes, and the weights leave {free / 2**20:,.0f} MiB free"
-            + " within gpu_memory_utilization"
-            * bounded
-        )
-    return tokens

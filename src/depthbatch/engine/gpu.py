@@ -28,6 +28,11 @@ def open_backend(dtype: str, int8: bool) -> TritonBackend:
     return TritonBackend(open_device(), dtype, int8)
 
 
+def unused_memory() -> int:
+    used, total = open_device().memory()
+    return total - used
+
+
 @contextlib.contextmanager
 def room_for(what: str) -> Iterator[None]:
     try:
@@ -48,9 +53,9 @@ def free_memory(
 ) -> int:
     """Builds all but the cache, graphs too, and measures the bytes that this leaves."""
     device = cast(TritonBackend, backend).device
-    trial = stages(model, backend, layout, options, grammars)
+    without_cache = stages(model, backend, layout, options, grammars)
     used, total = device.memory()
-    del trial
+    del without_cache
     device.release()
     share = 1 if options.kv_cache_tokens else options.gpu_memory_utilization
     return max(0, min(int(total * share), total - _RESERVE_BYTES) - used)

@@ -1,48 +1,104 @@
 """The contract between the scheduler, which grants, and the runner, which advances.
 
-A running request has a *seat*. Its tokens up to `known` have a depth known in advance: the
-prompt, and after a preemption its earlier output. They run in *chunks* that the scheduler cuts,
-and a chunk takes one step for each loop. Later tokens run one at a time, and only the runner
-knows which loop each is at, so such a seat is granted one row a step whatever it does with it,
-or more rows for a *chain* of drafts (see `runner/rules/drafts.py`).
+A running request has a *seat*. Its *known* tokens have a depth that is known in advance: the
+prompt, and after a preemption its earlier output. They are prefilled in chunks that the scheduler
+cuts, and a chunk takes one step for each loop. Later tokens are decoded one at a time, and only the
+runner knows which loop each is at. So such a seat is granted one row a step whatever it does with
+it, or more rows for a *chain* of drafts (see `runner/rules/drafts.py`).
 
-A *plane* is a line of a seat's slot table: the first is for layers outside the loop, if the model
-has any, and then comes one for each loop. Reports come in the order of plans, maybe a step late.
+A *plane* is a line of a seat's slot table. Each cache group outside the loop has one, and then each
+group in the loop has one for every loop. Reports come in the order of plans, maybe a step late.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
-from depthbatch.core.arrays import Ints
+import numpy as np
+
+from depthbatch.core.arrays import Flags, Ints
+from depthbatch.core.groups import KEY_BLOCK, CacheGroup
 from depthbatch.core.protocol import Request
 from depthbatch.core.sampling import Samples
 
 RUNNING, STOPPED, FULL, BROKEN = range(4)  # a request's state after a token
 MAX_CHAIN = 8  # a token and its drafts
+REPLY_SNAPSHOT_TOKENS = 32  # a reply's recurrent state is kept at the last multiple of this
+_NO_STATES = np.empty(0, np.int32)
+_WINDOW_SLACK = 2 * KEY_BLOCK  # tokens past its window that a sequence may hold between steps
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The sizes that scheduler and runner agree on."""
+    """What scheduler and runner agree on."""
 
     seats: int
     rows: int  # in one step
     max_length: int
     loops: int
-    outer_planes: int  # 1 if prelude or coda has layers, else 0
+    groups: tuple[CacheGroup, ...]
     slots: int  # numbered from 1: slot 0 means none
+    states: int = 0  # recurrent ones, numbered from 1: state 0 is the empty one
+    short_context: int | None = None  # past this length, LongRoPE computes a sequence anew
+    expert_share: float = 1.0  # of a layer's experts, those that one row takes
+
+    @cached_property
+    def outer_planes(self) -> int:
+        return sum(not group.shape.looped for group in self.groups)
+
+    @cached_property
+    def loop_planes(self) -> int:
+        return len(self.groups) - self.outer_planes
+
+    def planes(self, depth: int) -> int:
+        return self.outer_planes + depth * self.loop_planes
+
+    @cached_property
+    def windowed(self) -> Flags:
+        """By plane."""
+        flags = [bool(group.shape.window) for group in self.groups]
+        return np.array(flags + flags[self.outer_planes :] * (self.loops - 1))
+
+    @cached_property
+    def window(self) -> int:
+        """The widest, or 0 if no layer has one."""
+        return max(group.shape.window or 0 for group in self.groups)
+
+    def window_start(self, position: int) -> int:
+        """The first position whose slot a windowed layer reads, for a row at this one."""
+        return max(0, position + 1 - self.window) // KEY_BLOCK * KEY_BLOCK if self.window else 0
+
+    def slots_for(self, length: int, depth: int) -> int:
+        """The most that a sequence holds at once on its way to this length."""
+        planes, beyond = self.planes(depth), length - self.window - _WINDOW_SLACK - self.rows
+        if not self.window or beyond <= 0:
+            return length * planes
+        return length * planes - beyond * int(self.windowed[:planes].sum())
 
     @property
     def hidden_states(self) -> int:
-        """In the pool of hidden states: for each stream, a step of drafts, and two of chunks.
+        """The size of their pool: one for each seat, a step of drafts, and two steps of chunks.
 
         The second lets a higher priority start while a lower one's chunks wait between loops.
         """
         return self.seats + 3 * self.rows
 
     @property
+    def tokens(self) -> int:
+        """That the cache holds, at full depth and in every layer."""
+        return self.slots // self.planes(self.loops)
+
+    @property
     def table_shape(self) -> tuple[int, int, int]:
-        return self.seats, self.outer_planes + self.loops, self.max_length
+        return self.seats, self.planes(self.loops), self.max_length
+
+
+class StateStart(NamedTuple):
+    """A sequence's first row reads the recurrent state `source`, and writes `target`."""
+
+    source: int = 0
+    target: int = 0
+    snapshot_at: tuple[int, int] = (0, 0)  # lengths at which its state is worth keeping
 
 
 class Join(NamedTuple):
@@ -51,6 +107,8 @@ class Join(NamedTuple):
     tokens: Ints
     known_depths: Ints
     cached_slots: Ints  # [plane, position] for the tokens that need not run
+    limit: int  # of its length
+    state: StateStart = StateStart()
 
 
 class CodaRule(NamedTuple):
@@ -71,6 +129,8 @@ class Plan:
     coda: CodaRule
     chains: Ints | None = None  # for the first seats, how many tokens each may have in flight
     decodes: int = 0  # how many of the first seats are past their known tokens
+    states: Ints = field(default_factory=lambda: _NO_STATES)  # fresh: one for each draft, and
+    snapshots: int = 0  # this many more
 
 
 class Writes(NamedTuple):
@@ -117,6 +177,7 @@ class Report:
     outer_seconds: float  # prelude, coda and sampling
     scores: Scores | None = None
     drafting: Drafting | None = None
+    state_writes: Writes | None = None  # the fresh states that it used, in the order granted
     core_rows: int = 0
     head_rows: int = 0
     steps: int = 1  # a simulation may run one plan several times over

@@ -59,14 +59,18 @@ def _obey(orders: Orders, engine: Engine) -> None:
 
 
 def _load(loaded: LoadedEngine) -> Load:
-    scheduler, layout, size = loaded.engine.scheduler, loaded.layout, loaded.stages.slot_bytes
+    scheduler, layout, size = loaded.engine.scheduler, loaded.layout, loaded.unit_bytes.of
+    slots, states = scheduler.cache.pool, scheduler.cache.states
+    used, touched = (
+        (layout.states - states.pool.available, states.pool.touched) if states else (0, 0)
+    )
     return Load(
         running=scheduler.running,
         waiting=scheduler.waiting,
-        cache_used_bytes=(layout.slots - scheduler.cache.available) * size,
-        cache_resident_bytes=scheduler.cache.pool.touched * size,
-        cache_bytes=layout.slots * size,
-        cache_tokens=layout.slots // layout.table_shape[1],
+        cache_used_bytes=size(layout.slots - slots.available, used),
+        cache_resident_bytes=size(slots.touched, touched),
+        cache_bytes=size(layout.slots, layout.states),
+        cache_tokens=layout.tokens,
         busy_seconds=scheduler.busy_seconds,
         workloads=scheduler.workload_loads(),
     )

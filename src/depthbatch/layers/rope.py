@@ -5,12 +5,13 @@ a visible angle, so we round wherever torch does.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-from depthbatch.backends.interface import Backend, Ops, Value
+from depthbatch.backends.interface import Ops, Rotary, Value
 from depthbatch.core.arrays import Floats
-from depthbatch.weights.weight import Weight
+from depthbatch.layers.basic import Scope
 
 # Torch's pow takes whole runs of this many numbers to SLEEF, and the rest to the C library.
 _RUN = 32
@@ -20,13 +21,30 @@ _EXP_TERMS = 0.0013632465, 0.008365969, 0.041671082, 0.16666552, 0.49999985
 _LOG_CUBIC_TERM = 0.6666666306220754
 
 
-class Rope:
-    def __init__(self, backend: Backend, frequencies: Floats) -> None:
-        self._frequencies = backend.vector(Weight.of(frequencies))
+class RopeSpec(NamedTuple):
+    frequencies: Floats
+    scale: float = 1.0  # of cosines and sines
+    # LongRoPE: a sequence longer than `short_context` has these frequencies at all its positions.
+    long_frequencies: Floats | None = None
+    short_context: int | None = None
+    reach: int = 0  # the context that scaling makes possible
 
-    def __call__(self, ops: Ops) -> Value:
-        """The rotation of each row, which all the layers of a stage share."""
-        return ops.rotation(self._frequencies)
+
+class Rope:
+    def __init__(self, scope: Scope, spec: RopeSpec) -> None:
+        long = spec.frequencies if spec.long_frequencies is None else spec.long_frequencies
+        self.rotary = Rotary(scope.vector(spec.frequencies), scope.vector(long), spec.scale)
+
+
+class Angles(dict[Rope | None, Value]):
+    """Each rope's rotation of a batch, computed once for all the layers of a stage."""
+
+    def __init__(self, ops: Ops) -> None:
+        super().__init__({None: None})
+        self._ops = ops
+
+    def __missing__(self, rope: Rope) -> Value:
+        return self.setdefault(rope, self._ops.rotation(rope.rotary))
 
 
 def plain_frequencies(base: float, head_size: int) -> Floats:
@@ -45,6 +63,18 @@ def llama3_frequencies(
     # The rest are blended, from the nearer end.
     nearer, step = np.where(kept < 0.5, slowed, plain), np.where(kept < 0.5, kept, kept - 1)
     return _fma(step, plain - slowed, nearer)
+
+
+def yarn_frequencies(
+    plain: Floats, base: float, factor: float, trained: int, turns: tuple[float, float], whole: bool
+) -> Floats:
+    """As for Llama 3, but blended by the pair's index, between two that may be made `whole`."""
+    first, last = (len(plain) * math.log(trained / (2 * math.pi * n), base) for n in turns)
+    if whole:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * len(plain) - 1)
+    slowed = np.clip((np.arange(len(plain)) - first) / (last - first or 0.001), 0, 1)
+    return np.asarray(plain * (1 - slowed + slowed / factor), np.float32)
 
 
 def _powers(base: float, exponents: Floats) -> Floats:

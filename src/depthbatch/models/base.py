@@ -2,22 +2,24 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from depthbatch.backends.interface import CacheShape, Ops, Value
+from depthbatch.backends.interface import Backend, Ops, Value
 from depthbatch.core.arrays import Floats
-from depthbatch.layers.blocks import Scope
+from depthbatch.core.groups import CacheSpec
+from depthbatch.layers.basic import Scope
 from depthbatch.models.config import Config
+from depthbatch.weights.weight import Reader
 
 
 class Model(ABC):
-    architecture: ClassVar[str]
+    architectures: ClassVar[list[str]]  # what config.json may name; the first is the usual
+    defaults: ClassVar[dict[str, Any]] = {}  # the publisher's, for keys that a config leaves out
     exit_criteria: ClassVar[tuple[str, ...]] = ()  # the first is the default
-    turn_ends: ClassVar[
-        tuple[str, ...]
-    ] = ()  # tokens that end a chat's reply, beside the declared ones
-    has_outer_layers: ClassVar[bool] = False  # whether prelude and coda attend, sharing a plane
-    has_initial_state: ClassVar[bool] = False
+    # Tokens that end a chat's reply, beside the declared ones.
+    turn_ends: ClassVar[tuple[str, ...]] = ()
+    carried: ClassVar[int] = 1  # vectors that go into each loop: the state, and what it is fed
+    has_initial_state: ClassVar[bool] = False  # which takes the place of the prelude's first vector
     can_loop_further: ClassVar[bool] = False  # whether a request may ask for more than `loops`
     runs_in_bfloat16: ClassVar[bool] = False  # even if it is stored wider
 
@@ -25,8 +27,18 @@ class Model(ABC):
     vocabulary: int
     context: int
     loops: int = 1
-    query_heads: int
-    cache: CacheShape
+    experts = top_k = 0
+    short_context: int | None = None  # see `RopeSpec`
+    cache: CacheSpec  # once it is loaded
+
+    def load_from(self, reader: Reader, backend: Backend) -> None:
+        self.cache = CacheSpec()
+        self.load(Scope(reader, backend, self.cache))
+
+    def read_experts(self, config: Config, count_key: str, top_key: str) -> None:
+        self.experts, self.top_k = config.count(count_key), config.count(top_key)
+        if self.top_k > self.experts:
+            config.invalid(top_key, f"at most {count_key}")
 
     @abstractmethod
     def __init__(self, config: Config) -> None:
@@ -38,7 +50,7 @@ class Model(ABC):
 
     @abstractmethod
     def prelude(self, ops: Ops) -> Sequence[Value]:
-        """Returns the first state; or, beside an initial state, what every loop is fed."""
+        """Returns the first state, unless there is an initial one, and what every loop is fed."""
 
     @abstractmethod
     def core(self, ops: Ops, state: Value, *fed: Value) -> Sequence[Value]:

@@ -1,23 +1,30 @@
 """Reading config.json, with errors that name the key."""
 
 import math
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
-from depthbatch.core.arrays import Floats
 from depthbatch.core.errors import ConfigError
-from depthbatch.layers.rope import llama3_frequencies, plain_frequencies
+
+_Kind = TypeVar("_Kind")
 
 
 class Config:
     def __init__(self, values: dict[str, Any], name: str = "config.json") -> None:
-        self._values = values
+        self.values = values
         self._name = name
 
     def __contains__(self, key: str) -> bool:
-        return key in self._values
+        return key in self.values
+
+    def updated(self, values: dict[str, Any]) -> "Config":
+        return Config(self.values | values, self._name)
+
+    def with_defaults(self, values: dict[str, Any]) -> "Config":
+        """For keys that are missing. One that is null stays so."""
+        return Config(values | self.values, self._name)
 
     def get(self, key: str, default: Any = None) -> Any:
-        value = self._values.get(key)
+        value = self.values.get(key)
         return default if value is None else value
 
     def count(self, key: str, default: int | None = None, least: int = 1) -> int:
@@ -26,11 +33,25 @@ class Config:
             self.invalid(key, f"an integer of at least {least}")
         return value
 
-    def number(self, key: str, default: float | None = None) -> float:
+    def number(self, key: str, default: float | None = None, least: float = math.ulp(0)) -> float:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
+        if type(value) not in (int, float) or not least <= value < math.inf:
             self.invalid(key, "a positive number")
         return float(value)
+
+    def numbers(self, key: str, length: int | None = None) -> list[float]:
+        values = self.get(key, [])
+        is_numbers = isinstance(values, list) and all(type(x) in (int, float) for x in values)
+        if not is_numbers or length not in (None, len(values)):
+            self.invalid(key, f"a list of {length} numbers" if length else "a list of numbers")
+        return list(values)
+
+    def each_layer(self, key: str, usual: list[_Kind], *implemented: _Kind) -> list[_Kind]:
+        if not isinstance(values := self.get(key, usual), list) or len(values) != len(usual):
+            self.invalid(key, "a list with an entry for each layer")
+        if any(value not in implemented for value in values):
+            self.refuse(key)
+        return values
 
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.get(key, default)
@@ -62,22 +83,3 @@ class Config:
     def invalid(self, key: str, expected: str) -> NoReturn:
         found = "is missing" if self.get(key) is None else f"is {self.get(key)!r}"
         raise ConfigError(f"{key} {found} in {self._name}: it must be {expected}")
-
-
-def rope_frequencies(config: Config, head_size: int) -> Floats:
-    """From the keys that most families share, in their older or their newer spelling."""
-    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    for section in (config, rope):
-        section.only("partial_rotary_factor", 1)
-    config.unset("rope_interleaved")
-    base = (rope if rope.get("rope_theta") else config).number("rope_theta", 10000)
-    plain = plain_frequencies(base, head_size)
-
-    key = "rope_type" if "rope_type" in rope else "type"
-    rope.only(key, "default", "linear", "llama3")
-    if rope.get(key) == "linear":
-        return plain / rope.number("factor")
-    if rope.get(key) == "llama3":
-        keys = "factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"
-        return llama3_frequencies(plain, *map(rope.number, keys))
-    return plain

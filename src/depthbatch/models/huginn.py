@@ -5,10 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from depthbatch.backends.interface import Attention, CacheShape, Ops, Value
+from depthbatch.backends.interface import Ops, Value
 from depthbatch.core.arrays import Floats
-from depthbatch.layers.blocks import Embedding, GatedMLP, Linear, RMSNorm, Scope, SelfAttention
-from depthbatch.layers.rope import Rope, plain_frequencies
+from depthbatch.core.groups import KVShape
+from depthbatch.layers.attention import SelfAttention
+from depthbatch.layers.basic import Embedding, Linear, RMSNorm, Scope
+from depthbatch.layers.mlp import GatedMLP, MLPWeights
+from depthbatch.layers.rope import Angles, Rope, RopeSpec, plain_frequencies
 from depthbatch.models.base import Model
 from depthbatch.models.config import Config
 from depthbatch.weights.weight import Weight
@@ -17,23 +20,26 @@ _STATE_DEVIATION, _STATE_CUT = math.sqrt(2 / 5), 3
 
 
 class SandwichBlock:
-    def __init__(self, scope: Scope, model: "Huginn", cache_layer: int) -> None:
+    def __init__(self, scope: Scope, model: "Huginn") -> None:
         self.norm_1, self.norm_2, self.norm_3, self.norm_4 = (
             RMSNorm.load(scope / f"norm_{i}", model.width, model.epsilon) for i in (1, 2, 3, 4)
         )
-        self.attention = _attention(scope / "attn", model, cache_layer)
-        self.mlp = _mlp(scope / "mlp", model.width, model.mlp_width)
+        self.attention = _attention(scope / "attn", model)
+        gate, up = scope.take("mlp.fc.weight", 2 * model.mlp_width, model.width).split(2)
+        down = scope.take("mlp.proj.weight", model.width, model.mlp_width)
+        self.mlp = GatedMLP.of(scope, MLPWeights(gate, up, down))
 
-    def __call__(self, ops: Ops, x: Value, rotation: Value) -> Value:
-        x = self.norm_2(ops, self.attention(ops, self.norm_1(ops, x), rotation, add=x))
+    def __call__(self, ops: Ops, x: Value, angles: Angles) -> Value:
+        x = self.norm_2(ops, self.attention(ops, self.norm_1(ops, x), angles, add=x))
         return self.norm_4(ops, self.mlp(ops, self.norm_3(ops, x), add=x))
 
 
 class Huginn(Model):
-    architecture = "RavenForCausalLM"
+    architectures = ["RavenForCausalLM"]
     exit_criteria = ("latent-diff", "cosine")
     turn_ends = ("<|end_turn|>", "<|end_text|>", "<|begin_text|>")
-    has_outer_layers = has_initial_state = can_loop_further = runs_in_bfloat16 = True
+    carried = 2
+    has_initial_state = can_loop_further = runs_in_bfloat16 = True
 
     def __init__(self, config: Config) -> None:
         self.width, self.mlp_width = config.count("n_embd"), config.count("intermediate_size")
@@ -44,13 +50,11 @@ class Huginn(Model):
         self.before, self.inside, self.after = (
             config.count(f"n_layers_in_{part}") for part in ("prelude", "recurrent_block", "coda")
         )
-        heads = self.query_heads = config.count("n_heads")
+        heads = config.count("n_heads")
         if self.width % (2 * heads):
             config.invalid("n_heads", "such that n_embd splits into heads of an even size")
-        # Prelude and coda share the outer plane's slot, which is as large as a loop's.
-        layers = max(self.inside, self.before + self.after)
-        self.cache = CacheShape(layers, heads, self.width // heads)
-        self.frequencies = plain_frequencies(config.number("rope_base"), self.cache.head_size)
+        self.shape = KVShape(heads, self.width // heads)
+        self.frequencies = plain_frequencies(config.number("rope_base"), self.shape.head_size)
         config.unset("bias")
         config.only("num_key_value_heads", heads)
         config.only("injection_type", "linear")
@@ -63,16 +67,16 @@ class Huginn(Model):
     def load(self, scope: Scope) -> None:
         body, backend, width = scope / "transformer", scope.backend, self.width
 
-        def blocks(part: str, count: int, first: int = 0) -> list[SandwichBlock]:
-            return [SandwichBlock(body / f"{part}.{i}", self, first + i) for i in range(count)]
+        def blocks(part: Scope, count: int) -> list[SandwichBlock]:
+            return [SandwichBlock(part / str(i), self) for i in range(count)]
 
-        self.rope = Rope(backend, self.frequencies)
-        self.prelude_blocks = blocks("prelude", self.before)
+        self.rope = Rope(scope, RopeSpec(self.frequencies))
+        self.prelude_blocks = blocks(body.outside_loop() / "prelude", self.before)
         adapter = body.take("adapter.weight", width, 2 * width)
         self.from_state = Linear(backend.matrix(adapter.columns(0, width)))
         self.from_token = Linear(backend.matrix(adapter.columns(width, 2 * width)))
-        self.core_blocks = blocks("core_block", self.inside)
-        self.coda_blocks = blocks("coda", self.after, first=self.before)
+        self.core_blocks = blocks(body / "core_block", self.inside)
+        self.coda_blocks = blocks(body.outside_loop() / "coda", self.after)
         self.final_norm = RMSNorm.load(body / "ln_f", width, self.epsilon)
         self.embedding = Embedding.load(
             body / "wte", scope / "lm_head", self.vocabulary, width, self.tied
@@ -101,14 +105,14 @@ class Huginn(Model):
         return _STATE_DEVIATION * noise
 
     def _run(self, ops: Ops, blocks: list[SandwichBlock], x: Value) -> Value:
-        rotation = self.rope(ops)
+        angles = Angles(ops)
         for block in blocks:
-            x = block(ops, x, rotation)
+            x = block(ops, x, angles)
         return x
 
 
-def _attention(scope: Scope, model: Huginn, cache_layer: int) -> SelfAttention:
-    width, heads, size = model.width, model.cache.heads, model.cache.head_size
+def _attention(scope: Scope, model: Huginn) -> SelfAttention:
+    width, heads, size = model.width, model.shape.heads, model.shape.head_size
     # Huginn rotates neighbours, and we halves. Reordering queries and keys alike changes no score.
     halves = np.arange(2 * width).reshape(-1, size // 2, 2).transpose(0, 2, 1)
     order = np.append(halves, np.arange(2 * width, 3 * width))
@@ -118,11 +122,4 @@ def _attention(scope: Scope, model: Huginn, cache_layer: int) -> SelfAttention:
         bias = Weight.of(np.append(stored, np.zeros(width, np.float32))[order])
     qkv = Linear(scope.backend.matrix(weight, bias))
     out = Linear.load(scope / "proj", width, width)
-    return SelfAttention(qkv, Attention(cache_layer, heads), out)
-
-
-def _mlp(scope: Scope, width: int, inner: int) -> GatedMLP:
-    both = scope.take("fc.weight", 2 * inner, width)
-    gate, up = map(both.rows, np.arange(2 * inner).reshape(2, -1))
-    gate_up = Linear(scope.backend.gated_matrix(gate, up))
-    return GatedMLP(gate_up, Linear.load(scope / "proj", inner, width))
+    return SelfAttention.of(scope, model.shape, heads, qkv, model.rope, out)

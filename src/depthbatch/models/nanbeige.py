@@ -8,7 +8,7 @@ from depthbatch.models.llama import Llama
 
 
 class Nanbeige(Llama):
-    architecture = "NanbeigeForCausalLM"
+    architectures = ["NanbeigeForCausalLM"]
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from depthbatch.backends.interface import Ops, Value
-from depthbatch.layers.blocks import Linear, Scope
+from depthbatch.layers.basic import Linear, Scope
+from depthbatch.layers.rope import Angles
 from depthbatch.models.config import Config
 from depthbatch.models.llama import DecoderLayer, Llama
 
@@ -14,14 +15,14 @@ class SandwichLayer(DecoderLayer):
         self.after_attention = model.norm(scope / "input_layernorm_2")
         self.after_mlp = model.norm(scope / "post_attention_layernorm_2")
 
-    def __call__(self, ops: Ops, x: Value, rotation: Value) -> Value:
-        attended = self.attention(ops, self.attention_norm(ops, x), rotation)
+    def __call__(self, ops: Ops, x: Value, angles: Angles) -> Value:
+        attended = self.attention(ops, self.attention_norm(ops, x), angles)
         x = self.after_attention(ops, attended, add=x)
         return self.after_mlp(ops, self.mlp(ops, self.mlp_norm(ops, x)), add=x)
 
 
 class Ouro(Llama):
-    architecture = "OuroForCausalLM"
+    architectures = ["OuroForCausalLM"]
     layer_class = SandwichLayer
     exit_criteria = ("gate-cdf",)
     turn_ends = ("<|endoftext|>", "<|im_end|>")  # some revisions declare only the first
@@ -29,6 +30,7 @@ class Ouro(Llama):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.loops = config.count("total_ut_steps")
+        config.unset("mlp_bias")
         config.only("early_exit_step")
         if config.number("early_exit_threshold", 1) < 1:
             # The publisher reads an early loop out but runs them all, which no real exit equals.

@@ -173,6 +173,10 @@ REASONS = {
         _PREEMPTED.format("by a higher priority that needed its cache"),
         f"Raise --kv-cache-tokens.{_KEEP}",
     ),
+    "preemption.long_context": (
+        "computing its text again, since this model changes its positions past a set length",
+        "Keep prompt and reply within original_max_position_embeddings of the model's config.",
+    ),
     "preemption.key": (
         _PREEMPTED.format("for an API key that had fewer places"),
         "Keep fewer requests of this key open, or raise whichever is full: --max-num-seqs,"

@@ -24,6 +24,7 @@ Cause = Literal[
     "preemption.priority_seat",
     "preemption.priority_cache",
     "preemption.key",
+    "preemption.long_context",
     "own_prompt",
     "own_reply",
     "own_choices",

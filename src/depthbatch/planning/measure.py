@@ -41,7 +41,8 @@ def measure_model(
                 exits[pattern.depth, rule] = _depths(loaded, requests, pattern, rule)
     contexts = [len(request.prompt) + request.max_tokens // 2 for request in requests]
     costs = Probe(loaded, round(np.mean(contexts or [0]))).measure(seconds)
-    info, layout = loaded.info, loaded.layout
+    # The simulation has no recurrent states, so any cached prefix counts as a hit.
+    info, layout = loaded.info, replace(loaded.layout, states=0, short_context=None)
     return Machine(checkpoint, settings.engine, info, layout, costs, exits, loaded.summary)
 
 

@@ -42,6 +42,7 @@ class Probe:
         self._loaded, layout = loaded, loaded.layout
         greedy = SamplingParams(max_tokens=1, temperature=0)
         self._request = make_request(0, [0], greedy, loaded.info)
+        self._random = np.random.default_rng(0)
         self._seats = min(layout.seats, layout.rows)
         doubles = [64 << power for power in range(layout.rows.bit_length())]
         sizes = {min(size, layout.rows) for size in (*_SMALL_BATCHES, *doubles)}
@@ -89,21 +90,27 @@ class Probe:
         for first in range(0, len(slots), batch.seats * batch.rows):
             rows = self._rows(batch)
             some = np.resize(slots[first : first + len(rows)], len(rows))
-            for plane in range(self._loaded.layout.outer_planes + 1):
+            for plane in range(self._loaded.layout.planes(1)):
                 self._loaded.stages.table[rows.seats, plane, rows.positions] = some
             self._run(rows, batch)
 
     def _time(self, batch: _Batch) -> Floats:
         length = batch.start + batch.rows
         slots = 1 + np.arange(batch.seats * length).reshape(-1, 1, length) % self._cycle
-        planes = self._loaded.layout.outer_planes + 1
+        planes = self._loaded.layout.planes(1)
         self._loaded.stages.table[: batch.seats, :planes, :length] = slots
         return self._run(self._rows(batch), batch)
 
     def _rows(self, batch: _Batch) -> RowBatch:
         seats = np.repeat(np.arange(batch.seats), batch.rows)
         positions = np.tile(batch.start + np.arange(batch.rows), batch.seats)
-        return RowBatch.new(seats, positions, np.arange(len(seats)), np.ones_like(seats))
+        rows = RowBatch.new(seats, positions, np.arange(len(seats)), np.ones_like(seats))
+        if states := self._loaded.layout.states:
+            rows.records["source"] = rows.records["target"] = 1 + seats % states
+        # Equal tokens would all take the same experts.
+        tokens = self._random.integers(self._loaded.info.vocabulary, size=len(seats))
+        self._loaded.stages.sampling.tokens[seats, positions] = tokens
+        return rows
 
     def _run(self, rows: RowBatch, batch: _Batch) -> Floats:
         stages, seconds = self._loaded.stages, np.zeros(len(STAGES))
@@ -122,17 +129,17 @@ class Probe:
 
     def _run_on_device(self, stages: "DeviceStages", rows: RowBatch, batch: _Batch) -> Floats:
         """By the device's own clock, since a launch returns at once."""
-        outer, before = self._loaded.layout.outer_planes, _metered(stages)
-        always, no_slots = np.full(len(rows), ALWAYS), np.zeros(len(rows), np.int64)
+        layout, before = self._loaded.layout, _metered(stages)
+        always, no_slots = np.full(len(rows), ALWAYS), np.zeros((len(rows), 0), np.int64)
         stages.begin_step()
         for seat in range(batch.seats):
             stages.seat(seat, self._request)
             stages.send_seat(
-                seat, stages.table[seat, : outer + 1, : batch.start + batch.rows], 1, 0
+                seat, stages.table[seat, : layout.planes(1), : batch.start + batch.rows], 1, 0
             )
-        stages.prelude(rows, always, no_slots, None)
+        stages.prelude(rows, always, no_slots, stages.sampling.tokens[rows.seats, rows.positions])
         stages.core(rows, always, no_slots)
-        if outer:
+        if layout.outer_planes:
             stages.coda(rows, always)
         if batch.rows == 1:
             stages.sample(rows, always)

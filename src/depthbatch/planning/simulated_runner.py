@@ -160,7 +160,7 @@ def _run_steps(
     steps = made = codas = step_writes = 0
     core_seconds = outer_seconds = 0.0
     for count in allowed:
-        step_writes += count * (1 + state.outer_planes)
+        step_writes += count * (state.outer_planes + state.loop_planes)
     while True:
         start_tokens(state, refill)
         find_looping(state)

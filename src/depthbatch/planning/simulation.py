@@ -35,7 +35,9 @@ class Simulation:
             speculation="off",
             prefix_caching=machine.options.prefix_caching and recur,
         )
-        self._runner = SimulatedRunner(machine, lambda count: self._scheduler.cache.grant(count))
+        self._runner = SimulatedRunner(
+            machine, lambda count: self._scheduler.cache.pool.take(count)
+        )
         self._scheduler: RepeatingScheduler = RepeatingScheduler(
             machine.layout, options, lambda: self._runner.now, machine.info.workloads
         )

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from depthbatch.core.errors import ConfigError
-from depthbatch.weights.weight import Weight
+from depthbatch.weights.weight import Weight, as_matrix
 
 _PERIOD = 1_000_003  # prime, so that no two rows of a matrix are equal
 
@@ -21,19 +20,19 @@ class RandomReader:
     so every figure measured on random weights.
     """
 
-    def __init__(self, most_parameters: float) -> None:
-        self._room = most_parameters
+    def __init__(self) -> None:
         self._noise = torch.randn(_PERIOD, generator=torch.Generator().manual_seed(0)).numpy()
         self._scaled: dict[int, NDArray[Any]] = {}  # by the number of inputs
 
     def __contains__(self, name: str) -> bool:
         return False
 
+    def skip(self, prefix: str) -> None:
+        pass
+
     def take(self, name: str, *shape: int) -> Weight:
-        self._room -= math.prod(shape)
-        if self._room < 0:
-            raise ConfigError(f"the model is too large: the free memory ran out at {name}")
-        if len(shape) == 1 and name.endswith("weight"):  # a norm's
+        shape = as_matrix(shape)
+        if len(shape) == 1 and name.endswith(("weight", "scalar")):  # a norm's
             return Weight.of(np.ones(shape, np.float32))
         if (inputs := shape[-1]) not in self._scaled:
             self._scaled[inputs] = (self._noise / math.sqrt(inputs)).astype("bfloat16")

@@ -4,6 +4,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from depthbatch.core.checkpoint import text_model_name
 from depthbatch.core.errors import ConfigError
-from depthbatch.weights.weight import Weight
+from depthbatch.weights.weight import Weight, as_matrix
 
 _FORMATS = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
 # Tables that some checkpoints store, and that we compute.
@@ -26,7 +28,6 @@ class SafetensorsReader:
         counts: Counter[str] = Counter()
         for weight in self._weights.values():
             counts[weight.format] += math.prod(weight.shape)
-        self.parameters = counts.total()
         self.main_format = max(counts, key=counts.__getitem__, default="bfloat16")
 
     def __contains__(self, name: str) -> bool:
@@ -40,7 +41,10 @@ class SafetensorsReader:
                 f"{name} has shape {list(weight.shape)}, but config.json implies {list(shape)}"
             )
         self._unused.discard(name)
-        return weight
+        return replace(weight, shape=as_matrix(shape))
+
+    def skip(self, prefix: str) -> None:
+        self._unused = {name for name in self._unused if not name.startswith(prefix)}
 
     def check_all_used(self) -> None:
         if self._unused:
@@ -61,7 +65,9 @@ def _weights_in(path: Path) -> Iterator[tuple[str, Weight]]:
     header.pop("__metadata__", None)
     # A copy can keep a file's time of modification, but never its time of change.
     version = f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-    for name, entry in header.items():
+    for stored_name, entry in header.items():
+        if (name := text_model_name(stored_name)) is None:
+            continue
         if (kind := entry["dtype"]) not in _FORMATS:
             raise ConfigError(f"{name} is stored as {kind}: quantized weights are not implemented")
         offset, shape = data_start + entry["data_offsets"][0], tuple(entry["shape"])
@@ -71,6 +77,6 @@ def _weights_in(path: Path) -> Iterator[tuple[str, Weight]]:
 def _mapped(path: Path, offset: int, format: str, shape: tuple[int, ...], origin: str) -> Weight:
     def read(start: int, stop: int) -> NDArray[Any]:
         # Mapped for each read, so that a slice's pages leave our memory with the slice.
-        return np.asarray(np.memmap(path, format, "r", offset, shape))[start:stop]
+        return np.asarray(np.memmap(path, format, "r", offset, as_matrix(shape)))[start:stop]
 
     return Weight(format, shape, read, origin)

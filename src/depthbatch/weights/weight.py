@@ -59,6 +59,25 @@ class Weight:
         origin = _origin(f"rows {zlib.crc32(order.tobytes())}", self)
         return Weight(self.format, (len(order), *self.shape[1:]), read, origin)
 
+    def split(self, count: int) -> list["Weight"]:
+        """Into equal runs of rows."""
+        size = self.shape[0] // count
+
+        def part(first: int) -> Weight:
+            def read(start: int, stop: int) -> NDArray[Any]:
+                return self.read(first + start, first + stop)
+
+            origin = _origin(f"rows {first}:{first + size}", self)
+            return Weight(self.format, (size, *self.shape[1:]), read, origin)
+
+        return [part(index * size) for index in range(count)]
+
+    def transposed(self) -> "Weight":
+        def read(start: int, stop: int) -> NDArray[Any]:
+            return self.read(0, self.shape[0]).T[start:stop]
+
+        return Weight(self.format, self.shape[::-1], read, _origin("transpose", self))
+
     def columns(self, first: int, end: int) -> "Weight":
         def read(start: int, stop: int) -> NDArray[Any]:
             return self.read(start, stop)[:, first:end]
@@ -95,4 +114,12 @@ class Reader(Protocol):
         """Whether a tensor that a checkpoint may leave out is there."""
 
     def take(self, name: str, *shape: int) -> Weight:
-        """Raises ConfigError if it is missing, or has another shape."""
+        """Raises ConfigError if it is missing or has another shape. See `as_matrix` for its own."""
+
+    def skip(self, prefix: str) -> None:
+        """Count the tensors whose names begin so as used."""
+
+
+def as_matrix(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A tensor of more than two axes, such as all of a layer's experts, is given as its rows."""
+    return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 2 else shape

@@ -33,8 +33,9 @@ from depthbatch.backends.cpu.vectors import (
     store,
     store_bfloat16,
 )
+from depthbatch.core.groups import KEY_BLOCK
 
-BLOCK = 64  # keys; part of the arithmetic, so changing it changes the last bits of answers
+BLOCK = KEY_BLOCK  # part of the arithmetic, so changing it changes the last bits of answers
 TASK_QUERIES = 96
 _NO_PEAK = np.float32(-1e30)  # finite, since a query may see none of a block
 
@@ -82,9 +83,11 @@ def run_attention(op: Record, task: int, scratch: int) -> None:
     totals = floats(scores, count * BLOCK)  # a vector each, summed across only at the end
     peaks = floats(scores, count * (BLOCK + LANES))
 
-    scale = ONE / np.sqrt(np.float32(op.size))
     for query in range(count):
         row, index = divmod(query, shared)
+        scale = op.scale
+        if op.growth:
+            scale *= ONE + op.growth * np.log(np.float32(1 + positions[row] // op.period))
         x = floats(op.qkv, (first + row) * op.qkv_stride + (head * shared + index) * op.size)
         scaled, total = floats(queries, query * size), floats(sums, query * size)
         for i in range(op.size):
@@ -116,7 +119,10 @@ def run_attention(op: Record, task: int, scratch: int) -> None:
     for query in range(count):
         row, index = divmod(query, shared)
         out = floats(op.out, (first + row) * op.out_stride + (head * shared + index) * op.size)
-        total, inverse = floats(sums, query * size), ONE / lane_sum(load(totals, query * LANES))
+        mass = lane_sum(load(totals, query * LANES))
+        if op.sinks:
+            mass += np.exp(floats(op.sinks, head * shared + index)[0] - peaks[query])
+        total, inverse = floats(sums, query * size), ONE / mass
         for i in range(op.size):
             out[i] = total[i] * inverse
 
@@ -216,7 +222,7 @@ def _add_values(
                 size,
                 values + strip * STRIP * op.item_size,
                 slots,
-                size * op.item_size,
+                op.slot_bytes,
                 head_address(op, head, 0) + strip * STRIP * op.item_size,
                 upcoming,
             )

@@ -8,12 +8,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from depthbatch.backends.cpu import program, sampler
-from depthbatch.backends.cpu.packing import PackedMatrix, pack, round_up
-from depthbatch.backends.cpu.recorder import Batch, Buffer, Cache, RecordedStage, Recorder
+from depthbatch.backends.cpu.packing import PackedMatrix, Stack, pack, round_up
+from depthbatch.backends.cpu.recorder import Cache, Recorder
+from depthbatch.backends.cpu.stage import Batch, Buffer, RecordedStage
 from depthbatch.backends.cpu.target import STRIP
 from depthbatch.backends.cpu.threads import ThreadPool
-from depthbatch.backends.interface import CacheShape, Stage
+from depthbatch.backends.interface import SILU, Activation, Gain, Stage
 from depthbatch.core.arrays import Floats, Ints
+from depthbatch.core.groups import Banks, CacheGroup
 from depthbatch.core.host import lazy_zeros
 from depthbatch.core.sampling import Samples, SamplingTable
 from depthbatch.weights.cache import WeightCache
@@ -22,19 +24,31 @@ from depthbatch.weights.weight import Weight
 
 class CpuBackend:
     def __init__(self, dtype: str, threads: int, int8: bool = False) -> None:
-        self._item_size = np.dtype(dtype).itemsize
-        self._packed_type = "int8" if int8 else dtype
+        self._dtype, self._packed_type = dtype, "int8" if int8 else dtype
         self._matrices: list[PackedMatrix] = []
         self._threads, self._pool = threads, ThreadPool(threads)
         self._sampler: _Sampler | None = None
 
-    def matrix(self, weight: Weight, bias: Weight | None = None) -> PackedMatrix:
-        self._matrices.append(PackedMatrix([weight], bias, self._packed_type))
+    def matrix(
+        self, weight: Weight, bias: Weight | None = None, gain: Gain = None, precise: bool = False
+    ) -> PackedMatrix:
+        dtype = self._dtype if precise else self._packed_type
+        self._matrices.append(PackedMatrix([weight], dtype, bias, gain))
         return self._matrices[-1]
 
-    def gated_matrix(self, gate: Weight, up: Weight) -> PackedMatrix:
-        self._matrices.append(PackedMatrix([gate, up], None, self._packed_type))
+    def gated_matrix(
+        self,
+        gate: Weight,
+        up: Weight,
+        activation: Activation = SILU,
+        bias: Weight | None = None,
+        gain: Gain = None,
+    ) -> PackedMatrix:
+        self._matrices.append(PackedMatrix([gate, up], self._packed_type, bias, gain, activation))
         return self._matrices[-1]
+
+    def stack(self, matrices: Sequence[PackedMatrix]) -> Stack:
+        return Stack(matrices)
 
     def vector(self, weight: Weight) -> Floats:
         return weight.floats()
@@ -43,19 +57,27 @@ class CpuBackend:
         """Call after the last matrix, before `compile`. Returns the bytes mapped from `cache`."""
         return pack(self._matrices, self._threads, cache)
 
-    def slot_bytes(self, shape: CacheShape) -> int:
-        return shape.layers * shape.heads * 2 * round_up(shape.head_size, STRIP) * self._item_size
+    def slot_bytes(self, groups: Sequence[CacheGroup]) -> int:
+        banks = _banks(groups)
+        return banks.count * banks.size * np.dtype(self._dtype).itemsize
 
-    def allocate_cache(self, shape: CacheShape, slots: int, table: Ints) -> None:
-        size = (shape.layers, shape.heads, 2, slots, round_up(shape.head_size, STRIP))
-        self.cache = Cache(shape, lazy_zeros(size, f"u{self._item_size}"), table)
+    def allocate_cache(
+        self,
+        groups: Sequence[CacheGroup],
+        slots: int,
+        table: Ints,
+        states: tuple[int, int] = (1, 0),
+    ) -> None:
+        banks = _banks(groups)
+        data = lazy_zeros((banks.count, slots, banks.size), f"u{np.dtype(self._dtype).itemsize}")
+        self.cache = Cache(banks, data, table, lazy_zeros(states, np.float32, huge_pages=True))
 
     def compile(
         self, stage: Callable[..., Sequence[Buffer]], input_widths: Sequence[int], max_rows: int
     ) -> Stage:
-        recorder = Recorder(self.cache, self._threads)
+        recorder = Recorder(self.cache, self._threads, max_rows)
         inputs = [Buffer(width) for width in input_widths]
-        return RecordedStage(recorder, inputs, stage(recorder, *inputs), max_rows, self._pool)
+        return RecordedStage(recorder, inputs, stage(recorder, *inputs), self._pool)
 
     def sample(self, logits: Floats, table: SamplingTable, seats: Ints, positions: Ints) -> Samples:
         last = self._sampler
@@ -64,13 +86,17 @@ class CpuBackend:
         return last(logits, seats, positions)
 
 
+def _banks(groups: Sequence[CacheGroup]) -> Banks:
+    return Banks(groups, lambda shape: (2 * shape.heads, round_up(shape.head_size, STRIP)))
+
+
 class _Sampler:
     """A program of one operation, bound to a table."""
 
     def __init__(self, table: SamplingTable, pool: ThreadPool, max_rows: int) -> None:
         self.table, self.max_rows, self._pool = table, max_rows, pool
         self._batch = Batch(max_rows)
-        _, self._positions, self._seats = self._batch.columns
+        _, self._positions, self._seats = self._batch.columns[:3]
         self._logits: Floats | None = None
         self._out = Samples.zeros(max_rows)
         arrays = self._out._asdict() | {

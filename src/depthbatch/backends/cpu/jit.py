@@ -13,6 +13,7 @@ from numba.core.typing.templates import ConcreteTemplate, infer_global
 from numba.extending import lower_builtin
 
 from depthbatch.backends.cpu.target import BFLOAT16_DOT, LANES
+from depthbatch.backends.interface import Rows
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -36,7 +37,8 @@ def source_digest() -> int:
     digest = hashlib.sha256(str((LANES, BFLOAT16_DOT)).encode())
     package = Path(__file__).parents[2]
     sources = [*package.glob("backends/*.py"), *package.glob("backends/cpu/*.py")]
-    for source in [*sorted(sources), package / "core/params.py", package / "core/sampling.py"]:
+    sources += [package / f"core/{name}.py" for name in ("groups", "params", "sampling")]
+    for source in sorted(sources):
         digest.update(source.read_bytes())
     return int.from_bytes(digest.digest()[:7])
 
@@ -95,7 +97,11 @@ def record_at(dtype: np.dtype[np.void]) -> Callable[..., Any]:
 
 def arguments(integers: str, floats: str = "") -> np.dtype[np.void]:
     """The record of an operation's arguments. Addresses are integers; strides count elements."""
-    fields = [(name, "i8") for name in ["kind", "batch", *integers.split()]]
+    return record_type(f"kind batch {integers}", floats)
+
+
+def record_type(integers: str, floats: str = "") -> np.dtype[np.void]:
+    fields = [(name, "i8") for name in integers.split()]
     return np.dtype(fields + [(name, "f4") for name in floats.split()], align=True)
 
 
@@ -105,7 +111,7 @@ octets = pointer_to(types.int8, I8)
 longs = pointer_to(types.int64, I64)
 
 # What changes between two runs of a program. Every operation points at it.
-BATCH = np.dtype([(name, "i8") for name in ("rows", "tokens", "positions", "planes", "groups")])
+BATCH = np.dtype([(name, "i8") for name in ("rows", *Rows._fields, "groups")])
 batch_at = record_at(BATCH)
 
 

@@ -1,5 +1,6 @@
 """Matrix products, with bias, residual and gated activation fused in."""
 
+from depthbatch.backends.cpu.activations import ACTIVATION_FLOATS, apply_gate
 from depthbatch.backends.cpu.integers import SUM_PAIRS
 from depthbatch.backends.cpu.jit import (
     Record,
@@ -8,7 +9,9 @@ from depthbatch.backends.cpu.jit import (
     ceil_div,
     floats,
     kernel,
+    longs,
     record_at,
+    record_type,
 )
 from depthbatch.backends.cpu.target import LANES, PANEL, STRIP, TILE_ROWS
 from depthbatch.backends.cpu.tiles import (
@@ -18,12 +21,15 @@ from depthbatch.backends.cpu.tiles import (
     strips_at_once,
     tile_height,
 )
-from depthbatch.backends.cpu.vectors import ONE, ZERO, exp, load, splat, store
+from depthbatch.backends.cpu.vectors import load, splat, store
 
+# `matrices` points at one `MATRIX`. For experts it points at many, and the batch names them.
 LINEAR = arguments(
-    "x x_stride inputs weights item_size panels twins gated scales bias add out out_stride",
+    "x x_stride inputs matrices of_experts item_size panels twins add out out_stride activation",
+    ACTIVATION_FLOATS,
 )
-linear_at = record_at(LINEAR)
+MATRIX = record_type("weights scales bias gain")
+linear_at, _matrix_at, _MATRIX_BYTES = record_at(LINEAR), record_at(MATRIX), MATRIX.itemsize
 
 # A task's rows stay in the second-level cache while the panels pass by.
 BLOCK_ROWS = 8 * TILE_ROWS
@@ -36,65 +42,70 @@ _LEAST_TWINS = 4  # for each thread, or twinning would leave some idle
 SCRATCH_FLOATS = BLOCK_ROWS * PANEL
 
 
-def count_twins(panels: int, threads: int) -> int:
-    """How many tasks take two panels each when a batch has a single row."""
-    return panels // 2 if panels // 2 >= _LEAST_TWINS * threads else 0
+def count_twins(panels: int, blocks: int, threads: int) -> int:
+    """How many of a block's tasks take two panels each, when every block has a single row."""
+    return panels // 2 if panels // 2 * blocks >= _LEAST_TWINS * threads else 0
+
+
+@kernel
+def _blocks(op: Record) -> int:
+    batch = batch_at(op.batch)
+    return int(longs(batch.groups, 0)[0] if op.of_experts else ceil_div(batch.rows, BLOCK_ROWS))
 
 
 @kernel
 def _twins(op: Record) -> int:
-    return int(op.twins) if batch_at(op.batch).rows == 1 else 0
+    return int(op.twins) if batch_at(op.batch).rows == _blocks(op) else 0
 
 
 @kernel
 def linear_tasks(op: Record) -> int:
-    return int(op.panels * ceil_div(batch_at(op.batch).rows, BLOCK_ROWS) - _twins(op))
+    return int(_blocks(op) * (op.panels - _twins(op)))
 
 
 @kernel
 def run_linear(op: Record, task: int, scratch: int) -> None:
-    twins = _twins(op)
-    if task < twins:
-        _run_twins(op, 2 * task, scratch)
+    batch, twins, matrix = batch_at(op.batch), _twins(op), _matrix_at(op.matrices)
+    block, index = divmod(task, op.panels - twins)
+    if op.of_experts:
+        bounds = longs(batch.groups, 1 + 3 * block)
+        first, rows = bounds[0], bounds[1]
+        matrix = _matrix_at(op.matrices + bounds[2] * _MATRIX_BYTES)
     else:
-        block, panel = divmod(task + twins, op.panels)
-        _run_panel(op, block, panel, scratch)
+        size = TILE_ROWS * ceil_div(batch.rows, _blocks(op) * TILE_ROWS)
+        first, rows = block * size, min(size, batch.rows - block * size)
+    if index < twins:
+        _run_twins(op, matrix, first, 2 * index, scratch)
+    elif rows > 0:
+        _run_panel(op, matrix, first, rows, index + twins, scratch)
 
 
 @kernel
-def _run_twins(op: Record, panel: int, scratch: int) -> None:
+def _run_twins(op: Record, matrix: Record, row: int, panel: int, scratch: int) -> None:
     """Two panels for a single row: memory serves a core faster in four streams than in two."""
     input_bytes = _input_bytes(op)
     strip_bytes = op.inputs * input_bytes
-    weights = op.weights + 2 * panel * strip_bytes
+    weights = matrix.weights + 2 * panel * strip_bytes
     multiply_row(
-        op.item_size, floats(op.x, 0), op.inputs, floats(scratch, 0),
+        op.item_size, floats(op.x, row * op.x_stride), op.inputs, floats(scratch, 0),
         weights, strip_bytes, weights + _TWIN_NEAR_BYTES, input_bytes,
     )  # fmt: skip
     for index in range(2):
-        _finish(op, panel + index, 0, 1, scratch + 4 * PANEL * index)
+        _finish(op, matrix, panel + index, row, 1, scratch + 4 * PANEL * index)
 
 
 @kernel
-def _run_panel(op: Record, block: int, panel: int, scratch: int) -> None:
+def _run_panel(op: Record, matrix: Record, first: int, rows: int, panel: int, scratch: int) -> None:
     """One panel of columns for one block of rows."""
-    all_rows = batch_at(op.batch).rows
-    blocks = ceil_div(all_rows, BLOCK_ROWS)
-    block_rows = TILE_ROWS * ceil_div(all_rows, blocks * TILE_ROWS)
-    first = block * block_rows
-    rows = min(block_rows, all_rows - first)
-    if rows <= 0:
-        return
-
     # Sums are float32 in registers and in memory alike, so cutting the inputs changes no bit.
     most = _FEW_ROWS_PART_BYTES // (2 * _input_bytes(op)) if rows <= _FEW_ROWS else _PART_INPUTS
     parts = 1 if rows <= TILE_ROWS else ceil_div(op.inputs, most)
     length = ceil_div(op.inputs, parts)
-    if op.scales:  # integer sums become floats at fixed places
+    if matrix.scales:  # integer sums become floats at fixed places
         length = ceil_div(length, SUM_PAIRS) * SUM_PAIRS
     for start in range(0, op.inputs, length):
-        _multiply(op, panel, first, rows, start, min(length, op.inputs - start), scratch)
-    _finish(op, panel, first, rows, scratch)
+        _multiply(op, matrix, panel, first, rows, start, min(length, op.inputs - start), scratch)
+    _finish(op, matrix, panel, first, rows, scratch)
 
 
 @kernel
@@ -104,8 +115,9 @@ def _input_bytes(op: Record) -> int:
 
 @kernel
 def _multiply(
-    op: Record, panel: int, first: int, rows: int, start: int, length: int, scratch: int
-) -> None:
+    op: Record, matrix: Record, panel: int, first: int, rows: int, start: int, length: int,
+    scratch: int,
+) -> None:  # fmt: skip
     """Add the products of `length` inputs to the sums in `scratch`."""
     input_bytes = _input_bytes(op)
     strip_bytes = op.inputs * input_bytes
@@ -114,7 +126,7 @@ def _multiply(
     lead = length * input_bytes + (strip_bytes if start + length == op.inputs else 0)
     ahead_step = ceil_div(input_bytes, passes)
     for strip in range(0, 2, strips):
-        weights = op.weights + (2 * panel + strip) * strip_bytes + start * input_bytes
+        weights = matrix.weights + (2 * panel + strip) * strip_bytes + start * input_bytes
         ahead = weights + (lead if passes > 1 else _NEAR_BYTES[strips - 1])
         row = 0
         while row < rows:
@@ -139,31 +151,27 @@ def _multiply(
 
 
 @kernel
-def _scale(op: Record, panel: int, first: int, rows: int, scratch: int) -> None:
-    columns = floats(op.scales, panel * PANEL)
+def _finish(op: Record, matrix: Record, panel: int, first: int, rows: int, scratch: int) -> None:
+    width = STRIP if op.activation else PANEL
     for row in range(rows):
         sums = floats(scratch, row * PANEL)
-        factor = splat(floats(op.x, (first + row + 1) * op.x_stride - 1)[0])
-        for column in range(0, PANEL, LANES):
-            store(sums, column, load(sums, column) * (load(columns, column) * factor))
-
-
-@kernel
-def _finish(op: Record, panel: int, first: int, rows: int, scratch: int) -> None:
-    if op.scales:
-        _scale(op, panel, first, rows, scratch)
-    width = STRIP if op.gated else PANEL
-    for row in range(rows):
-        sums = floats(scratch, row * PANEL)
+        if matrix.scales:
+            factor = splat(floats(op.x, (first + row + 1) * op.x_stride - 1)[0])
+            for i in range(0, PANEL, LANES):
+                scales = load(floats(matrix.scales, panel * PANEL), i)
+                store(sums, i, load(sums, i) * (scales * factor))
+        if matrix.bias:
+            for i in range(0, PANEL, LANES):
+                store(sums, i, load(sums, i) + load(floats(matrix.bias, panel * PANEL), i))
+        if matrix.gain:
+            for i in range(0, PANEL, LANES):
+                store(sums, i, load(sums, i) * load(floats(matrix.gain, panel * PANEL), i))
         at = (first + row) * op.out_stride + panel * width
         for column in range(0, width, LANES):
-            if op.gated:
-                gate, up = load(sums, 2 * column), load(sums, 2 * column + LANES)
-                y = gate / (splat(ONE) + exp(splat(ZERO) - gate)) * up
+            if op.activation:
+                y = apply_gate(op, load(sums, 2 * column), load(sums, 2 * column + LANES))
             else:
                 y = load(sums, column)
-            if op.bias:
-                y = y + load(floats(op.bias, panel * width), column)
             if op.add:
                 y = y + load(floats(op.add, at), column)
             store(floats(op.out, at), column, y)

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 from depthbatch.backends.cpu.integers import LARGEST_WEIGHT
 from depthbatch.backends.cpu.target import BFLOAT16_DOT, LANES, PANEL, STRIP
+from depthbatch.backends.interface import Activation, Gain
+from depthbatch.core.arrays import Floats
 from depthbatch.core.host import lazy_zeros
 from depthbatch.weights.cache import BLOCK_BYTES, Bytes, WeightCache
 from depthbatch.weights.weight import Weight
@@ -33,10 +35,18 @@ class PackedMatrix:
     data: NDArray[Any]  # [strip][input][STRIP], or with inputs in pairs [strip][pair][STRIP][2]
     scales: NDArray[np.float32] | None = None  # for int8, of each column
 
-    def __init__(self, parts: Sequence[Weight], bias: Weight | None, dtype: str) -> None:
-        self.parts, self.dtype, self.gated = parts, dtype, len(parts) == 2
+    def __init__(
+        self,
+        parts: Sequence[Weight],
+        dtype: str,
+        bias: Weight | None = None,
+        gain: Gain = None,
+        activation: Activation | None = None,
+    ) -> None:
+        self.parts, self.dtype, self.activation = parts, dtype, activation
         self.outputs, self.inputs = parts[0].shape
-        self.bias = None if bias is None else np.pad(bias.floats(), (0, -self.outputs % PANEL))
+        self.bias = None if bias is None else self._by_column(bias.floats())
+        self.gain = None if gain is None else self._by_column(gain)
         strips = round_up(len(parts) * self.outputs, PANEL) // STRIP
         self._shape: tuple[int, ...] = strips, self.inputs, STRIP
         if dtype == "int8" or (dtype == "bfloat16" and BFLOAT16_DOT):
@@ -44,6 +54,13 @@ class PackedMatrix:
         self.nbytes = math.prod(self._shape) * np.dtype(dtype).itemsize
         self._scale_bytes = 4 * strips * STRIP if dtype == "int8" else 0
         self.size = round_up(self.nbytes + self._scale_bytes, 64)
+
+    def _by_column(self, values: Floats | float) -> Floats:
+        """A number for each row of each part, in the order of the packed columns."""
+        parts = len(self.parts)
+        rows = np.broadcast_to(np.asarray(values, np.float32), parts * self.outputs)
+        padded = np.pad(rows.reshape(parts, -1), ((0, 0), (0, -self.outputs % (PANEL // parts))))
+        return padded.reshape(parts, -1, LANES).transpose(1, 0, 2).flatten()
 
     def place(self, memory: Bytes) -> None:
         self.data = memory[: self.nbytes].view(self.dtype).reshape(self._shape)
@@ -82,6 +99,14 @@ class PackedMatrix:
                 data[:, :, (first + column) // LANES :: 2] = words[:, column : column + LANES].mT
         else:
             data[:, :, columns] = words.mT
+
+
+class Stack(list[PackedMatrix]):
+    """A matrix for each expert."""
+
+    @property
+    def nbytes(self) -> int:
+        return self[0].nbytes
 
 
 def pack(matrices: Sequence[PackedMatrix], threads: int, cache: WeightCache | None) -> int:

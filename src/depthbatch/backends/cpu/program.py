@@ -6,7 +6,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from depthbatch.backends.cpu import attention, integers, linear, pairs, rowwise, sampler, slots
+from depthbatch.backends.cpu import (
+    activations,
+    attention,
+    delta,
+    experts,
+    integers,
+    linear,
+    pairs,
+    rowwise,
+    sampler,
+    slots,
+)
+from depthbatch.backends.cpu.activations import multiply_at
+from depthbatch.backends.cpu.delta import delta_at
+from depthbatch.backends.cpu.experts import experts_at
 from depthbatch.backends.cpu.jit import batch_at, kernel, longs
 from depthbatch.backends.cpu.linear import linear_at
 from depthbatch.backends.cpu.rowwise import rowwise_at
@@ -14,14 +28,18 @@ from depthbatch.backends.cpu.sampler import sample_at
 from depthbatch.backends.cpu.slots import attention_at
 
 END, LINEAR, SAMPLE, GROUPING, CACHE_WRITE, ATTENTION = range(6)
-EMBED, ROTATION, NORM, QUANTIZE, PAIRING = range(6, 11)
-CELL_BYTES = 256
+EMBED, ROTATION, NORM, QUANTIZE, PAIRING, MULTIPLY = range(6, 12)
+ROUTE, SORT, GATHER, COMBINE, CONVOLUTION, DELTA = range(12, 18)
+CELL_BYTES = 320
 
 _RECORDS = {
     LINEAR: linear.LINEAR,
     SAMPLE: sampler.SAMPLE,
+    MULTIPLY: activations.MULTIPLY,
     **dict.fromkeys((EMBED, ROTATION, NORM, QUANTIZE, PAIRING), rowwise.ROWWISE),
     **dict.fromkeys((GROUPING, CACHE_WRITE, ATTENTION), slots.ATTENTION),
+    **dict.fromkeys((ROUTE, SORT, GATHER, COMBINE), experts.EXPERTS),
+    **dict.fromkeys((CONVOLUTION, DELTA), delta.DELTA),
 }
 
 
@@ -45,7 +63,11 @@ def count_tasks(op: int) -> int:
         return attention.attention_tasks(attention_at(op))
     if kind == SAMPLE:
         return int(batch_at(sample_at(op).batch).rows)
-    if kind == GROUPING:
+    if kind == CONVOLUTION:
+        return delta.convolution_tasks(delta_at(op))
+    if kind == DELTA:
+        return delta.delta_tasks(delta_at(op))
+    if kind in (GROUPING, SORT):
         return 1
     return rowwise.rowwise_tasks(rowwise_at(op))
 
@@ -71,5 +93,19 @@ def run_task(op: int, task: int, scratch: int) -> None:
         rowwise.run_embed(rowwise_at(op), task)
     elif kind == ROTATION:
         rowwise.run_rotation(rowwise_at(op), task)
+    elif kind == MULTIPLY:
+        activations.run_multiply(multiply_at(op), task)
+    elif kind == ROUTE:
+        experts.run_route(experts_at(op), task, scratch)
+    elif kind == SORT:
+        experts.run_sort(experts_at(op), scratch)
+    elif kind == GATHER:
+        experts.run_gather(experts_at(op), task)
+    elif kind == COMBINE:
+        experts.run_combine(experts_at(op), task)
+    elif kind == CONVOLUTION:
+        delta.run_convolution(delta_at(op), task)
+    elif kind == DELTA:
+        delta.run_delta(delta_at(op), task, scratch)
     elif kind == SAMPLE:
         sampler.run_sample(sample_at(op), task, scratch)

@@ -1,67 +1,37 @@
-"""Records a stage's operations once, and replays them for each batch."""
+"""The operations of a stage, which only write down what they are asked for."""
 
-from collections import defaultdict
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from depthbatch.backends.cpu import attention, integers, linear, pairs, program
-from depthbatch.backends.cpu.jit import BATCH
-from depthbatch.backends.cpu.packing import PackedMatrix, round_up
-from depthbatch.backends.cpu.target import PANEL
-from depthbatch.backends.cpu.threads import ThreadPool
-from depthbatch.backends.interface import Attention, CacheShape, Stage
+from depthbatch.backends.cpu import attention, delta, integers, linear, pairs, program
+from depthbatch.backends.cpu.activations import activation_arguments
+from depthbatch.backends.cpu.packing import PackedMatrix, Stack
+from depthbatch.backends.cpu.stage import Batch, Buffer, Recording
+from depthbatch.backends.interface import Activation, Attention, DeltaRule, Experts, Rotary
 from depthbatch.core.arrays import Floats, Ints
+from depthbatch.core.groups import Banks
 from depthbatch.core.host import lazy_zeros
 
 
 @dataclass(frozen=True)
 class Cache:
-    shape: CacheShape
-    data: np.ndarray[Any, Any]  # [layer][head][key or value][slot][padded head size]
+    banks: Banks
+    data: NDArray[Any]  # [bank][slot][size]
     table: Ints
+    states: Floats
 
 
-@dataclass(eq=False)
-class Buffer:
-    """A value of a stage. It gets its memory once the whole stage is recorded."""
-
-    width: int
-
-    @property
-    def stride(self) -> int:
-        # Products write whole panels. Rows a multiple of 4 KB apart would share cache sets.
-        padded = round_up(self.width, max(PANEL, 16))
-        return padded + 16 if padded % 512 == 0 else padded
-
-
-class Batch:
-    """The rows that a program runs on, where its kernels look for them."""
-
-    def __init__(self, max_rows: int) -> None:
-        self._columns = np.zeros((4, max_rows + 2), np.int64)
-        self._record = np.array([(0, *(column.ctypes.data for column in self._columns))], BATCH)
-        self._count = self._record["rows"].data
-        self._max_rows = max_rows
-        self.columns = self._columns[:3, :max_rows]
-        self.address = self._record.ctypes.data
-
-    def resize(self, count: int) -> None:
-        if not 0 < count <= self._max_rows:
-            raise ValueError(f"a batch must have 1 to {self._max_rows} rows, not {count}")
-        self._count[0] = count
-
-
-class Recorder:
-    """`Ops` that write down what they are asked for."""
-
-    def __init__(self, cache: Cache, threads: int) -> None:
-        self.operations: list[dict[str, Any]] = []
-        self.scratch_floats = linear.SCRATCH_FLOATS
+class Recorder(Recording):
+    def __init__(self, cache: Cache, threads: int, max_rows: int) -> None:
+        super().__init__(max_rows)
         self._cache, self._threads = cache, threads
-        self._grouped = False
+        self._grouped_for = 0  # the query heads to a key head, for which rows were last grouped
+        self._routing = functools.cache(functools.partial(_routing, max_rows))
 
     def embed(self, table: PackedMatrix, scale: float = 1.0) -> Buffer:
         return self._rowwise(
@@ -73,139 +43,181 @@ class Recorder:
             scale=scale,
         )
 
-    def rotation(self, frequencies: Floats) -> Buffer:
-        return self._rowwise(program.ROTATION, 2 * len(frequencies), weights=frequencies)
+    def rotation(self, rotary: Rotary) -> Buffer:
+        return self._rowwise(
+            program.ROTATION,
+            2 * len(rotary.frequencies),
+            weights=rotary.frequencies,
+            long_weights=rotary.long_frequencies,
+            scale=rotary.scale,
+        )
 
     def norm(self, x: Buffer, weight: Floats, epsilon: float, add: Buffer | None = None) -> Buffer:
         return self._rowwise(program.NORM, x.width, x=x, weights=weight, epsilon=epsilon, add=add)
 
-    def linear(self, x: Buffer, matrix: PackedMatrix, add: Buffer | None = None) -> Buffer:
-        if matrix.scales is not None:
-            x = self._narrow(program.QUANTIZE, x, integers.quantized_width(x.width))
-        elif matrix.data.ndim == 4:
-            x = self._narrow(program.PAIRING, x, pairs.paired_width(x.width))
-        out, panels = Buffer(matrix.outputs), len(matrix.data) // 2
-        self._record(
-            program.LINEAR,
+    def multiply(
+        self,
+        x: Buffer,
+        by: Buffer | Floats,
+        activation: Activation | None = None,
+        add: Buffer | None = None,
+    ) -> Buffer:
+        if not isinstance(by, Buffer):
+            by = np.resize(by, x.stride)  # kernels read whole vectors
+        return self._rowwise(
+            program.MULTIPLY,
+            by.width if isinstance(by, Buffer) else x.width,
             x=x,
             x_stride=x.stride,
-            inputs=matrix.data.shape[1],
-            weights=matrix.data,
-            item_size=matrix.data.itemsize,
-            panels=panels,
-            twins=linear.count_twins(panels, self._threads),
-            gated=matrix.gated,
-            scales=matrix.scales,
-            bias=matrix.bias,
+            spreads=x.width == 1,
+            by=by,
+            by_stride=by.stride if isinstance(by, Buffer) else 0,
             add=add,
-            out=out,
-            out_stride=out.stride,
+            **activation_arguments(activation),
         )
-        return out
 
-    def attention(self, qkv: Buffer, rotation: Buffer, layer: Attention) -> Buffer:
-        shape, data, table = self._cache.shape, self._cache.data, self._cache.table
-        *_, slots, padded_size = data.shape
-        out = Buffer(layer.query_heads * shape.head_size)
-        kinds = [program.CACHE_WRITE, program.ATTENTION]
-        for kind in kinds if self._grouped else [program.GROUPING, *kinds]:
-            self._record(
+    def linear(self, x: Buffer, matrix: PackedMatrix, add: Buffer | None = None) -> Buffer:
+        return self._product(self._narrowed(x, matrix), [matrix], add)
+
+    def experts(
+        self, x: Buffer, logits: Buffer, experts: Experts, add: Buffer | None = None
+    ) -> Buffer:
+        routing: dict[str, Any] = {"count": logits.width, **self._routing(experts.top_k)}
+        batch, gate_up, down = routing["pairs"], experts.gate_up, experts.down
+        self.reserve_scratch(2 * logits.width)
+        self.record(
+            program.ROUTE, x=logits, x_stride=logits.stride, renormalize=experts.renormalize,
+            **routing,
+        )  # fmt: skip
+        self.record(program.SORT, tally=self.experts_read, **routing)
+        x = self._narrowed(x, gate_up[0])
+        y = Buffer(x.width, experts.top_k)
+        self.record(
+            program.GATHER, batch=batch, x=x, x_stride=x.stride, width=x.stride, out=y,
+            stride=y.stride,
+        )  # fmt: skip
+        y = self._product(y, gate_up, batch=batch)
+        y = self._product(self._narrowed(y, down[0], batch), down, batch=batch)
+        return self._rowwise(program.COMBINE, y.width, x=y, x_stride=y.stride, add=add, **routing)
+
+    def attention(self, qkv: Buffer, rotation: Buffer | None, layer: Attention) -> Buffer:
+        banks, data, table = self._cache.banks, self._cache.data, self._cache.table
+        shape, plane, first_cell, padded_size = banks.layers[layer.cache_layer]
+        out, shared = Buffer(layer.query_heads * shape.head_size), layer.query_heads // shape.heads
+        kinds = [program.GROUPING] * (shared != self._grouped_for)
+        for kind in [*kinds, program.CACHE_WRITE, program.ATTENTION]:
+            self.record(
                 kind,
                 qkv=qkv,
                 qkv_stride=qkv.stride,
                 rotation=rotation,
-                rotation_stride=rotation.stride,
+                rotation_stride=rotation and rotation.stride,
+                pairs=rotation and rotation.width // 2,
                 out=out,
                 out_stride=out.stride,
                 query_norm=layer.query_norm,
                 key_norm=layer.key_norm,
+                value_norm=layer.value_norm,
                 epsilon=layer.epsilon,
+                scale=layer.scale or 1 / np.sqrt(np.float32(shape.head_size)),
+                query_gain=layer.query_gain,
+                growth=layer.growth,
+                period=layer.period,
+                sinks=layer.sinks,
+                stores=layer.stores,
                 query_heads=layer.query_heads,
                 heads=shape.heads,
                 size=shape.head_size,
                 padded_size=padded_size,
-                window=layer.window or table.shape[1],
-                cache=data[layer.cache_layer],
+                window=shape.window or table.shape[1],
+                cache=data,
                 item_size=data.itemsize,
-                slots=slots,
-                table=table,
+                bank_bytes=data[0].nbytes,
+                slot_bytes=data[0, 0].nbytes,
+                first_cell=first_cell,
+                bank_cells=banks.size // padded_size,
+                table=table[plane:],
                 table_stride=table.shape[1],
             )
-        self._grouped = True
-        needed = attention.scratch_floats(padded_size, layer.query_heads // shape.heads)
-        self.scratch_floats = max(self.scratch_floats, needed)
+        self._grouped_for = shared
+        self.reserve_scratch(attention.scratch_floats(padded_size, shared))
         return out
 
-    def _narrow(self, kind: int, x: Buffer, words: int) -> Buffer:
-        out = Buffer(words)
-        self._record(kind, x=x, x_stride=x.stride, width=x.width, out=out, stride=out.stride)
+    def delta_rule(self, qkv: Buffer, gates: Buffer, z: Buffer, layer: DeltaRule) -> Buffer:
+        states = self._cache.states[:, layer.state_offset :]
+        mixed = Buffer(qkv.width)
+        self.record(
+            program.CONVOLUTION, x=qkv, x_stride=qkv.stride, out=mixed, stride=mixed.stride,
+            states=states, state_stride=self._cache.states.shape[1],
+            channels=layer.channels, taps=layer.taps, weights=layer.convolution,
+        )  # fmt: skip
+        out = Buffer(z.width)
+        self.record(
+            program.DELTA, x=mixed, x_stride=mixed.stride, gates=gates, gates_stride=gates.stride,
+            z=z, out=out, stride=out.stride,
+            states=states[:, layer.history_floats :], state_stride=self._cache.states.shape[1],
+            key_heads=layer.key_heads, value_heads=layer.value_heads, key_size=layer.key_size,
+            value_size=layer.value_size, matrix_floats=layer.matrix_floats,
+            decay_rates=layer.decay_rates, decay_biases=layer.decay_biases,
+            weights=layer.norm, epsilon=layer.epsilon,
+        )  # fmt: skip
+        self.reserve_scratch(delta.scratch_floats(layer.key_size, layer.value_size))
+        return out
+
+    def _product(
+        self,
+        x: Buffer,
+        matrices: Sequence[PackedMatrix],
+        add: Buffer | None = None,
+        batch: Batch | None = None,
+    ) -> Buffer:
+        first = matrices[0]
+        self.kept.append(matrices)
+        out, panels = Buffer(first.outputs, x.copies), len(first.data) // 2
+        addresses = [
+            tuple(0 if array is None else array.ctypes.data for array in arrays)
+            for arrays in ((each.data, each.scales, each.bias, each.gain) for each in matrices)
+        ]
+        self.record(
+            program.LINEAR,
+            batch=batch,
+            x=x,
+            x_stride=x.stride,
+            inputs=first.data.shape[1],
+            matrices=np.array(addresses, linear.MATRIX),
+            of_experts=isinstance(matrices, Stack),
+            item_size=first.data.itemsize,
+            panels=panels,
+            twins=linear.count_twins(panels, x.copies, self._threads),
+            add=add,
+            out=out,
+            out_stride=out.stride,
+            **activation_arguments(first.activation),
+        )
+        return out
+
+    def _narrowed(self, x: Buffer, matrix: PackedMatrix, batch: Batch | None = None) -> Buffer:
+        """`x` in the form that the matrix's tiles multiply by."""
+        if matrix.scales is not None:
+            kind, words = program.QUANTIZE, integers.quantized_width(x.width)
+        elif matrix.data.ndim == 4:
+            kind, words = program.PAIRING, pairs.paired_width(x.width)
+        else:
+            return x
+        out = Buffer(words, x.copies)
+        self.record(
+            kind, batch=batch, x=x, x_stride=x.stride, width=x.width, out=out, stride=out.stride
+        )
         return out
 
     def _rowwise(self, kind: int, width: int, **arguments: Any) -> Buffer:
         out = Buffer(width)
-        self._record(kind, width=width, out=out, stride=out.stride, **arguments)
+        self.record(kind, width=width, out=out, stride=out.stride, **arguments)
         return out
 
-    def _record(self, kind: int, **arguments: Any) -> None:
-        given = {name: value for name, value in arguments.items() if value is not None}
-        self.operations.append({"kind": kind, **given})
 
-
-class RecordedStage(Stage):
-    def __init__(
-        self,
-        recorder: Recorder,
-        inputs: Sequence[Buffer],
-        outputs: Sequence[Buffer],
-        max_rows: int,
-        pool: ThreadPool,
-    ) -> None:
-        self._operations = recorder.operations  # keeps alive all that the program points at
-        self._memory = _share_memory(self._operations, [*inputs, *outputs], max_rows)
-        self.inputs = [self._memory[buffer][:, : buffer.width] for buffer in inputs]
-        self._outputs = [self._memory[buffer][:, : buffer.width] for buffer in outputs]
-        self._batch = Batch(max_rows)
-        self.columns = self._batch.columns
-        self._program = program.assemble(
-            [
-                {"batch": self._batch.address}
-                | {name: self._argument(value) for name, value in operation.items()}
-                for operation in self._operations
-            ]
-        )
-        self._address = self._program.ctypes.data
-        self._pool = pool
-        pool.reserve_scratch(recorder.scratch_floats)
-
-    def run(self, count: int) -> list[Floats]:
-        self._batch.resize(count)
-        self._pool.run(self._address)
-        return self._outputs
-
-    def _argument(self, value: Any) -> Any:
-        if isinstance(value, Buffer):
-            value = self._memory[value]
-        return value.ctypes.data if isinstance(value, np.ndarray) else value
-
-
-def _share_memory(
-    operations: list[dict[str, Any]], lasting: list[Buffer], max_rows: int
-) -> dict[Buffer, Floats]:
-    """Give each value memory, reusing that of dead ones, so that a stage stays in cache."""
-
-    def allocate(buffer: Buffer) -> Floats:
-        return lazy_zeros((max_rows, buffer.stride), np.float32)
-
-    uses = [[v for v in operation.values() if isinstance(v, Buffer)] for operation in operations]
-    last_use = {buffer: index for index, used in enumerate(uses) for buffer in used}
-    memory = {buffer: allocate(buffer) for buffer in lasting}
-    spare: defaultdict[int, list[Floats]] = defaultdict(list)
-    for index, used in enumerate(uses):
-        for buffer in used:
-            if buffer not in memory:
-                free = spare[buffer.stride]
-                memory[buffer] = free.pop() if free else allocate(buffer)
-        for buffer in dict.fromkeys(used):
-            if last_use[buffer] == index and buffer not in lasting:
-                spare[buffer.stride].append(memory[buffer])
-    return memory
+def _routing(max_rows: int, top_k: int) -> dict[str, Any]:
+    """Memory for one layer's routing at a time."""
+    picks, shares, places = lazy_zeros((3, max_rows * top_k), np.int32)
+    pairs = Batch(max_rows * top_k)
+    return {"top_k": top_k, "picks": picks, "shares": shares, "places": places, "pairs": pairs}

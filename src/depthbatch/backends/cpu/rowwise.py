@@ -20,7 +20,9 @@ from depthbatch.backends.cpu.jit import (
 from depthbatch.backends.cpu.target import BFLOAT16_DOT, LANES, STRIP
 from depthbatch.backends.cpu.vectors import ONE, ZERO, fma, lane_sum, load, splat
 
-ROWWISE = arguments("x x_stride weights item_size scales width add out stride", "scale epsilon")
+ROWWISE = arguments(
+    "x x_stride weights long_weights item_size scales width add out stride", "scale epsilon"
+)
 rowwise_at = record_at(ROWWISE)
 
 # Under this many rows, handing work to another thread costs more than doing it.
@@ -69,13 +71,16 @@ def run_embed(op: Record, task: int) -> None:
 
 @kernel
 def run_rotation(op: Record, task: int) -> None:
-    half, frequencies = op.width // 2, floats(op.weights, 0)
+    half, batch = op.width // 2, batch_at(op.batch)
     for row in task_rows(op, task):
-        position = np.float32(longs(batch_at(op.batch).positions, row)[0])
+        position = np.float32(longs(batch.positions, row)[0])
+        frequencies = floats(
+            op.long_weights if longs(batch.long_context, row)[0] else op.weights, 0
+        )
         out = floats(op.out, row * op.stride)
         for i in range(half):
             angle = position * frequencies[i]
-            out[i], out[half + i] = math.cos(angle), math.sin(angle)
+            out[i], out[half + i] = math.cos(angle) * op.scale, math.sin(angle) * op.scale
 
 
 @kernel

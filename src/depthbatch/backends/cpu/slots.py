@@ -1,6 +1,6 @@
 """Keys and values into their slots, and keys out of them.
 
-A layer's cache is [head][key or value][slot][padded head size], in strips.
+A cell of the cache (see `Banks`) is one head's key or value, padded to whole strips.
 """
 
 from typing import Any
@@ -43,9 +43,10 @@ from depthbatch.backends.cpu.vectors import (
 )
 
 ATTENTION = arguments(
-    "qkv qkv_stride rotation rotation_stride out out_stride query_norm key_norm"
-    " query_heads heads size padded_size window cache item_size slots table table_stride",
-    "epsilon",
+    "qkv qkv_stride rotation rotation_stride pairs out out_stride query_norm key_norm value_norm"
+    " query_gain period sinks stores query_heads heads size padded_size window"
+    " cache item_size bank_bytes slot_bytes first_cell bank_cells table table_stride",
+    "epsilon scale growth",
 )
 attention_at = record_at(ATTENTION)
 
@@ -54,16 +55,18 @@ _LARGEST_VALUE = np.float32(1e38)
 
 @kernel
 def head_address(op: Record, head: int, is_value: int) -> int:
-    return int(op.cache + (2 * head + is_value) * op.slots * op.padded_size * op.item_size)
+    """Of slot 0."""
+    bank, rank = divmod(op.first_cell + 2 * head + is_value, op.bank_cells)
+    return int(op.cache + bank * op.bank_bytes + rank * op.padded_size * op.item_size)
 
 
 @kernel
 def run_cache_write(op: Record, task: int, scratch: int) -> None:
     """Norm and rotate queries and keys in place, and store keys and values in their slots."""
-    batch, half = batch_at(op.batch), op.size // 2
+    batch, half = batch_at(op.batch), op.pairs
     for row in task_rows(op, task):
         turn = floats(op.rotation, row * op.rotation_stride)
-        for head in range(op.query_heads + op.heads):
+        for head in range(op.query_heads + op.heads * op.stores):
             x = floats(op.qkv, row * op.qkv_stride + head * op.size)
             if op.query_norm:
                 weight = op.query_norm if head < op.query_heads else op.key_norm
@@ -71,10 +74,18 @@ def run_cache_write(op: Record, task: int, scratch: int) -> None:
             for i in range(half):
                 a, b, cos, sin = x[i], x[half + i], turn[i], turn[half + i]
                 x[i], x[half + i] = a * cos - b * sin, b * cos + a * sin
+        if op.query_gain:
+            for i in range(op.query_heads * op.size):
+                floats(op.qkv, row * op.qkv_stride)[i] *= floats(op.query_gain, 0)[i]
+        if not op.stores:
+            continue
 
         for head in range(op.query_heads, op.query_heads + op.heads):
             key = row * op.qkv_stride + head * op.size
-            _contain_nan(floats(op.qkv, key), floats(op.qkv, key + op.heads * op.size), op.size)
+            value = floats(op.qkv, key + op.heads * op.size)
+            if op.value_norm:
+                normalize(value, floats(op.value_norm, 0), op.size, op.epsilon, value)
+            _contain_nan(floats(op.qkv, key), value, op.size)
 
         plane, position = longs(batch.planes, row)[0], longs(batch.positions, row)[0]
         slot = ints(op.table, plane * op.table_stride)[position]
@@ -82,7 +93,7 @@ def run_cache_write(op: Record, task: int, scratch: int) -> None:
         for index in range(2 * op.heads):
             x = floats(op.qkv, row * op.qkv_stride + (op.query_heads + index) * op.size)
             is_value, head = divmod(index, op.heads)
-            place = head_address(op, head, is_value) + slot * op.padded_size * op.item_size
+            place = head_address(op, head, is_value) + slot * op.slot_bytes
             target = padded if op.item_size == 2 else floats(place, 0)
             for i in range(op.size):
                 target[i] = x[i]
@@ -158,11 +169,11 @@ def key_words(op: Record) -> int:
 @kernel
 def gather_keys(op: Record, head: int, slots: Pointer, length: int, out: int) -> None:
     """Lay a block's keys out as packed weights, a key to a column, and fetch its values."""
-    size, slot_bytes = key_words(op), op.padded_size * op.item_size
+    size, slot_bytes = key_words(op), op.slot_bytes
     keys, values = head_address(op, head, 0), head_address(op, head, 1)
     for key in range(0, ceil_div(length, STRIP) * STRIP, LANES):
         for ahead in range(key, min(key + LANES, length)):
-            for line in range(0, slot_bytes, CACHE_LINE):
+            for line in range(0, op.padded_size * op.item_size, CACHE_LINE):
                 prefetch(values + slots[ahead] * slot_bytes + line)
         # Columns past the end repeat the last key; their scores are masked.
         source = min(key, length - 1)

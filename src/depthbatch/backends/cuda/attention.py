@@ -18,15 +18,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from depthbatch.backends.cuda.cache import LayerCache
 from depthbatch.backends.cuda.overlap import has_tcgen05, overlaps, wait_for_previous
 from depthbatch.backends.cuda.rows import LINE, POSITION, SEAT, TILE_FIRST, TILE_ROWS, WORDS
 from depthbatch.backends.cuda.tiles import MMA_ROWS
 from depthbatch.backends.interface import Attention
 from depthbatch.core.arrays import Ints, ranges
 
+WIDEST_TALL_HEAD = 256  # the sums of a wider head fit in registers only with few lanes
 _MOST_PARTS = 16
 _BLOCK_BYTES = 16 << 10  # of keys
 _BITS_OF_ONE = tl.constexpr(0x3F800000)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _SPAN = tl.constexpr(256)  # positions
 _NO_PEAK = tl.constexpr(-1e30)  # finite, since a lane may see none of a block
 
@@ -80,15 +83,15 @@ def write_tiles(records: Ints, firsts: Ints, counts: Ints, tiling: Tiling) -> No
 def attend(
     qkv: Tensor,
     rows: Tensor,
-    cache: Tensor,
+    cache: LayerCache,
     slots: Tensor,
     layer: Attention,
     tiling: Tiling,
     arrivals: Tensor,
 ) -> Tensor:
     """`arrivals` are zeros, one for each tile and key head, and are left so."""
-    keys, values = cache[layer.cache_layer]
-    (_, heads, size), length = keys.shape, slots.shape[-1]
+    (heads, size, window, _), plane, keys, values = cache
+    length = slots.shape[-1]
     width = max(16, triton.next_power_of_2(size))
     block = max(16, min(64, _BLOCK_BYTES // (width * keys.itemsize)))
     out = qkv.new_empty(len(rows), layer.query_heads * size)
@@ -98,24 +101,28 @@ def attend(
     partial = qkv.new_empty(sums, tiling.lanes, width + 4, dtype=torch.float32)
     decode = _SPLIT if parts > 1 else _CROWDED if tiling.crowded else _DECODE
     launch = decode if tiling.lanes < MMA_ROWS else _PREFILL
+    if width > WIDEST_TALL_HEAD:
+        launch = launch._replace(stages=2)  # or it would not fit in shared memory
     transposed = launch.transposed and not has_tcgen05()  # as in `Tiling.of`
     _attend[(heads * tiling.tiles, parts)](
-        qkv, rows, keys, values, slots, out, partial, arrivals,
-        length, min(layer.window or length, length), most_spans,
-        math.log2(math.e) / math.sqrt(size),
-        layer.query_heads // heads, heads, size, tiling.lanes, block, width, transposed,
+        qkv, rows, keys, values, slots, out, partial, arrivals, layer.sinks,
+        length, plane, min(window or length, length), most_spans,
+        math.log2(math.e) * layer.scale if layer.scale else math.log2(math.e) / math.sqrt(size),
+        layer.query_heads // heads, heads, size, qkv.shape[1], keys.stride(0),
+        tiling.lanes, block, width, transposed,
         num_warps=launch.warps, num_stages=launch.stages, launch_pdl=overlaps(),
         enable_fp_fusion=False,  # or the two places that merge might round differently
     )  # fmt: skip
     return out
 
 
-@triton.jit(do_not_specialize=["length", "window", "most_spans"])
+@triton.jit(do_not_specialize=["length", "plane", "window", "most_spans"])
 def _attend(
     qkv: tl.tensor, rows: tl.tensor, keys: tl.tensor, values: tl.tensor, slots: tl.tensor,
-    out: tl.tensor, partial: tl.tensor, arrivals: tl.tensor,
-    length: tl.tensor, window: tl.tensor, most_spans: tl.tensor, scale: tl.tensor,
+    out: tl.tensor, partial: tl.tensor, arrivals: tl.tensor, sinks: tl.tensor,
+    length: tl.tensor, plane: tl.tensor, window: tl.tensor, most_spans: tl.tensor, scale: tl.tensor,
     GROUP: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
+    QKV_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr,
     LANES: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, TRANSPOSED: tl.constexpr,
 ) -> None:  # fmt: skip
     job = tl.program_id(0)  # the heads of a tile are neighbours, as they are in a slot
@@ -125,7 +132,7 @@ def _attend(
     count = tl.load(rows + job // HEADS * WORDS + TILE_ROWS)
     record = rows + first * WORDS
     seat = tl.load(record + SEAT)
-    line = slots + tl.load(record + LINE).to(tl.int64) * length
+    line = slots + (tl.load(record + LINE) + plane).to(tl.int64) * length
     low = tl.maximum(tl.load(record + POSITION) + 1 - window, 0) // BLOCK * BLOCK
     end = tl.load(record + tl.maximum(count - 1, 0) * WORDS + POSITION) + 1
     first_span, last_span = span_of(low), span_of(end - 1)
@@ -141,7 +148,7 @@ def _attend(
     across = tl.arange(0, WIDTH)[None, :]
     inside = used[:, None] & (across < SIZE)
     column = (head * GROUP + lane % GROUP)[:, None] * SIZE + across
-    query = tl.load(qkv + row[:, None] * ((GROUP + 2) * HEADS * SIZE) + column, inside, 0.0)
+    query = tl.load(qkv + row[:, None] * QKV_STRIDE + column, inside, 0.0)
 
     sums = partial + (job * most_spans * LANES + lane) * (WIDTH + 4)
     peak, mass, total = _no_sums(LANES, WIDTH)
@@ -149,7 +156,7 @@ def _attend(
         own_peak, own_mass, own_total = _sum_span(
             query, position, keys + head * SIZE, values + head * SIZE, line,
             tl.maximum(start_of(span), low), tl.minimum(start_of(span + 1), end),
-            window, scale, HEADS, SIZE, BLOCK, TRANSPOSED,
+            window, scale, SLOT_STRIDE, SIZE, BLOCK, TRANSPOSED,
         )  # fmt: skip
         if parts == 1:
             peak, mass, total = _merge(peak, mass, total, own_peak, own_mass, own_total)
@@ -174,6 +181,8 @@ def _attend(
                 tl.load(theirs + WIDTH + 1, used, 1.0, cache_modifier=".cg"),
                 tl.load(theirs[:, None] + across, used[:, None], 0.0, cache_modifier=".cg"),
             )  # fmt: skip
+    if sinks is not None:
+        mass += tl.exp2(tl.load(sinks + head * GROUP + lane % GROUP) * _LOG2_E - peak)
     tl.store(out + row[:, None] * (GROUP * HEADS * SIZE) + column, total / mass[:, None], inside)
 
 
@@ -181,14 +190,14 @@ def _attend(
 def _sum_span(
     query: tl.tensor, position: tl.tensor, keys: tl.tensor, values: tl.tensor, line: tl.tensor,
     begin: tl.tensor, end: tl.tensor, window: tl.tensor, scale: tl.tensor,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, TRANSPOSED: tl.constexpr,
+    STRIDE: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, TRANSPOSED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     across = tl.arange(0, query.shape[1])[None, :]
     peak, mass, total = _no_sums(query.shape[0], query.shape[1])
     for start in range(begin, end, BLOCK):
         seen = start + tl.arange(0, BLOCK)
         slot = tl.load(line + seen, seen < end, 0).to(tl.int64)
-        at = slot[:, None] * (HEADS * SIZE) + across
+        at = slot[:, None] * STRIDE + across
         # Past the end is never loaded: it may hold NaN, and a weight of 0 would not hide that.
         present = (seen < end)[:, None] & (across < SIZE)
         key = tl.load(keys + at, present, 0.0)

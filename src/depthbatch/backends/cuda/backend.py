@@ -3,15 +3,20 @@
 The residual stream is float32. Products take operands in the weights' type, and sum in float32.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from depthbatch.backends.cuda import attention, rowwise
 from depthbatch.backends.cuda.attention import Tiling
+from depthbatch.backends.cuda.cache import Cache
+from depthbatch.backends.cuda.delta import delta_rule
 from depthbatch.backends.cuda.device import Device
+from depthbatch.backends.cuda.experts import mix_experts
 from depthbatch.backends.cuda.matrix import Matrix
 from depthbatch.backends.cuda.overlap import is_hopper
 from depthbatch.backends.cuda.product import product
@@ -19,7 +24,17 @@ from depthbatch.backends.cuda.rows import TOKEN, indices
 from depthbatch.backends.cuda.rowwise import Scale
 from depthbatch.backends.cuda.store import store
 from depthbatch.backends.cuda.tiles import choose_tile
-from depthbatch.backends.interface import Attention, CacheShape
+from depthbatch.backends.interface import (
+    SILU,
+    Activation,
+    Attention,
+    DeltaRule,
+    Experts,
+    Gain,
+    Rotary,
+)
+from depthbatch.core.arrays import Floats
+from depthbatch.core.groups import Banks, CacheGroup, whole_layers
 from depthbatch.weights.weight import Weight
 
 _OWN_ROWS = 256  # up to which our product is faster than cuBLAS, on Hopper
@@ -30,31 +45,43 @@ class TritonBackend:
         self.device, self._int8 = device, int8
         self.dtype: torch.dtype = getattr(torch, dtype)
 
-    def matrix(self, weight: Weight, bias: Weight | None = None) -> Matrix:
-        matrix = Matrix.load([weight], self.device.place, self.dtype, self._int8)
-        return matrix if bias is None else replace(matrix, bias=self.vector(bias).to(self.dtype))
+    def matrix(
+        self, weight: Weight, bias: Weight | None = None, gain: Gain = None, precise: bool = False
+    ) -> Matrix:
+        return replace(
+            self._load([weight], bias, gain, self._int8 and not precise), precise=precise
+        )
 
-    def gated_matrix(self, gate: Weight, up: Weight) -> Matrix:
-        return Matrix.load([gate, up], self.device.place, self.dtype, self._int8)
+    def gated_matrix(
+        self,
+        gate: Weight,
+        up: Weight,
+        activation: Activation = SILU,
+        bias: Weight | None = None,
+        gain: Gain = None,
+    ) -> Matrix:
+        return replace(self._load([gate, up], bias, gain, self._int8), activation=activation)
+
+    def stack(self, matrices: Sequence[Matrix]) -> Matrix:
+        return Matrix.stack(matrices)
 
     def vector(self, weight: Weight) -> Tensor:
         return torch.tensor(weight.floats(), device=self.device.place)
 
-    def slot_bytes(self, shape: CacheShape) -> int:
-        return 2 * shape.layers * shape.heads * shape.head_size * self.dtype.itemsize
+    def slot_bytes(self, groups: Sequence[CacheGroup]) -> int:
+        banks = Banks(groups, whole_layers)
+        return banks.count * banks.size * self.dtype.itemsize
 
+    def _load(self, parts: list[Weight], bias: Weight | None, gain: Gain, int8: bool) -> Matrix:
+        def by_output(values: Floats | float) -> Tensor:
+            rows = np.broadcast_to(values, len(parts) * parts[0].shape[0]).reshape(len(parts), -1)
+            return self.vector(Weight.of(rows.T.flatten()))
 
-class Cache:
-    def __init__(self, backend: TritonBackend, shape: CacheShape, slots: int, table: Tensor):
-        self.table = table
-        size = shape.layers, 2, slots, shape.heads, shape.head_size
-        self.data = table.new_empty(size, dtype=backend.dtype)
-        # Attention splits a sequence only while it has fewer programs than these.
-        self.arrivals = table.new_zeros(2 * backend.device.processors)
-
-    def tiling(self, rows: int, runs: int, group: int, lanes: int) -> Tiling:
-        programs = len(self.arrivals) // self.data.shape[3]
-        return Tiling.of(rows, runs, group, lanes, programs)
+        return replace(
+            Matrix.load(parts, self.device.place, self.dtype, int8),
+            bias=None if bias is None else by_output(bias.floats()).to(self.dtype),
+            gain=None if gain is None else by_output(gain),
+        )
 
 
 @dataclass
@@ -65,6 +92,7 @@ class _Later:
     scale: Scale | None
     add: "Tensor | _Later | None"
     result: Tensor | None = None
+    operand: Tensor | None = None  # in the weights' type, for the next matrix that takes it
 
 
 _Value = Tensor | _Later
@@ -80,36 +108,54 @@ class Ops:
     tiling: Tiling
     fixed_order: bool = False
     wide_products: bool = False  # give float32, not the weights' type
+    experts_read: Tensor | None = None  # a counter
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
         x = table.rows(indices(self.rows, TOKEN))
         return x if scale == 1 else x * scale
 
-    def rotation(self, frequencies: Tensor) -> Tensor:
-        return rowwise.rotation(self.rows, frequencies)
+    def rotation(self, rotary: Rotary) -> Tensor:
+        return rowwise.rotation(self.rows, rotary)
 
     def norm(self, x: _Value, weight: Tensor, epsilon: float, add: _Value | None = None) -> _Value:
         return _Later(x, Scale(weight, epsilon), add)
 
     def linear(self, x: _Value, matrix: Matrix, add: _Value | None = None) -> _Value:
         x, weight = self._operand(x), matrix.weight
-        wide = self.wide_products or len(weight) == 1  # an exit gate's logit
+        wide = self.wide_products or matrix.precise or len(weight) == 1  # an exit gate's logit
         is_faster = is_hopper() and len(x) <= _OWN_ROWS and x.dtype != torch.float32
-        if wide or is_faster or self.fixed_order or matrix.scales is not None:
+        is_plain = matrix.scales is None and matrix.gain is None
+        if wide or is_faster or self.fixed_order or not is_plain:
             processors = self.backend.device.processors
             tile = choose_tile(len(x), len(weight), x.shape[1], x.dtype, processors)
             y = product(x, matrix, torch.float32 if wide else x.dtype, tile)
         else:
             y = functional.linear(x, weight, matrix.bias)
-            y = rowwise.gate(y) if matrix.gated else y
+            y = rowwise.gate(y, matrix.activation) if matrix.activation else y
         return y if add is None else _Later(y, None, add)
 
-    def attention(self, qkv: _Value, rotation: Tensor, layer: Attention) -> Tensor:
+    def multiply(
+        self, x: _Value, by: _Value, activation: Activation | None = None, add: _Value | None = None
+    ) -> Tensor:
+        addend = None if add is None else self.value(add)
+        return rowwise.multiply(self.value(x), self.value(by), activation, addend)
+
+    def attention(self, qkv: _Value, rotation: Tensor | None, layer: Attention) -> Tensor:
         qkv, rows, cache = self._operand(qkv), self.rows, self.cache
-        store(qkv, rotation, rows, cache.data, layer)
-        return attention.attend(
-            qkv, rows, cache.data, cache.table, layer, self.tiling, cache.arrivals
-        )
+        own = cache[layer.cache_layer]
+        store(qkv, rotation, rows, own, layer)
+        return attention.attend(qkv, rows, own, cache.table, layer, self.tiling, cache.arrivals)
+
+    def experts(
+        self, x: _Value, logits: _Value, experts: Experts, add: _Value | None = None
+    ) -> _Value:
+        tally = self.rows.new_zeros(1) if self.experts_read is None else self.experts_read
+        y = mix_experts(self._operand(x), self.value(logits), self.rows, experts, tally)
+        return y if add is None else _Later(y, None, add)
+
+    def delta_rule(self, qkv: _Value, gates: _Value, z: _Value, layer: DeltaRule) -> Tensor:
+        qkv, gates, z = map(self.value, (qkv, gates, z))
+        return delta_rule(qkv, gates, z, self.rows, self.cache.states, layer)
 
     def value(self, x: _Value) -> Tensor:
         if isinstance(x, Tensor):
@@ -120,14 +166,16 @@ class Ops:
         return x.result
 
     def _operand(self, x: _Value) -> Tensor:
+        if isinstance(x, _Later) and x.operand is not None:
+            return x.operand
         if isinstance(x, Tensor) or x.result is not None or x.add is not None:
             return self.value(x).to(self.backend.dtype)
         inner = x.x
         if isinstance(inner, Tensor) or inner.result is not None:
             inner = _Later(inner, None, None)
-        normed = self._work_out(inner, x.scale)
-        assert normed is not None
-        return normed
+        x.operand = self._work_out(inner, x.scale)
+        assert x.operand is not None
+        return x.operand
 
     def _work_out(self, later: _Later, then: Scale | None) -> Tensor | None:
         x, add = self.value(later.x), None if later.add is None else self.value(later.add)

@@ -37,13 +37,14 @@ def end_loop(
     staying: Tensor,
     replayed_depths: Tensor | None,
 ) -> None:
-    """`staying` is, by place, the gate's chance of no exit so far."""
+    """`staying` is, by hidden state, the gate's chance of no exit so far."""
     (count, width), (_, planes, length) = after.shape, tables.slots.shape
     block = RowBlock.of(width)
     _end_loop[(triton.cdiv(count, block.rows),)](
         rows, tables.slots, tables.done, seats, before, after, gate, pool, staying,
         replayed_depths, 1 if replayed_depths is None else len(replayed_depths), count, length,
-        width, block.rows, block.lanes, triton.next_power_of_2(planes), num_warps=block.warps,
+        width, block.rows, block.lanes, tables.loop_planes, triton.next_power_of_2(planes),
+        num_warps=block.warps,
     )  # fmt: skip
 
 
@@ -52,7 +53,8 @@ def _end_loop(
     rows: tl.tensor, slots: tl.tensor, done: tl.tensor, seats: tl.tensor, before: tl.tensor,
     after: tl.tensor, gate: tl.tensor, pool: tl.tensor, staying: tl.tensor, depths: tl.tensor,
     choices: tl.tensor, count: tl.tensor, length: tl.tensor,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr, PLANES: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr, GROUPS: tl.constexpr,
+    PLANES: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     row = rows + tl.minimum(index, count - 1) * WORDS
@@ -93,8 +95,8 @@ def _end_loop(
     is_done = (exits & (position >= tl.load(settings + _KNOWN))) | (loops == tl.load(row + DEPTH))
     tl.store(done + hidden, is_done.to(tl.int32), real)
 
-    deeper = 1 + tl.arange(0, PLANES)[None, :]
+    deeper = tl.arange(0, PLANES)[None, :]
     skipped = tl.where(real & is_done, tl.load(settings + _FULL_DEPTH) - loops, 0)
-    line = tl.load(row + LINE)[:, None].to(tl.int64) + deeper
-    entries = slots + line * length + position[:, None]
-    tl.store(entries, tl.load(row + SLOT)[:, None], deeper <= skipped[:, None])
+    line = tl.load(row + LINE)[:, None].to(tl.int64) + GROUPS + deeper
+    own = tl.load(row[:, None] + SLOT + deeper % GROUPS)
+    tl.store(slots + line * length + position[:, None], own, deeper < GROUPS * skipped[:, None])

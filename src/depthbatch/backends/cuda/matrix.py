@@ -1,12 +1,14 @@
 """A weight matrix in device memory."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from depthbatch.backends.interface import Activation
 from depthbatch.weights.weight import Weight
 
 _LARGEST_INTEGER = 127
@@ -14,14 +16,32 @@ _LARGEST_INTEGER = 127
 
 @dataclass(frozen=True)
 class Matrix:
+    """In a stack of experts, each tensor has the expert as its first axis."""
+
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None = None
-    gated: bool = False  # outputs alternate between a gate and what it gates
+    activation: Activation | None = None  # if outputs alternate between a gate and what it gates
     scales: Tensor | None = None  # for int8, of each output
+    gain: Tensor | None = None
+    precise: bool = False
 
     @property
     def nbytes(self) -> int:
-        return self.weight.nbytes
+        return (self.weight[0] if self.weight.ndim == 3 else self.weight).nbytes
+
+    @property
+    def width(self) -> int:
+        """Of its result."""
+        return self.weight.shape[-2] // (2 if self.activation else 1)
+
+    @classmethod
+    def stack(cls, matrices: Sequence["Matrix"]) -> "Matrix":
+        tensors: dict[str, Any] = {
+            name: torch.stack([getattr(matrix, name) for matrix in matrices])
+            for name, value in vars(matrices[0]).items()
+            if isinstance(value, Tensor)
+        }
+        return replace(matrices[0], **tensors)
 
     @classmethod
     def load(
@@ -42,8 +62,7 @@ class Matrix:
                     scales[where] = scale = block.abs().amax(1) / _LARGEST_INTEGER
                     block = block.div_(scale[:, None].clamp(min=1e-30)).round_()
                 weight[where] = block
-        gated = len(parts) == 2
-        return cls(weight.flatten(0, 1), None, gated, None if scales is None else scales.flatten())
+        return cls(weight.flatten(0, 1), scales=None if scales is None else scales.flatten())
 
     def rows(self, indices: Tensor) -> Tensor:
         """In float32."""

@@ -12,13 +12,13 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from depthbatch.backends.cuda.matrix import Matrix
 from depthbatch.backends.cuda.overlap import overlaps, wait_for_previous
-from depthbatch.backends.cuda.rowwise import gated
+from depthbatch.backends.cuda.rowwise import constant, gated
 from depthbatch.backends.cuda.tiles import MMA_ROWS, Tile
 
 
 def product(x: Tensor, matrix: Matrix, dtype: torch.dtype, tile: Tile) -> Tensor:
     (rows, inputs), outputs = x.shape, len(matrix.weight)
-    out = x.new_empty(rows, outputs // (1 + matrix.gated), dtype=dtype)
+    out = x.new_empty(rows, matrix.width, dtype=dtype)
     left, right = x, matrix.weight
     if tile.tma:
         left = TensorDescriptor.from_tensor(left, [tile.rows, tile.inputs])
@@ -27,8 +27,9 @@ def product(x: Tensor, matrix: Matrix, dtype: torch.dtype, tile: Tile) -> Tensor
     weights_first = tile.tma and (tile.rows < MMA_ROWS or matrix.scales is not None)
     # Neighbours in the grid share a panel of weights, which then leaves memory only once.
     _product[(triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs))](
-        left, right, matrix.scales, matrix.bias, out, rows, outputs, inputs, out.shape[1],
-        matrix.gated, tile.rows, tile.outputs, tile.inputs, tile.tma, weights_first,
+        left, right, matrix.scales, matrix.bias, matrix.gain, out, rows, outputs, inputs,
+        out.shape[1], constant(matrix.activation),
+        tile.rows, tile.outputs, tile.inputs, tile.tma, weights_first,
         num_warps=tile.warps, num_stages=tile.stages, launch_pdl=overlaps(),
     )  # fmt: skip
     return out
@@ -36,37 +37,49 @@ def product(x: Tensor, matrix: Matrix, dtype: torch.dtype, tile: Tile) -> Tensor
 
 @triton.jit(do_not_specialize=["rows"])
 def _product(
-    x: tl.tensor, weight: tl.tensor, scales: tl.tensor, bias: tl.tensor, out: tl.tensor,
-    rows: tl.tensor, outputs: tl.tensor, inputs: tl.tensor, width: tl.tensor, GATED: tl.constexpr,
-    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, scales: tl.tensor, bias: tl.tensor, gain: tl.tensor,
+    out: tl.tensor, rows: tl.tensor, outputs: tl.tensor, inputs: tl.tensor, width: tl.tensor,
+    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
     TMA: tl.constexpr, WEIGHTS_FIRST: tl.constexpr,
 ) -> None:  # fmt: skip
     top, left = tl.program_id(0) * ROWS, tl.program_id(1) * OUTPUTS
     wait_for_previous()
     total = tl.zeros((OUTPUTS, ROWS) if WEIGHTS_FIRST else (ROWS, OUTPUTS), tl.float32)
     for start in range(0, inputs, INPUTS):
-        a = _block(x, top, start, rows, inputs, ROWS, INPUTS, TMA)
-        b = _block(weight, left, start, outputs, inputs, OUTPUTS, INPUTS, TMA).to(a.dtype)
+        a = load_block(x, top, start, rows, inputs, ROWS, INPUTS, TMA)
+        b = load_block(weight, left, start, outputs, inputs, OUTPUTS, INPUTS, TMA).to(a.dtype)
         if WEIGHTS_FIRST:
             total = tl.dot(b, a.T, total, input_precision="ieee")
         else:
             total = tl.dot(a, b.T, total, input_precision="ieee")
     if WEIGHTS_FIRST:
         total = total.T
-
-    row, column = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, OUTPUTS)[None, :]
-    if scales is not None:
-        total *= tl.load(scales + column, column < outputs, 0.0)
-    if bias is not None:
-        total += tl.load(bias + column, column < outputs, 0.0).to(tl.float32)
-    if GATED:
-        total = gated(total)
-        column = tl.program_id(1) * (OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2)[None, :]
-    tl.store(out + row.to(tl.int64) * width + column, total, (row < rows) & (column < width))
+    row = top + tl.arange(0, ROWS)[:, None]
+    finish(total, scales, bias, gain, 0, out, row, row < rows, left, outputs, width, ACTIVATION)
 
 
 @triton.jit
-def _block(
+def finish(
+    total: tl.tensor, scales: tl.tensor, bias: tl.tensor, gain: tl.tensor, offset: tl.tensor,
+    out: tl.tensor, row: tl.tensor, real: tl.tensor, left: tl.tensor, outputs: tl.tensor,
+    width: tl.tensor, ACTIVATION: tl.constexpr,
+) -> None:  # fmt: skip
+    """Turn the sums of the outputs from `left` into results. The vectors start at `offset`."""
+    column = left + tl.arange(0, total.shape[1])[None, :]
+    if scales is not None:
+        total *= tl.load(scales + offset + column, column < outputs, 0.0)
+    if bias is not None:
+        total += tl.load(bias + offset + column, column < outputs, 0.0).to(tl.float32)
+    if gain is not None:
+        total *= tl.load(gain + offset + column, column < outputs, 0.0)
+    if ACTIVATION is not None:
+        total = gated(total, ACTIVATION)
+        column = left // 2 + tl.arange(0, total.shape[1])[None, :]
+    tl.store(out + row.to(tl.int64) * width + column, total, real & (column < width))
+
+
+@triton.jit
+def load_block(
     source: tl.tensor, top: tl.tensor, left: tl.tensor, height: tl.tensor, width: tl.tensor,
     HIGH: tl.constexpr, WIDE: tl.constexpr, TMA: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip

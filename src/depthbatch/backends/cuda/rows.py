@@ -15,18 +15,21 @@ from torch import Tensor
 from depthbatch.backends.conditions import IF_DONE, NEXT_IF_DONE, UNLESS_DONE
 from depthbatch.core.arrays import Ints
 
-WORDS = tl.constexpr(16)
+WORDS = tl.constexpr(32)
 SEAT = tl.constexpr(0)  # -1: padding
 POSITION = tl.constexpr(1)
 HIDDEN = tl.constexpr(2)  # where the token's hidden state waits between loops
 LOOP = tl.constexpr(3)  # those run so far
 DEPTH = tl.constexpr(4)
-SLOT = tl.constexpr(5)  # to go into the table; 0: the one that is there
-TOKEN = tl.constexpr(6)  # to go into the history; -1: the one that is there
-CONDITION = tl.constexpr(7)
-LINE = tl.constexpr(8)  # of the slot table; `resolve` writes it
-TILE_FIRST = tl.constexpr(9)  # record i also describes attention's tile i
-TILE_ROWS = tl.constexpr(10)
+SOURCE = tl.constexpr(5)  # the recurrent state that it reads
+TARGET = tl.constexpr(6)  # and the one that it writes
+TOKEN = tl.constexpr(7)  # to go into the history; -1: the one that is there
+CONDITION = tl.constexpr(8)
+LONG_CONTEXT = tl.constexpr(9)
+LINE = tl.constexpr(10)  # of the slot table, for the stage's first cache group; `resolve` writes it
+TILE_FIRST = tl.constexpr(11)  # record i also describes attention's tile i
+TILE_ROWS = tl.constexpr(12)
+SLOT = tl.constexpr(16)  # one for each cache group, to go into the table; 0: the one that is there
 
 _IF_DONE, _UNLESS_DONE, _NEXT_IF_DONE = map(tl.constexpr, (IF_DONE, UNLESS_DONE, NEXT_IF_DONE))
 
@@ -39,8 +42,9 @@ class Tables:
 
     slots: Tensor  # [seat, plane, position]
     tokens: Tensor  # [seat, position]
-    done: Tensor  # by place: whether its token has run its last loop
+    done: Tensor  # by hidden state: whether its token has run its last loop
     outer_planes: int
+    loop_planes: int
 
     @property
     def spare_hidden(self) -> int:
@@ -64,7 +68,8 @@ def resolve(rows: Tensor, tables: Tables, in_core: bool, tally: Tensor) -> None:
     _, planes, length = tables.slots.shape
     _resolve[(triton.cdiv(len(rows), _BLOCK),)](
         rows, tables.slots, tables.tokens, tables.done, tally,
-        len(rows), planes, length, tables.outer_planes, tables.spare_hidden, int(in_core), _BLOCK,
+        len(rows), planes, length, tables.outer_planes, tables.spare_hidden, int(in_core),
+        tables.loop_planes if in_core else tables.outer_planes, _BLOCK,
     )  # fmt: skip
 
 
@@ -72,7 +77,7 @@ def resolve(rows: Tensor, tables: Tables, in_core: bool, tally: Tensor) -> None:
 def _resolve(
     rows: tl.tensor, slots: tl.tensor, tokens: tl.tensor, done: tl.tensor, tally: tl.tensor,
     count: tl.tensor, planes: tl.tensor, length: tl.tensor, outer: tl.tensor, spare: tl.tensor,
-    in_core: tl.tensor, BLOCK: tl.constexpr,
+    in_core: tl.tensor, GROUPS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = index < count
@@ -86,12 +91,13 @@ def _resolve(
     moved = is_done & (condition == _NEXT_IF_DONE)
     position = tl.load(row + POSITION, real, 0) + moved.to(tl.int32)
     loop = tl.where(moved, 0, tl.load(row + LOOP, real, 0))
-    line = seat * planes + in_core * (outer + loop)
+    line = seat * planes + in_core * (outer + loop * GROUPS)
 
-    entry = slots + line.to(tl.int64) * length + position
-    slot = tl.load(row + SLOT, real, 0)
-    tl.store(entry, slot, slot > 0)
-    slot += tl.load(entry, real & (slot == 0), 0)
+    for group in tl.static_range(GROUPS):
+        entry = slots + (line + group).to(tl.int64) * length + position
+        slot = tl.load(row + SLOT + group, real, 0)
+        tl.store(entry, slot, slot > 0)
+        tl.store(row + SLOT + group, tl.load(entry, real & (slot == 0), 0), real & (slot == 0))
     history = tokens + seat.to(tl.int64) * length + position
     token = tl.load(row + TOKEN, real, -1)
     tl.store(history, token, token >= 0)
@@ -103,6 +109,5 @@ def _resolve(
     tl.store(row + POSITION, position, inside)
     tl.store(row + LOOP, loop, inside)
     tl.store(row + LINE, line, inside)
-    tl.store(row + SLOT, slot, inside)
     tl.store(row + TOKEN, token, inside)
     tl.atomic_add(tally, tl.sum(real.to(tl.int32)), sem="relaxed")

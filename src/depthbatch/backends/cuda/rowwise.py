@@ -8,9 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from depthbatch.backends.cuda.overlap import overlaps, wait_for_previous
-from depthbatch.backends.cuda.rows import POSITION, WORDS
+from depthbatch.backends.cuda.rows import LONG_CONTEXT, POSITION, WORDS
+from depthbatch.backends.interface import Activation, Rotary
 
 _GATE_BLOCK = 1024
+_NO_LIMIT = tl.constexpr(Activation().limit)
 
 
 class RowBlock(NamedTuple):
@@ -78,49 +80,104 @@ def _norm_add_norm(
         tl.store(normed + at, x, inside)
 
 
-def gate(both: Tensor) -> Tensor:
+def constant(activation: Activation | None) -> tuple[str | float, ...] | None:
+    """In the form that a kernel takes."""
+    return activation and tuple(activation)
+
+
+def gate(both: Tensor, activation: Activation) -> Tensor:
     """`gated` of a matrix, whose outputs alternate between gate and up."""
     count, width = len(both), both.shape[1] // 2
     out = both.new_empty(count, width)
     grid = (triton.cdiv(out.numel(), _GATE_BLOCK),)
-    _gate[grid](both, out, count, width, _GATE_BLOCK, launch_pdl=overlaps())
+    _gate[grid](both, out, count, width, constant(activation), _GATE_BLOCK, launch_pdl=overlaps())
     return out
 
 
 @triton.jit(do_not_specialize=["count"])
 def _gate(
-    both: tl.tensor, out: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
+    both: tl.tensor, out: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr,
+    ACTIVATION: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     first, size = tl.program_id(0).to(tl.int64) * BLOCK, count.to(tl.int64) * WIDTH
     source = 2 * first + tl.arange(0, 2 * BLOCK)[None, :]
     at = first + tl.arange(0, BLOCK)[None, :]
     wait_for_previous()
     pairs = tl.load(both + source, source < 2 * size, 0.0).to(tl.float32)
-    tl.store(out + at, gated(pairs), at < size)
+    tl.store(out + at, gated(pairs, ACTIVATION), at < size)
 
 
 @triton.jit
-def gated(pairs: tl.tensor) -> tl.tensor:
-    """`silu(even columns) * odd columns`."""
+def gated(pairs: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """`activation(even columns) * odd columns`."""
     x, up = tl.split(tl.reshape(pairs, (pairs.shape[0], pairs.shape[1] // 2, 2)))
-    return x / (1 + tl.exp(-x)) * up
+    if ACTIVATION[3] < _NO_LIMIT:
+        x = tl.where(x > ACTIVATION[3], ACTIVATION[3], x)
+        up = tl.clamp(up, -ACTIVATION[3], ACTIVATION[3], tl.PropagateNan.ALL) + ACTIVATION[4]
+    return activate(x, ACTIVATION) * up
 
 
-def rotation(rows: Tensor, frequencies: Tensor) -> Tensor:
-    half = len(frequencies)
-    out = frequencies.new_empty(len(rows), 2 * half)
-    _rotation[(triton.cdiv(len(rows) * half, 128),)](rows, frequencies, out, len(rows), half, 128)
+@triton.jit
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """`ACTIVATION` is an `Activation` as a plain tuple, or None."""
+    if ACTIVATION is not None:
+        s = x
+        if ACTIVATION[1] != 1 or ACTIVATION[2] != 0:
+            s = x * (ACTIVATION[1] + ACTIVATION[2] * x * x)
+        if ACTIVATION[0] == "tanh":
+            x = 1 - 2 / (1 + tl.exp(2 * s))
+        elif ACTIVATION[0] == "sigmoid":
+            x = 1 / (1 + tl.exp(-s))
+        else:
+            x = x / (1 + tl.exp(-s))
+    return x
+
+
+def multiply(x: Tensor, by: Tensor, activation: Activation | None, add: Tensor | None) -> Tensor:
+    x, by = torch.broadcast_tensors(x, by)
+    out = x.new_empty(x.shape, dtype=torch.float32)
+    _multiply[(len(x), triton.cdiv(x.shape[1], _GATE_BLOCK))](
+        x, by, add, out, x.shape[1], *x.stride(), *by.stride(), constant(activation), _GATE_BLOCK,
+        launch_pdl=overlaps(),
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _multiply(
+    x: tl.tensor, by: tl.tensor, add: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr,
+    X_ROW: tl.constexpr, X_STEP: tl.constexpr, BY_ROW: tl.constexpr, BY_STEP: tl.constexpr,
+    ACTIVATION: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    wait_for_previous()
+    y = activate(tl.load(x + row * X_ROW + column * X_STEP, inside).to(tl.float32), ACTIVATION)
+    y *= tl.load(by + row * BY_ROW + column * BY_STEP, inside).to(tl.float32)
+    if add is not None:
+        y += tl.load(add + row * WIDTH + column, inside).to(tl.float32)
+    tl.store(out + row * WIDTH + column, y, inside)
+
+
+def rotation(rows: Tensor, rotary: Rotary) -> Tensor:
+    half = len(rotary.frequencies)
+    out: Tensor = rotary.frequencies.new_empty(len(rows), 2 * half)
+    _rotation[(triton.cdiv(len(rows) * half, 128),)](
+        rows, rotary.frequencies, rotary.long_frequencies, out, rotary.scale, len(rows), half, 128
+    )
     return out
 
 
 @triton.jit(do_not_specialize=["count"])
 def _rotation(
-    rows: tl.tensor, frequencies: tl.tensor, out: tl.tensor, count: tl.tensor,
-    HALF: tl.constexpr, BLOCK: tl.constexpr,
+    rows: tl.tensor, short: tl.tensor, long: tl.tensor, out: tl.tensor, scale: tl.tensor,
+    count: tl.tensor, HALF: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     row = at // HALF
     position = tl.load(rows + row * WORDS + POSITION, row < count, 0)
-    angle = position.to(tl.float32) * tl.load(frequencies + at % HALF)
-    tl.store(out + at + row * HALF, tl.cos(angle), row < count)
-    tl.store(out + at + row * HALF + HALF, tl.sin(angle), row < count)
+    is_long = tl.load(rows + row * WORDS + LONG_CONTEXT, row < count, 0) != 0
+    frequency = tl.where(is_long, tl.load(long + at % HALF), tl.load(short + at % HALF))
+    angle = position.to(tl.float32) * frequency
+    tl.store(out + at + row * HALF, tl.cos(angle) * scale, row < count)
+    tl.store(out + at + row * HALF + HALF, tl.sin(angle) * scale, row < count)

@@ -4,54 +4,80 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from depthbatch.backends.cuda.cache import LayerCache
 from depthbatch.backends.cuda.overlap import overlaps, wait_for_previous
-from depthbatch.backends.cuda.rows import SEAT, SLOT, WORDS
+from depthbatch.backends.cuda.rows import POSITION, SEAT, SLOT, WORDS
 from depthbatch.backends.interface import Attention
 
 
-def store(qkv: Tensor, rotation: Tensor, rows: Tensor, cache: Tensor, layer: Attention) -> None:
+def store(
+    qkv: Tensor, rotation: Tensor | None, rows: Tensor, cache: LayerCache, layer: Attention
+) -> None:
     """Norm and rotate queries in place, and keys on their way to the cache with the values."""
-    keys, values = cache[layer.cache_layer]
-    _, heads, size = keys.shape
+    heads, size, *_ = cache.shape
     lanes = triton.next_power_of_2(size // 2)
     block = max(1, 1024 // lanes)
     _store[(triton.cdiv(qkv.numel() // size, block),)](
-        qkv, rotation, rows, keys, values, layer.query_norm, layer.key_norm, layer.epsilon,
-        len(rows), layer.query_heads, heads, size // 2, block, lanes, launch_pdl=overlaps(),
+        qkv, rotation, rows, cache.keys, cache.values, layer.query_norm,
+        layer.key_norm if layer.stores else layer.query_norm, layer.value_norm, layer.query_gain,
+        layer.epsilon, len(rows), cache.plane, layer.growth, layer.period,
+        layer.query_heads, heads, layer.stores, cache.keys.stride(0), size // 2,
+        0 if rotation is None else rotation.shape[1] // 2, block, lanes, launch_pdl=overlaps(),
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "plane"])
 def _store(
     qkv: tl.tensor, rotation: tl.tensor, rows: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    query_norm: tl.tensor, key_norm: tl.tensor, epsilon: tl.tensor, count: tl.tensor,
-    QUERIES: tl.constexpr, HEADS: tl.constexpr, HALF: tl.constexpr,
-    BLOCK: tl.constexpr, LANES: tl.constexpr,
+    query_norm: tl.tensor, key_norm: tl.tensor, value_norm: tl.tensor, query_gain: tl.tensor,
+    epsilon: tl.tensor, count: tl.tensor, plane: tl.tensor,
+    GROWTH: tl.constexpr, PERIOD: tl.constexpr,
+    QUERIES: tl.constexpr, HEADS: tl.constexpr, STORES: tl.constexpr, STRIDE: tl.constexpr,
+    HALF: tl.constexpr, TURNED: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    row = index // (QUERIES + 2 * HEADS)
-    head = index % (QUERIES + 2 * HEADS)
+    row = index // (QUERIES + 2 * HEADS * STORES)
+    head = index % (QUERIES + 2 * HEADS * STORES)
+    # A lane holds two numbers of a head: a pair that turns, or two of those that don't.
     lane = tl.arange(0, LANES)[None, :]
+    first, second = lane, lane + HALF
+    if TURNED < HALF:
+        first = tl.where(lane < TURNED, lane, lane + TURNED)
+        second = tl.where(lane < TURNED, lane + TURNED, second)
     inside = (row < count) & (lane < HALF)
     real = inside & (tl.load(rows + row * WORDS + SEAT, row < count, -1) >= 0)
-    slot = tl.load(rows + row * WORDS + SLOT, row < count, 0).to(tl.int64)
+    slot = tl.load(rows + row * WORDS + SLOT + plane, row < count, 0).to(tl.int64)
     wait_for_previous()
-    source = qkv + index.to(tl.int64) * (2 * HALF) + lane
-    a = tl.load(source, inside, 0.0).to(tl.float32)
-    b = tl.load(source + HALF, inside, 0.0).to(tl.float32)
-    cos = tl.load(rotation + row * (2 * HALF) + lane, inside, 0.0)
-    sin = tl.load(rotation + row * (2 * HALF) + HALF + lane, inside, 0.0)
+    source = qkv + index.to(tl.int64) * (2 * HALF)
+    a = tl.load(source + first, inside, 0.0).to(tl.float32)
+    b = tl.load(source + second, inside, 0.0).to(tl.float32)
+    if rotation is not None:
+        cos = tl.load(rotation + row * (2 * TURNED) + lane, inside & (lane < TURNED), 1.0)
+        sin = tl.load(rotation + row * (2 * TURNED) + TURNED + lane, inside & (lane < TURNED), 0.0)
 
     is_query = head < QUERIES
     is_value = head >= QUERIES + HEADS
-    at = (slot * HEADS + (head - QUERIES) % HEADS) * (2 * HALF) + lane
-    tl.store(values + at, a, real & is_value)
-    tl.store(values + at + HALF, b, real & is_value)
+    at = slot * STRIDE + (head - QUERIES) % HEADS * (2 * HALF)
+    value_a, value_b = a, b
     if query_norm is not None:
         scale = tl.rsqrt(tl.sum(a * a + b * b, 1)[:, None] / (2 * HALF) + epsilon)
-        weight = tl.where(is_query, query_norm, key_norm) + lane
-        a = a * scale * tl.load(weight, inside, 0.0)
-        b = b * scale * tl.load(weight + HALF, inside, 0.0)
+        if value_norm is not None:
+            value_a = a * scale * tl.load(value_norm + first, lane < HALF, 0.0)
+            value_b = b * scale * tl.load(value_norm + second, lane < HALF, 0.0)
+        weight = tl.where(is_query, query_norm, key_norm)
+        a = a * scale * tl.load(weight + first, inside, 0.0)
+        b = b * scale * tl.load(weight + second, inside, 0.0)
+    tl.store(values + at + first, value_a, real & is_value)
+    tl.store(values + at + second, value_b, real & is_value)
+    if rotation is not None:
+        a, b = a * cos - b * sin, b * cos + a * sin
+    if query_gain is not None:
+        a *= tl.load(query_gain + head * (2 * HALF) + first, inside & is_query, 1.0)
+        b *= tl.load(query_gain + head * (2 * HALF) + second, inside & is_query, 1.0)
+    if GROWTH != 0:
+        periods = tl.load(rows + row * WORDS + POSITION, (row < count) & is_query, 0) // PERIOD
+        growth = 1 + GROWTH * tl.log(1 + periods.to(tl.float32))
+        a, b = a * growth, b * growth
     target = tl.where(is_query, source, keys + at)
-    tl.store(target, a * cos - b * sin, real & ~is_value)
-    tl.store(target + HALF, b * cos + a * sin, real & ~is_value)
+    tl.store(target + first, a, real & ~is_value)
+    tl.store(target + second, b, real & ~is_value)

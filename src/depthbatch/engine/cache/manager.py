@@ -1,100 +1,164 @@
 """Who holds each slot. It is free, granted to a step, owned by a seat, or in a shared block."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from depthbatch.core.arrays import Ints
 from depthbatch.core.host import lazy_zeros
-from depthbatch.engine.cache.pool import SlotPool
-from depthbatch.engine.cache.prefixes import BLOCK_TOKENS, Block, Key, PrefixIndex
-from depthbatch.engine.steps import Layout, Writes
+from depthbatch.core.protocol import BLOCK_TOKENS
+from depthbatch.engine.cache.pool import Block, Pool
+from depthbatch.engine.cache.prefixes import PrefixKeys
+from depthbatch.engine.cache.states import StateCache
+from depthbatch.engine.steps import Layout, Plan, Report
+
+
+@dataclass
+class _Part:
+    """A seat's planes that keep every token, or those that keep a window. Each has its blocks."""
+
+    tag: bytes
+    planes: Ints
+    blocks: dict[int, Block] = field(default_factory=dict)  # in use, by their place in the text
+    start: int = 0  # the first block that it still holds
 
 
 @dataclass
 class _Account:
-    kind: Hashable
-    planes: int
-    blocks: list[Block] = field(default_factory=list)
+    keys: PrefixKeys
+    full: _Part
+    windowed: _Part
+    offered: int = 0  # blocks that were matched, or offered to others
+
+    @property
+    def parts(self) -> list[_Part]:
+        return [part for part in (self.full, self.windowed) if len(part.planes)]
 
 
 class KVCacheManager:
     def __init__(self, layout: Layout, prefix_caching: bool) -> None:
-        self.pool = SlotPool(layout.slots)
-        self._index = PrefixIndex()
-        self._prefix_caching = prefix_caching
+        self.pool = Pool(layout.slots)
+        self.states = StateCache(layout.states, prefix_caching) if layout.states else None
+        self._layout, self._prefix_caching = layout, prefix_caching
         # Unlike the runner's table, this is 0 for shared blocks and for loops that were skipped.
         self._owned = lazy_zeros(layout.table_shape, np.int32)
         self._accounts: dict[int, _Account] = {}
 
     @property
     def available(self) -> int:
-        return self.pool.free + self._index.idle_slots
+        return self.pool.available
 
-    def grant(self, count: int) -> Ints:
-        while self.pool.free < count:
-            self.pool.give_back(self._index.evict())
-        return self.pool.take(count)
-
-    def settle(self, writes: Writes, unused: Ints) -> None:
-        """Account for all of one grant."""
+    def settle(self, plan: Plan, report: Report) -> None:
+        """Account for all that a plan was granted."""
+        writes, drafting = report.writes, report.drafting
         self._owned[writes.seats, writes.planes, writes.positions] = writes.slots
-        if len(unused):
-            self.pool.give_back(unused)
+        if len(report.unused_slots):
+            self.pool.give_back(report.unused_slots)
+        if drafting:
+            self._free((drafting.dropped_seats, slice(None), drafting.dropped_positions))
+        if self.states and report.state_writes:
+            wrong = (drafting.dropped_seats, drafting.dropped_positions) if drafting else ((), ())
+            dropped = set(zip(*wrong, strict=True))
+            self.states.settle(plan.states, report.state_writes, report.seats, dropped)
 
-    def drop(self, seats: Ints, positions: Ints) -> None:
-        """Free all that these tokens own."""
-        owned = self._owned[seats, :, positions]
-        self.pool.give_back(owned[owned > 0])
-        self._owned[seats, :, positions] = 0
+    def open(self, seat: int, kind: Hashable, depth: int) -> None:
+        windowed = self._layout.windowed[: self._layout.planes(depth)]
+        parts = _Part(b"", np.flatnonzero(~windowed)), _Part(b"window", np.flatnonzero(windowed))
+        self._accounts[seat] = _Account(PrefixKeys(kind), *parts)
+        if self.states:
+            self.states.open(seat)
 
-    def open(self, seat: int, kind: Hashable, planes: int) -> None:
-        """Only seats of one `kind` compute the same keys and values from the same tokens."""
-        self._accounts[seat] = _Account(kind, planes)
-
-    def match(self, seat: int, tokens: Ints) -> int:
-        """Use the cached blocks that `tokens` begin with, and say how many tokens they cover."""
-        blocks = self._accounts[seat].blocks
-        for _, key in self._next_blocks(seat, tokens):
-            if key not in self._index:
+    def match(self, seat: int, tokens: Ints, known: int) -> int:
+        """Use the longest cached prefix of `tokens`, and say how long it is. It may be repeated."""
+        account, pool = self._accounts[seat], self.pool
+        usable = matched = in_window = 0
+        for count in range(1, len(tokens) // BLOCK_TOKENS * self._prefix_caching + 1):
+            key = account.keys(tokens, count)
+            if len(account.full.planes) and key not in pool:
                 break
-            blocks.append(self._index.use(key))
-        return len(blocks) * BLOCK_TOKENS
+            matched = count
+            in_window = in_window + 1 if key + account.windowed.tag in pool else 0
+            is_whole = not len(account.windowed.planes) or count - in_window <= self._first(count)
+            if is_whole and (not self.states or key in self.states.pool):
+                usable = count
+        account.offered, account.windowed.start = usable, self._first(usable)
+        for part in account.parts:
+            self._release(part, list(part.blocks))
+            for index in range(part.start, usable):
+                part.blocks[index] = pool.use(account.keys(tokens, index + 1) + part.tag)
+        if self.states:
+            key = account.keys(tokens, usable)
+            self.states.restore(seat, key, usable * BLOCK_TOKENS, matched * BLOCK_TOKENS, known)
+        return usable * BLOCK_TOKENS
 
     def matched_slots(self, seat: int) -> Ints:
+        """[plane, position]"""
         account = self._accounts[seat]
-        nothing = np.empty((account.planes, 0), np.int32)
-        return np.concatenate([nothing, *(block.slots for block in account.blocks)], axis=1)
+        planes = sum(len(part.planes) for part in account.parts)
+        slots = np.zeros((planes, account.offered * BLOCK_TOKENS), np.int32)
+        for part in account.parts:
+            if blocks := [block.slots for block in part.blocks.values()]:
+                slots[part.planes, part.start * BLOCK_TOKENS :] = np.concatenate(blocks, axis=1)
+        return slots
 
     def share(self, seat: int, tokens: Ints, closing: bool = False) -> None:
         """Offer others the whole blocks of `tokens`, which were computed as a prompt is."""
-        account = self._accounts[seat]
-        for start, key in self._next_blocks(seat, tokens):
-            if key not in self._index:
-                slots = self._owned[seat, : account.planes, start : start + BLOCK_TOKENS]
-                account.blocks.append(self._index.add(key, slots.copy()))
-                slots[:] = 0
-            elif closing:
-                account.blocks.append(self._index.use(key))
-            else:
-                # Another seat computed it too. Holding both copies could overfill the cache.
-                break
+        account, end = self._accounts[seat], len(tokens) // BLOCK_TOKENS * self._prefix_caching
+        for part in account.parts:
+            for index in range(part.start if closing else max(part.start, account.offered), end):
+                if index in part.blocks:
+                    continue
+                key = account.keys(tokens, index + 1) + part.tag
+                if key not in self.pool:
+                    where = seat, part.planes, _positions(index, index + 1)
+                    part.blocks[index] = self.pool.add(key, self._owned[where])
+                    self._owned[where] = 0
+                elif closing:  # another seat computed it too; this makes that copy recently used
+                    part.blocks[index] = self.pool.use(key)
+        account.offered = max(account.offered, end)
+        if self.states:
+            self.states.share(seat, account.keys, tokens)
+
+    def slide(self, seat: int, position: int) -> None:
+        """Give up what has left the window, now that no row before `position` will run again."""
+        part = self._accounts[seat].windowed
+        # A block late, so that a next turn that differs in its last tokens still finds its window.
+        if (start := self._first(position // BLOCK_TOKENS - 1)) > part.start:
+            self._release(part, [i for i in range(part.start, start) if i in part.blocks])
+            self._free((seat, part.planes, _positions(part.start, start)))
+            part.start = start
 
     def close(self, seat: int, shareable: Ints, length: int) -> None:
         self.share(seat, shareable, closing=True)
         account = self._accounts.pop(seat)
-        self._index.release(account.blocks)
-        owned = self._owned[seat, : account.planes, :length]
-        self.pool.give_back(np.sort(owned[owned > 0]))  # adjacent slots are read faster
-        owned[:] = 0
+        for part in reversed(account.parts):
+            self._release(part, sorted(part.blocks))
+        self._free((seat, slice(sum(len(part.planes) for part in account.parts)), slice(length)))
+        if self.states:
+            self.states.close(seat)
 
-    def _next_blocks(self, seat: int, tokens: Ints) -> Iterator[tuple[int, Key]]:
-        """The start and key of the block after the seat's last, as the caller appends blocks."""
-        account = self._accounts[seat]
-        while self._prefix_caching:
-            start = len(account.blocks) * BLOCK_TOKENS
-            if start + BLOCK_TOKENS > len(tokens):
-                return
-            parent = account.blocks[-1] if account.blocks else account.kind
-            yield start, (parent, tokens[start : start + BLOCK_TOKENS].tobytes())
+    def check_integrity(self, unreported: Sequence[Plan] = ()) -> None:
+        """Raise AssertionError unless each slot and state has just one holder."""
+        parts = [part for account in self._accounts.values() for part in account.parts]
+        taken = [self._owned[self._owned > 0], *(plan.slots for plan in unreported)]
+        self.pool.check_integrity(taken, (each for part in parts for each in part.blocks.values()))
+        if self.states:
+            self.states.check_integrity([plan.states for plan in unreported])
+
+    def _first(self, blocks: int) -> int:
+        """The first block that windowed layers read, for the token after this many."""
+        return self._layout.window_start(blocks * BLOCK_TOKENS) // BLOCK_TOKENS
+
+    def _release(self, part: _Part, indices: list[int]) -> None:
+        for index in reversed(indices):  # so that a block is evicted before those that lead to it
+            self.pool.release(part.blocks.pop(index))
+
+    def _free(self, where: tuple[int | Ints | slice, ...]) -> None:
+        owned = self._owned[where]
+        self.pool.give_back(np.sort(owned[owned > 0]))  # adjacent slots are read faster
+        self._owned[where] = 0
+
+
+def _positions(first_block: int, end_block: int) -> slice:
+    return slice(first_block * BLOCK_TOKENS, end_block * BLOCK_TOKENS)

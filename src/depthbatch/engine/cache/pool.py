@@ -1,4 +1,8 @@
-"""The free slots."""
+"""A pool of numbered slots, in which what is no longer in use stays until its room is needed."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -6,19 +10,35 @@ from depthbatch.core.arrays import Ints
 from depthbatch.core.host import lazy_zeros
 
 
-class SlotPool:
+@dataclass(eq=False, slots=True)
+class Block:
+    """Slots that were computed from one prefix, and that any sequence with that prefix may read."""
+
+    key: bytes
+    slots: Ints
+    users: int = 1
+
+
+class Pool:
     """Slots 1 to `size`. Used ones go out again before new ones, whose memory is untouched."""
 
     def __init__(self, size: int) -> None:
-        self.free = size
+        self.size = self.available = size  # free, or in a block that nobody uses
         self.touched = 0  # slots that have ever been out
         self._returned = lazy_zeros((size,), np.int32)
         self._count = 0
+        self._blocks: dict[bytes, Block] = {}
+        self._idle: OrderedDict[Block, None] = OrderedDict()  # least recently used first
 
     def take(self, count: int) -> Ints:
-        if count > self.free:
-            raise RuntimeError(f"{count} slots were asked for, and {self.free} are free")
-        self.free -= count
+        if count > self.available:
+            raise RuntimeError(f"{count} slots were asked for, and {self.available} are free")
+        while self._count + self.size - self.touched < count:
+            block, _ = self._idle.popitem(last=False)
+            del self._blocks[block.key]
+            self.available -= block.slots.size
+            self.give_back(block.slots.ravel())
+        self.available -= count
         reused = min(count, self._count)
         self._count -= reused
         slots = self._returned[self._count : self._count + reused].copy()
@@ -31,4 +51,40 @@ class SlotPool:
     def give_back(self, slots: Ints) -> None:
         self._returned[self._count : self._count + len(slots)] = slots
         self._count += len(slots)
-        self.free += len(slots)
+        self.available += len(slots)
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._blocks
+
+    def add(self, key: bytes, slots: Ints) -> Block:
+        """Make a block of slots that were taken. The caller is its first user."""
+        block = self._blocks[key] = Block(key, slots)
+        return block
+
+    def use(self, key: bytes) -> Block:
+        block = self._blocks[key]
+        if not block.users:
+            del self._idle[block]
+            self.available -= block.slots.size
+        block.users += 1
+        return block
+
+    def release(self, block: Block) -> None:
+        block.users -= 1
+        if not block.users:
+            self._idle[block] = None
+            self.available += block.slots.size
+
+    def check_integrity(self, taken: list[Ints], uses: Iterator[Block]) -> None:
+        """Given the slots that are out and each use of a block, every slot is in one place."""
+        free = [self._returned[: self._count], np.arange(self.touched + 1, self.size + 1)]
+        cached = [block.slots.ravel() for block in self._blocks.values()]
+        everything = np.sort(np.concatenate([*free, *cached, *taken]))
+        assert np.array_equal(everything, np.arange(1, self.size + 1)), "a slot is lost or doubled"
+        users = dict.fromkeys(self._blocks.values(), 0)
+        for block in uses:
+            users[block] += 1
+        assert all(block.users == count for block, count in users.items()), "users are miscounted"
+        assert set(self._idle) == {block for block, count in users.items() if not count}
+        idle = sum(block.slots.size for block in self._idle)
+        assert self.available == idle + sum(map(len, free)), "the available slots are miscounted"

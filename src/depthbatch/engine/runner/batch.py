@@ -16,6 +16,8 @@ ROW = np.dtype(
         ("hidden", np.int64),  # where its state lies in the pool of hidden states
         ("loops", np.int64),  # run so far
         ("depth", np.int64),  # the most loops that it will run; lowered when it exits
+        ("source", np.int64),  # the recurrent state that it reads
+        ("target", np.int64),  # and the one that it writes
     ],
     align=True,
 )

@@ -61,6 +61,7 @@ class HostRunner(BaseRunner):
         )
         if started:
             stages.prelude(rows(STARTED, started))
+        state_writes = self._claim_states(plan, rows(LOOPING, looping))
         core_began = clock()
         exits = stages.core(rows(LOOPING, looping)) if looping else _NO_EXITS
         core_seconds = clock() - core_began
@@ -87,6 +88,7 @@ class HostRunner(BaseRunner):
             outer_seconds=clock() - began - core_seconds,
             scores=scores,
             drafting=self._take_drafting() if drafts else None,
+            state_writes=state_writes,
             core_rows=looping,
             head_rows=sampled,
         )

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from depthbatch.backends.interface import HostBackend, Matrix, Value
+from depthbatch.backends.interface import Experts, HostBackend, Matrix, Value
 from depthbatch.core.arrays import Flags, Floats, Ints
 from depthbatch.core.host import lazy_zeros
 from depthbatch.core.options import EngineOptions
@@ -18,8 +18,8 @@ from depthbatch.engine.runner.batch import RowBatch
 from depthbatch.engine.runner.exits import ExitRules
 from depthbatch.engine.runner.grammars import Grammars
 from depthbatch.engine.runner.replay import ReplayedAgreement, ReplayedExits
+from depthbatch.engine.runner.rules import jit
 from depthbatch.engine.runner.rules.jit import FloatGrid, Int32Grid, Int64Grid, compiled
-from depthbatch.engine.runner.rules.slots import OUTER, plane_of
 from depthbatch.engine.runner.rules.state import Rows
 from depthbatch.engine.steps import Layout
 from depthbatch.models.base import Model
@@ -32,9 +32,11 @@ class StageMeter:
     """What a stage has done so far."""
 
     weight_bytes: int  # read at each pass
+    bytes_an_expert: int = 0
     passes: int = 0
     rows: int = 0
     seconds: float = 0.0
+    expert_bytes: int = 0
 
 
 class ModelStages:
@@ -50,13 +52,13 @@ class ModelStages:
         self.sampling = SamplingTable(layout.seats, layout.max_length, model.vocabulary)
         self.grammars = grammars
         self.meters: dict[str, StageMeter] = {}
-        self.slot_bytes = backend.slot_bytes(model.cache)
         self.backend = backend
         self._model, self._layout = model, layout
         depths, rates = options.replay_depths, options.replay_acceptance
         self._exits = ReplayedExits(layout, depths) if depths else ExitRules(layout)
         self._agreement = ReplayedAgreement(layout, rates, model.vocabulary) if rates else None
         self._random_state = np.zeros(layout.seats, np.bool_)
+        self._long_context = np.zeros(layout.seats, np.bool_)
         self._no_exits = np.zeros(layout.rows, np.bool_)
         self._head_rows = head_rows(layout)
         draws = self._draws = np.zeros((2, layout.rows), np.int64)  # [seat | position, row]
@@ -66,14 +68,16 @@ class ModelStages:
         def pool() -> Floats:
             return lazy_zeros((layout.hidden_states, model.width), np.float32)
 
-        # A token carries its state, and in some models what the prelude made of it too.
-        self._states = pool()
-        self._carried = [self._states, pool()] if model.has_initial_state else [self._states]
+        self._carried = [pool() for _ in range(model.carried)]
+        self._states, self._from_prelude = (
+            self._carried[0],
+            self._carried[model.has_initial_state :],
+        )
         self._for_head = pool() if layout.outer_planes else self._states
 
-        backend.allocate_cache(
-            model.cache, layout.slots + 1, self.table.reshape(-1, layout.max_length)
-        )
+        lines = self.table.reshape(-1, layout.max_length)
+        states = layout.states + 1, model.cache.state_floats
+        backend.allocate_cache(layout.groups, layout.slots + 1, lines, states)
         self._prelude = self._compile(model.prelude, [], layout.rows)
         self._core = self._compile(model.core, self._carried, layout.rows)
         if layout.outer_planes:
@@ -86,9 +90,11 @@ class ModelStages:
         if self._agreement:
             self._agreement.seat(seat, request)
         self._random_state[seat] = request.random_state
+        self._long_context[seat] = request.long_context
 
     def prelude(self, rows: RowBatch) -> None:
-        self._scatter(rows.records, self._prelude(rows.records)[0], self._carried[-1])
+        for result, pool in zip(self._prelude(rows.records), self._from_prelude, strict=True):
+            self._scatter(rows.records, result, pool)
         if self._model.has_initial_state:
             self._states[rows.hidden] = 0
             noisy = rows[self._random_state[rows.seats]]
@@ -130,15 +136,18 @@ class ModelStages:
     ) -> Callable[[Rows], Sequence[Floats]]:
         """A function that runs a stage on rows, with an input from each of `pools`."""
         stage = self.backend.compile(definition, [self._model.width] * len(pools), max_rows)
-        meter = self.meters[definition.__name__] = StageMeter(weigh(definition, len(pools)))
+        meter = self.meters[definition.__name__] = StageMeter(*weigh(definition, len(pools)))
         inputs = list(zip(pools, stage.inputs, strict=True))
         describe, gather = compiled(_describe), compiled(_gather)
         tokens, columns, draws = self.sampling.tokens, stage.columns, self._draws
-        planes, outer_planes = self.table.shape[1], self._layout.outer_planes
+        layout, long_context, planes = self._layout, self._long_context, self.table.shape[1]
         in_core = definition == self._model.core
+        first_plane, loop_planes = (layout.outer_planes, layout.loop_planes) if in_core else (0, 0)
 
         def run(rows: Rows) -> Sequence[Floats]:
-            count = describe(rows, tokens, planes, outer_planes, in_core, columns, draws)
+            count = describe(
+                rows, tokens, long_context, planes, first_plane, loop_planes, columns, draws
+            )
             for pool, buffer in inputs:
                 gather(rows, pool, buffer)
             began = time.perf_counter()
@@ -146,6 +155,7 @@ class ModelStages:
             meter.seconds += time.perf_counter() - began
             meter.passes += 1
             meter.rows += count
+            meter.expert_bytes += stage.experts_read * meter.bytes_an_expert
             return results
 
         return run
@@ -154,17 +164,19 @@ class ModelStages:
 def _describe(
     rows: Rows,
     tokens: Int32Grid,
+    long_context: jit.Flags,
     planes: int,
-    outer_planes: int,
-    in_core: bool,
+    first_plane: int,
+    loop_planes: int,
     columns: Int64Grid,
     draws: Int64Grid,
 ) -> int:
     """Write a batch as a stage reads it, and as the sampler does. Returns its size."""
     for index, row in enumerate(rows):
         columns[0, index], columns[1, index] = tokens[row.seat, row.position], row.position
-        plane = plane_of(outer_planes, row.loops if in_core else OUTER)
-        columns[2, index] = row.seat * planes + plane
+        columns[2, index] = row.seat * planes + first_plane + row.loops * loop_planes
+        columns[3, index], columns[4, index] = row.source, row.target
+        columns[5, index] = long_context[row.seat]
         draws[0, index], draws[1, index] = row.seat, row.position + 1
     return len(rows)
 
@@ -186,22 +198,25 @@ def head_rows(layout: Layout) -> int:
     return min(max(layout.seats, _LEAST_HEAD_ROWS), layout.rows)
 
 
-def weigh(definition: Callable[..., Sequence[Value]], inputs: int) -> int:
-    """The bytes of weights that a stage reads at each pass."""
+def weigh(definition: Callable[..., Sequence[Value]], inputs: int) -> tuple[int, int]:
+    """The bytes of weights that a stage reads at each pass, and for each expert that it takes."""
     scale = _Scale()
     definition(scale, *[None] * inputs)
-    return scale.bytes
+    return scale.bytes, sum(scale.expert_bytes) // max(1, len(scale.expert_bytes))
 
 
 class _Scale:
     """`Ops` that only weigh the matrices that a stage multiplies by."""
 
-    bytes = 0
+    def __init__(self) -> None:
+        self.bytes = 0
+        self.expert_bytes: list[int] = []
 
     def linear(self, x: Value, matrix: Matrix, add: Value | None = None) -> None:
         self.bytes += matrix.nbytes
 
-    def _nothing(self, *arguments: Any, **keywords: Any) -> None:
-        pass
+    def experts(self, x: Value, logits: Value, experts: Experts, add: Value | None = None) -> None:
+        self.expert_bytes.append(experts.gate_up.nbytes + experts.down.nbytes)
 
-    embed = rotation = norm = attention = _nothing
+    def __getattr__(self, other_operation: str) -> Callable[..., Any]:
+        return lambda *arguments, **keywords: None

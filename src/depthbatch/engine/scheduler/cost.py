@@ -37,11 +37,13 @@ class StepCosts:
     bulk work does not erase what a step of one row costs.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, expert_share: float = 1.0) -> None:
         self.steps = 0
+        self._missed = 1 - expert_share  # the chance that a row leaves a given expert unread
         self._unfitted_steps, self._unfitted_seconds = 0, 0.0
         self._kinds: dict[tuple[int, ...], list[float]] = {}  # count, seconds, then the work
         self._prices = [0.001, 0.0, 0.0002, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0]  # a CPU's shape
+        self._prices.append(0.001 * self._missed / expert_share)
         self._guesses = [Work(1), Work(4), Work(16), Work(0, 16), Work(0, 64), Work(0, 256)]
         self._guess_prices = np.array(self._prices)
 
@@ -50,6 +52,8 @@ class StepCosts:
         decodes, prompt_rows, decode_context, prompt_context = work
         rows, price = decodes + prompt_rows, self._prices
         seconds = price[0] + price[1] * rows + price[7] * decode_context + price[8] * prompt_context
+        if self._missed:
+            seconds += price[9] * (self._missed - self._missed ** max(rows, 1))
         if decodes:
             seconds += price[5] + price[6] * decodes
         if rows > 4:
@@ -96,7 +100,9 @@ class StepCosts:
     def _fit(self) -> None:
         """Least squares of relative errors. A faint guess settles what no step has shown yet."""
         kinds = np.array(list(self._kinds.values()))
-        terms, guesses = _terms(kinds[:, 2:]), _terms(np.array(self._guesses))
+        terms, guesses = (
+            _terms(work, self._missed) for work in (kinds[:, 2:], np.array(self._guesses))
+        )
         scale = np.median(kinds[:, 1] / (terms @ self._guess_prices))
         seconds = np.append(kinds[:, 1], guesses @ self._guess_prices * scale)
         weights = np.append(np.sqrt(kinds[:, 0].clip(max=_MEMORY)), [_GUESS_WEIGHT] * len(guesses))
@@ -115,10 +121,11 @@ class StepCosts:
         self._prices[0] += 1e-9
 
 
-def _terms(work: Floats) -> Floats:
+def _terms(work: Floats, missed: float) -> Floats:
     """Rows are free while memory is the limit, and where that ends depends on the device."""
     decodes, prompt_rows, decode_context, prompt_context = work.T
     rows = decodes + prompt_rows
     knees = [np.maximum(0, rows - knee) for knee in (0, 4, 16, 128)]
     terms = [np.ones_like(rows), *knees, decodes > 0, decodes, decode_context, prompt_context]
-    return np.stack(terms, axis=1)
+    # The share of the experts that rows after the first add to what a step reads.
+    return np.stack([*terms, missed - missed ** np.maximum(rows, 1)], axis=1)

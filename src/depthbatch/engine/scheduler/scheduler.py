@@ -1,5 +1,6 @@
 """Plans each step, and reconciles what the runner made of it."""
 
+import dataclasses
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -7,8 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from depthbatch.core.arrays import Ints
 from depthbatch.core.options import EngineOptions
 from depthbatch.core.protocol import (
+    BLOCK_TOKENS,
     FinishReason,
     Output,
     PromptScores,
@@ -32,6 +35,7 @@ from depthbatch.engine.scheduler.speculation import Speculation
 from depthbatch.engine.steps import (
     BROKEN,
     FULL,
+    MAX_CHAIN,
     STOPPED,
     Join,
     Layout,
@@ -75,7 +79,7 @@ class Scheduler:
         cpu_clock: Callable[[], float] | None = None,
     ) -> None:
         self.cache = KVCacheManager(layout, options.prefix_caching)
-        self.costs = StepCosts()
+        self.costs = StepCosts(layout.expert_share)
         self.busy_seconds = 0.0
         self._layout, self._policy, self._clock = layout, options.policy, clock
         self._queues: dict[str, WorkloadQueue] = {}
@@ -158,6 +162,8 @@ class Scheduler:
         if request.workload not in self._queues:  # a reload dropped it on its way here
             named = {name: queue.workload for name, queue in self._queues.items() if queue.is_named}
             self.set_workloads(named | {request.workload: Workload()})
+        if len(request.prompt) > (self._layout.short_context or math.inf):
+            request = dataclasses.replace(request, long_context=True)
         now = self._look_at_clock(math.inf if arrived is None else arrived)
         self._room_changed = True
         self._seqs[request.id] = seq = Sequence.new(request, now if arrived is None else arrived)
@@ -176,14 +182,14 @@ class Scheduler:
 
     def plan(self) -> Plan | None:
         """The next step, or None if there is nothing to run before the next report or `wake_at`."""
-        now, outer = self._look_at_clock(), self._layout.outer_planes
+        now, row_slots = self._look_at_clock(), len(self._layout.groups)
         if not self._admit(now):
             return None
         while True:
             in_step = self._mid_depth and not self._coda.refills and self._seating.generating.any()
             batch = self._budget.divide(self._ranked, may_open_chunks=not in_step)
-            needed = len(batch.decodes) * (1 + outer)
-            needed += sum(seq.chunk_slots(outer) for seq in batch.chunks)
+            needed = len(batch.decodes) * row_slots
+            needed += sum(seq.chunk_slots(self._layout) for seq in batch.chunks)
             if needed <= self.cache.available:
                 break
             if self._pending:
@@ -193,10 +199,12 @@ class Scheduler:
             return None
 
         self._charge(batch)
-        spare_rows = (self.cache.available - needed) // (1 + outer)
+        spare_rows = (self.cache.available - needed) // row_slots
+        if self.cache.states:
+            spare_rows = min(spare_rows, self.cache.states.pool.available)
         chains = self._speculation.grant(batch, self._seating.generating, spare_rows)
-        if chains is not None:
-            needed += (int(chains.sum()) - len(chains)) * (1 + outer)
+        drafts = 0 if chains is None else int(chains.sum()) - len(chains)
+        states = self._grant_states(batch, drafts)
         seats, rule = batch.decodes, self._coda.rule(len(batch.decodes))
         rows = np.ones(len(seats) + len(batch.chunks), np.int64)
         if batch.chunks:
@@ -204,8 +212,10 @@ class Scheduler:
             seats = np.append(seats, [seq.seat for seq in batch.chunks])
         joins = [self._join(seq) for seq in batch.chunks if not seq.joined]
         chunks = [self._advance(seq) for seq in batch.chunks]
-        slots = self.cache.grant(needed)
+        slots = self.cache.pool.take(needed + drafts * row_slots)
         plan = Plan(self._leaves, joins, seats, rows, slots, rule, chains, len(batch.decodes))
+        if states is not None:
+            plan.states, plan.snapshots = states, len(states) - drafts
         self._leaves = []
         self._pending.append(_Pending(plan, now, batch, chunks, []))
         return plan
@@ -213,10 +223,9 @@ class Scheduler:
     def reconcile(self, report: Report) -> None:
         """Take in the report of the oldest plan. Call `take_output` before the next."""
         pending = self._pending.popleft()
-        self.cache.settle(report.writes, report.unused_slots)
+        self.cache.settle(pending.plan, report)
         self._mid_depth = report.mid_depth
         if drafting := report.drafting:
-            self.cache.drop(drafting.dropped_seats, drafting.dropped_positions)
             self._stopwatch.count_drafts(drafting.counts)
         self._learn(pending.batch, report)
         self._count_time(pending, report)
@@ -225,6 +234,7 @@ class Scheduler:
             if end:
                 seq.computed = end
                 self.cache.share(seq.seat, seq.shareable)
+                self.cache.slide(seq.seat, end)
                 self._room_changed = True
                 if end == len(seq.tokens):
                     self._stopwatch.mark_first_token(seq.seat, seq.timeline)
@@ -233,7 +243,7 @@ class Scheduler:
         if report.tokens:
             self._deliver(report.tokens)
         for seq in pending.aborted:
-            if seq.seat >= 0:
+            if seq.request.id in self._seqs:
                 self._finish(seq, "abort")
 
     def take_output(self) -> Output:
@@ -245,9 +255,25 @@ class Scheduler:
         if self._last_step is None:
             return None
         (began, writes), self._last_step = self._last_step, None
-        loops = writes.planes + 1 - self._layout.outer_planes
-        seats, loops = writes.seats[loops > 0], loops[loops > 0]
+        loops, group = np.divmod(
+            writes.planes - self._layout.outer_planes, self._layout.loop_planes
+        )
+        rows = (loops >= 0) & (group == 0)
+        seats, loops = writes.seats[rows], loops[rows] + 1
         return StepTrace(began, self._stopwatch.now, self._seating.request_ids[seats], seats, loops)
+
+    def check_integrity(self) -> None:
+        self.cache.check_integrity([pending.plan for pending in self._pending])
+
+    def _grant_states(self, batch: Batch, drafts: int) -> Ints | None:
+        """One for each draft, and as many of the snapshots that are due as there is room for."""
+        if not (states := self.cache.states):
+            return None
+        lengths = self._seating.lengths[batch.decodes]
+        due = states.snapshots_near(lengths, MAX_CHAIN * len(self._pending))
+        for seq in batch.chunks:
+            due += states.snapshots_in(seq.seat, seq.cursor, seq.cursor + seq.chunk)
+        return states.pool.take(min(drafts + due, states.pool.available))
 
     def _look_at_clock(self, arrived: float = math.inf) -> float:
         self._now, wake_at = self._clock(), self.wake_at
@@ -294,7 +320,7 @@ class Scheduler:
 
     def _advance(self, seq: Sequence) -> _Chunk:
         work, is_repeat = Work().with_prompt(seq.chunk, seq.cursor), seq.cursor < seq.lost
-        if not seq.advance_chunk(self._layout.outer_planes):
+        if not seq.advance_chunk(self._layout):
             return _Chunk(seq, work, is_repeat, 0)
         if not seq.unplanned:
             self._seating.start_generating(seq)
@@ -351,8 +377,21 @@ class Scheduler:
         output = self._output
         output.request_ids = self._seating.request_ids[new.seats]
         output.samples, output.depths = new.samples, new.depths
+        if self._layout.window:
+            for row in np.flatnonzero(new.positions % BLOCK_TOKENS == 0):
+                self.cache.slide(int(new.seats[row]), int(new.positions[row]))
+                self._room_changed = True
         for seat, state in endings:
-            self._finish(self._seating.seqs[seat], _REASONS[state])
+            seq = self._seating.seqs[seat]
+            if state == FULL and self._outgrew_short_context(seq):
+                self._preempt(seq, "preemption.long_context")
+                seq.request = dataclasses.replace(seq.request, long_context=True)
+            else:
+                self._finish(seq, _REASONS[state])
+
+    def _outgrew_short_context(self, seq: Sequence) -> bool:
+        is_wanted = not any(seq in pending.aborted for pending in self._pending)
+        return is_wanted and self._seating.lengths[seq.seat] < len(seq.tokens) + seq.tokens_left
 
     def _preempt(self, seq: Sequence, reason: Cause) -> None:
         had_joined, timeline = seq.joined, seq.timeline

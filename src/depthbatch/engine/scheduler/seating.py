@@ -5,7 +5,7 @@ import numpy as np
 from depthbatch.core.host import lazy_zeros
 from depthbatch.engine.cache.manager import KVCacheManager
 from depthbatch.engine.scheduler.sequence import Sequence
-from depthbatch.engine.steps import MAX_CHAIN, Join, Layout, NewTokens
+from depthbatch.engine.steps import MAX_CHAIN, Join, Layout, NewTokens, StateStart
 
 # Tokens of room for each seated request, so that a newcomer is not preempted right away.
 _HEADROOM = 8
@@ -18,7 +18,7 @@ class Seating:
         self.generating = np.zeros(layout.seats, np.bool_)
         self.request_ids = np.zeros(layout.seats, np.int64)
         self._cache = cache
-        self._outer_planes = layout.outer_planes
+        self._layout = layout
         self._free_seats = list(reversed(range(layout.seats)))
         self._promised = 0
         self._share_prefixes = share_prefixes
@@ -38,11 +38,12 @@ class Seating:
         seq.seat = self._free_seats[-1]
         request = seq.request
         owner = None if self._share_prefixes else request.owner
-        kind = request.depth, request.random_state, owner, request.cache_salt
-        self._cache.open(seq.seat, kind, self._outer_planes + request.depth)
+        kind = request.depth, request.random_state, request.long_context, owner, request.cache_salt
+        self._cache.open(seq.seat, kind, request.depth)
         self.match_prefix(seq)
-        owed = sum(other.owed_slots for other in self.prefilling.values()) + seq.owed_slots
-        if self.seqs and owed + self._promised + self._headroom(seq) > self._cache.available:
+        owed = sum(map(self._owed, self.prefilling.values())) + self._owed(seq)
+        fits = not self.seqs or owed + self._promised + self._headroom(seq) <= self._cache.available
+        if not fits or (self._cache.states and not self._cache.states.reserve(seq.seat)):
             self._cache.close(seq.seat, seq.tokens[:0], 0)
             seq.seat = -1
             return False
@@ -56,25 +57,29 @@ class Seating:
         if len(others) == len(self.seqs):
             return True
         room = self._cache.available - self._promised
-        room -= sum(other.owed_slots for other in self.prefilling.values())
+        room -= sum(map(self._owed, self.prefilling.values()))
         for other in others:
-            planes = self._outer_planes + other.request.depth
-            room += int(self.lengths[other.seat]) * planes + self._headroom(other)
-        return room >= seq.owed_slots + self._headroom(seq)
+            held = self._layout.slots_for(int(self.lengths[other.seat]), other.request.depth)
+            room += held + self._headroom(other)
+        return room >= self._owed(seq) + self._headroom(seq)
 
     def match_prefix(self, seq: Sequence) -> None:
         """Skip what the cache holds. One known token always runs, to make a chunk."""
         seq.computed = len(seq.depths) - 1
         if seq.request.scores_prompt and seq.scored < len(seq.request.prompt):
             seq.computed = seq.scored - 1
-        seq.skip_to(self._cache.match(seq.seat, seq.shareable), self._outer_planes)
+        seq.skip_to(self._cache.match(seq.seat, seq.shareable, len(seq.depths)), self._layout)
 
     def join(self, seq: Sequence) -> Join:
         seq.joined = True
         if seq.cached_tokens is None:
             seq.cached_tokens = seq.cursor
         slots = self._cache.matched_slots(seq.seat)
-        return Join(seq.seat, seq.request, seq.tokens, seq.depths, slots)
+        limit = len(seq.tokens) + seq.tokens_left
+        if self._layout.short_context and not seq.request.long_context:
+            limit = min(limit, self._layout.short_context + 1)
+        state = self._cache.states.start(seq.seat) if self._cache.states else StateStart()
+        return Join(seq.seat, seq.request, seq.tokens, seq.depths, slots, limit, state)
 
     def start_generating(self, seq: Sequence) -> None:
         del self.prefilling[seq.seat]
@@ -106,4 +111,8 @@ class Seating:
         seq.seat, seq.joined, seq.chunk, seq.chunk_loop = -1, False, 0, 0
 
     def _headroom(self, seq: Sequence) -> int:
-        return min(_HEADROOM, seq.tokens_left) * (self._outer_planes + seq.request.depth)
+        return min(_HEADROOM, seq.tokens_left) * self._layout.planes(seq.request.depth)
+
+    def _owed(self, seq: Sequence) -> int:
+        """The slots that its prefill may still take. Windowed layers give theirs back meanwhile."""
+        return min(seq.owed_slots, self._layout.slots_for(seq.unplanned, seq.request.depth))

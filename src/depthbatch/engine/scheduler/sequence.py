@@ -6,6 +6,7 @@ import numpy as np
 
 from depthbatch.core.arrays import Ints
 from depthbatch.core.protocol import Finished, FinishReason, Request
+from depthbatch.engine.steps import Layout
 from depthbatch.observe.stopwatch import Timeline
 from depthbatch.observe.waits import Reading
 
@@ -80,19 +81,20 @@ class Sequence:
             request.exit_rule.threshold if request.exit_rule else None,
         )
 
-    def skip_to(self, cursor: int, outer_planes: int) -> None:
+    def skip_to(self, cursor: int, layout: Layout) -> None:
         self.cursor = self.computed = cursor
-        self.owed_slots = int(self.depths[cursor:].sum()) + self.unplanned * outer_planes
+        loops = int(self.depths[cursor:].sum())
+        self.owed_slots = loops * layout.loop_planes + self.unplanned * layout.outer_planes
 
-    def chunk_slots(self, outer_planes: int) -> int:
+    def chunk_slots(self, layout: Layout) -> int:
         """What the chunk writes in its next step."""
         depths = self.depths[self.cursor : self.cursor + self.chunk]
-        outer = 0 if self.chunk_loop else self.chunk * outer_planes
-        return int(np.count_nonzero(depths > self.chunk_loop)) + outer
+        outer = 0 if self.chunk_loop else self.chunk * layout.outer_planes
+        return int(np.count_nonzero(depths > self.chunk_loop)) * layout.loop_planes + outer
 
-    def advance_chunk(self, outer_planes: int) -> bool:
+    def advance_chunk(self, layout: Layout) -> bool:
         """Note that the chunk's next step is planned, and say whether that is its last."""
-        self.owed_slots -= self.chunk_slots(outer_planes)
+        self.owed_slots -= self.chunk_slots(layout)
         self.chunk_loop += 1
         if self.chunk_loop < self.depths[self.cursor : self.cursor + self.chunk].max():
             return False

@@ -26,7 +26,7 @@ class Speculation:
         self._mode = options.speculation if possible else "off"
         self.allowed = np.zeros(layout.seats, np.bool_)  # a grammar cannot follow a draft
         self._held = np.zeros(layout.seats, np.int64)  # places that drafts may have
-        self._core, self._outer = StepCosts(), StepCosts()
+        self._core, self._outer = StepCosts(layout.expert_share), StepCosts()
         self._depth, self._steady, self._kept = Mean(), Mean(), Mean(0.95)
         self._steps = self._decodes = 0
         self._length = 1

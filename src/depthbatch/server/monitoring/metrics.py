@@ -12,7 +12,7 @@ from prometheus_client.core import HistogramMetricFamily as Histogram
 from prometheus_client.core import Metric
 
 from depthbatch.core.messages import Load
-from depthbatch.engine.cache.prefixes import BLOCK_TOKENS
+from depthbatch.core.protocol import BLOCK_TOKENS
 from depthbatch.observe.causes import CAUSES, ONLY_IN_COMPARISONS
 from depthbatch.observe.record import Record, Status
 from depthbatch.server.monitoring.counts import Buckets, WorkloadCounts

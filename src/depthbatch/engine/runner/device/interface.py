@@ -28,7 +28,7 @@ class QueuedStages(Seats, Protocol):
         """Take over a seat's cached slots and its first `length` tokens."""
 
     def prelude(self, rows: RowBatch, conditions: Ints, slots: Ints, tokens: Ints | None) -> None:
-        """`tokens` replace those on the device, which holds no drafts."""
+        """`slots` are [row, group]. `tokens` replace those on the device, which holds no drafts."""
 
     def core(self, rows: RowBatch, conditions: Ints, slots: Ints) -> None: ...
 

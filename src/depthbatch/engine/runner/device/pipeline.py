@@ -85,12 +85,13 @@ class DeviceRunner(BaseRunner):
         state, chains = self._state, self._chain_lengths(plan, drafts)
         live = compiled(open_plan)(state, plan.seats, plan.rows, chains)
         self._prelude(plan, drafts)
-        used = self._core(plan)
+        used, state_writes = self._core(plan)
         # The scheduler weighs drafts by these costs, so they bear the device's idle time.
         idle_seconds = time.perf_counter() - began if drafts else 0.0
 
         writes, unused = state.copy_writes(plan.slots[:used]), plan.slots[used:]
         report = Report(state.granted[:live].copy(), writes, unused, None, False, 0.0, idle_seconds)
+        report.state_writes = state_writes
         due = due or self._finish(report)
         self._queued = step = self._coda(plan.coda, report, drafts)
         step.wait = self.stages.end_step()
@@ -119,24 +120,32 @@ class DeviceRunner(BaseRunner):
             following = self._following(last.unsure[self._own["granted"][last.unsure.seats] != 0])
             compiled(claim_slots)(self._state, following.records, False)
         if rows := new + following:
-            # These rows took the plan's first slots, if they need any.
-            slots = plan.slots[: len(rows)] * self._layout.outer_planes
+            outer = self._layout.outer_planes
+            slots = np.concatenate(
+                [
+                    _by_row(plan.slots, len(new) * outer, len(new), outer),
+                    _by_row(plan.slots, len(rows) * outer, len(following), outer),
+                ]
+            )
             tokens = self.stages.sampling.tokens[rows.seats, rows.positions] if drafts else None
             conditions = np.repeat([ALWAYS, IF_DONE], [len(new), len(following)])
             self.stages.prelude(rows, conditions, slots, tokens)
 
-    def _core(self, plan: Plan) -> int:
-        """Returns how many of the plan's slots the step has used."""
+    def _core(self, plan: Plan) -> tuple[int, Writes | None]:
+        """Returns how many of the plan's slots the step has used, and which of its states."""
         last, rows = self._queued, self._looping()
         used = compiled(claim_slots)(self._state, rows.records, True)
+        state_writes = self._claim_states(plan, rows)
         if rows:
             conditions = np.full(len(rows), ALWAYS)
             if last and last.unsure:
                 unsure = self._by_seat(last.unsure.seats)[rows.seats]
                 conditions[unsure] = NEXT_IF_DONE if last.refills else UNLESS_DONE
-            self.stages.core(rows, conditions, plan.slots[used - len(rows) : used])
+            self.stages.core(
+                rows, conditions, _by_row(plan.slots, used, len(rows), self._layout.loop_planes)
+            )
             compiled(end_loop)(self._state, np.zeros(len(rows), np.bool_))
-        return used
+        return used, state_writes
 
     def _coda(self, rule: CodaRule, report: Report, drafts: bool) -> _Step:
         state = self._state
@@ -175,7 +184,8 @@ class DeviceRunner(BaseRunner):
         outcome, report = step.wait(), step.report
         report.core_seconds = outcome.core_seconds
         report.outer_seconds += outcome.outer_seconds
-        report.core_rows = int(np.count_nonzero(report.writes.planes >= self._layout.outer_planes))
+        in_loop = int(np.count_nonzero(report.writes.planes >= self._layout.outer_planes))
+        report.core_rows = in_loop // self._layout.loop_planes
         if rows := step.scored:
             report.scores = Scores(rows.seats, rows.positions + 1, outcome.samples[0])
 
@@ -215,7 +225,8 @@ class DeviceRunner(BaseRunner):
             moved = self._following(gone[self._by_seat(later.seats)[gone.seats]])
             moved.loops[:] = 1
             self._own["cursor"][moved.seats] += 1
-            writes.planes[exited & is_loop] = outer
+            groups = (writes.planes[exited & is_loop] - outer) % self._layout.loop_planes
+            writes.planes[exited & is_loop] = outer + groups
             writes.positions[exited & is_loop] += 1
             void |= self._by_seat(step.unsure.seats)[writes.seats] & ~exited & ~is_loop
         else:
@@ -245,3 +256,8 @@ class DeviceRunner(BaseRunner):
         flags = np.zeros(self._layout.seats, np.bool_)
         flags[seats] = True
         return flags
+
+
+def _by_row(slots: Ints, end: int, rows: int, groups: int) -> Ints:
+    """The slots up to `end` that `claim_slots` gave these rows, as [row, group]."""
+    return slots[end - rows * groups : end].reshape(groups, rows).T

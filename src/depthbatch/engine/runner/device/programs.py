@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from depthbatch.backends.cuda import exits, replay, rows, sampler
-from depthbatch.backends.cuda.attention import Tiling
-from depthbatch.backends.cuda.backend import Cache, Ops, TritonBackend
+from depthbatch.backends.cuda.attention import WIDEST_TALL_HEAD, Tiling
+from depthbatch.backends.cuda.backend import Ops, TritonBackend
+from depthbatch.backends.cuda.cache import Cache
 from depthbatch.backends.cuda.seats import SeatTables
 from depthbatch.core.options import EngineOptions
 from depthbatch.engine.steps import MAX_CHAIN, Layout
@@ -55,13 +56,17 @@ class Programs:
 
         self.rows = integers(layout.rows, rows.WORDS.value)
         self.samples = integers(head_rows, sampler.RESULT_WORDS.value)
-        # One copy fetches both the done flags, and how many real rows each stage has run.
-        self.status = integers(hidden + len(STAGES))
+        # One copy fetches the done flags, and each stage's counts of real rows and of experts read.
+        self.status = integers(hidden + 2 * len(STAGES))
         slots = integers(layout.table_shape)
-        self.tables = rows.Tables(slots, seats.tokens, self.status[:hidden], layout.outer_planes)
-        self.cache = Cache(backend, model.cache, layout.slots + 1, slots)
-        # A token carries its state, and in some models what the prelude made of it too.
-        self.pool = reals(1 + model.has_initial_state, hidden, model.width)
+        self.tables = rows.Tables(
+            slots, seats.tokens, self.status[:hidden], layout.outer_planes, layout.loop_planes
+        )
+        self.cache = Cache(
+            layout.groups, layout.slots + 1, slots, backend.dtype, backend.device.processors,
+            states=(layout.states + 1, model.cache.state_floats),
+        )  # fmt: skip
+        self.pool = reals(model.carried, hidden, model.width)
         self.for_head = reals(hidden, model.width) if layout.outer_planes else self.pool[0]
         self._staying = reals(hidden)
         if model.has_initial_state:
@@ -83,20 +88,20 @@ class Programs:
 
     def _plan_shapes(self, head_rows: int) -> dict[Shape, Tiling]:
         layout, tilings = self._layout, {}
-        group = self._model.query_heads // self._model.cache.heads
-        is_float32 = self._backend.dtype == torch.float32  # which has no use for tall tiles
+        is_wide = any(group.shape.head_size > WIDEST_TALL_HEAD for group in layout.groups)
+        may_be_tall = not is_wide and self._backend.dtype != torch.float32
         for stage in STAGES:
             attends = stage == "core" or (stage != "head" and layout.outer_planes)
             if stage == "coda" and not attends:
                 continue
             for size in buckets(head_rows if stage == "head" else layout.rows):
                 for has_prompts in (False, True) if attends and size > MAX_CHAIN else (False,):
-                    is_tall = has_prompts and not is_float32
-                    tilings[Shape(stage, size, has_prompts)] = self.cache.tiling(
+                    tilings[Shape(stage, size, has_prompts)] = Tiling.of(
                         size,
                         layout.seats if has_prompts else size,
-                        group,
-                        _PROMPT_LANES if is_tall else _DECODE_LANES,
+                        self._model.cache.queries_a_key,
+                        _PROMPT_LANES if has_prompts and may_be_tall else _DECODE_LANES,
+                        self.cache.programs_a_head,
                     )
         return tilings
 
@@ -106,9 +111,20 @@ class Programs:
         rows.resolve(batch, self.tables, stage == "core", tally)
         hidden = rows.indices(batch, rows.HIDDEN)
         tiling = self.tilings[shape]
-        ops = Ops(self._backend, self.cache, batch, tiling, self._deterministic, stage == "head")
+        ops = Ops(
+            self._backend,
+            self.cache,
+            batch,
+            tiling,
+            self._deterministic,
+            stage == "head",
+            tally[len(STAGES) :],
+        )
         if stage == "prelude":
-            _put(self.pool[-1], hidden, ops.value(*model.prelude(ops)))
+            for part, value in zip(
+                self.pool[int(model.has_initial_state) :], model.prelude(ops), strict=True
+            ):
+                _put(part, hidden, ops.value(value))
             if model.has_initial_state:
                 noise = self._noise.index_select(0, rows.indices(batch, rows.POSITION))
                 _put(self.pool[0], hidden, noise * self._seats.random_state(batch))

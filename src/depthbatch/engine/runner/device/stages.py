@@ -50,7 +50,6 @@ class DeviceStages:
         self.table: Ints = lazy_zeros(layout.table_shape, np.int32)  # the device's is the true one
         self.sampling = SamplingTable(layout.seats, layout.max_length, model.vocabulary)
         self.grammars, self.backend, self._device = grammars, backend, backend.device
-        self.slot_bytes = backend.slot_bytes(model.cache)
         self._seats = SeatTables(backend.device, self.sampling)
         self._head_rows = head_rows(layout)
         self.programs = Programs(model, backend, layout, options, self._seats, self._head_rows)
@@ -59,12 +58,13 @@ class DeviceStages:
         }
         inputs = {"prelude": 0, "core": len(self.programs.pool), "coda": 1, "head": 1}
         self.meters = {
-            stage: StageMeter(weigh(getattr(model, stage), count))
+            stage: StageMeter(*weigh(getattr(model, stage), count))
             for stage, count in inputs.items()
             if stage != "coda" or layout.outer_planes
         }
         self._requests: dict[int, Request] = {}  # seated, but not yet sent
-        self._tallies: Ints = np.zeros(len(STAGES), np.int32)
+        self._tallies: Ints = np.zeros(2 * len(STAGES), np.int32)
+        self._long_context = np.zeros(layout.seats, np.int32)
         self.begin_step()
 
     def begin_step(self) -> None:
@@ -73,7 +73,7 @@ class DeviceStages:
 
     def seat(self, seat: int, request: Request) -> None:
         self.grammars.seat(seat, request)
-        self._requests[seat] = request
+        self._requests[seat], self._long_context[seat] = request, request.long_context
 
     def send_seat(self, seat: int, cached: Ints, length: int, known: int) -> None:
         request = self._requests.pop(seat)
@@ -119,7 +119,7 @@ class DeviceStages:
 
         def wait() -> Outcome:
             end.synchronize()
-            done, tallies = np.split(status.numpy(), [-len(STAGES)])
+            done, tallies = np.split(status.numpy(), [-len(self._tallies)])
             samples = [unpack(np.concatenate([part.numpy() for part in d.parts])) for d in draws]
             for draw, drawn in zip(draws, samples, strict=True):
                 guided = [(row, seat) for row, seat in draw.guided if done[draw.hidden[row]]]
@@ -133,15 +133,20 @@ class DeviceStages:
         stage: str,
         rows: RowBatch,
         conditions: Ints,
-        slots: Ints | int = 0,
+        slots: Ints | None = None,
         tokens: Ints | int = -1,
     ) -> None:
         programs, sizes, count = self.programs, self._buckets[stage], len(rows)
         shape = Shape(stage, sizes[bisect_left(sizes, count)], False)
         records = words.padding(shape.rows)
         columns = rows.seats, rows.positions, rows.hidden, rows.loops, rows.depths
-        for word, column in enumerate((*columns, slots, tokens, conditions)):
+        states, is_long = rows.records, self._long_context[rows.seats]
+        for word, column in enumerate(
+            (*columns, states["source"], states["target"], tokens, conditions, is_long)
+        ):
             records[:count, word] = column
+        if slots is not None:
+            records[:count, words.SLOT.value :][:, : slots.shape[1]] = slots
 
         if stage == "core" or (stage != "head" and programs.tables.outer_planes):
             lines = rows.seats << 16 | rows.loops if stage == "core" else rows.seats
@@ -163,9 +168,10 @@ class DeviceStages:
         for stage, began, ended in passes:
             seconds[stage] += began.elapsed_time(ended) / 1000
             self.meters[stage].passes += 1
-        real_rows = dict(zip(STAGES, (tallies - self._tallies).tolist(), strict=True))
+        counts = dict(zip(STAGES, (tallies - self._tallies).reshape(2, -1).T.tolist(), strict=True))
         self._tallies = tallies.copy()  # they wrap around, and their differences still hold
         for stage, meter in self.meters.items():
             meter.seconds += seconds[stage]
-            meter.rows += real_rows[stage]
+            meter.rows += counts[stage][0]
+            meter.expert_bytes += counts[stage][1] * meter.bytes_an_expert
         return seconds.pop("core"), sum(seconds.values())

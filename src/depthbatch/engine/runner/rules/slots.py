@@ -1,4 +1,4 @@
-"""Which plane of the slot table a row uses, and which slot it gets. No other rule knows planes."""
+"""Which planes of the slot table a row uses, and which slots and recurrent states it gets."""
 
 from typing import Annotated, Any
 
@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from depthbatch.engine.runner.rules.jit import Int32s, rule
 from depthbatch.engine.runner.rules.state import Rows, RunnerState
+from depthbatch.engine.steps import REPLY_SNAPSHOT_TOKENS
 
 SlotTable = Annotated[NDArray[Any], types.int32[:, :, :]]  # [seat, plane, position]
 
@@ -14,20 +15,41 @@ OUTER = -1  # in place of a loop, for the layers before and after the loop
 
 
 @rule
-def plane_of(outer_planes: int, loop: int) -> int:
-    return 0 if loop == OUTER else outer_planes + loop
+def first_plane(state: RunnerState, loop: int) -> int:
+    return 0 if loop == OUTER else state.outer_planes + loop * state.loop_planes
 
 
 @rule
 def claim_slots(state: RunnerState, rows: Rows, in_core: bool) -> int:
-    """Give rows the plan's next slots, if their stage has layers. Returns how many are used."""
-    if in_core or state.outer_planes:
+    """Give rows the plan's next slots, one cache group after another. Returns how many are used."""
+    for group in range(state.loop_planes if in_core else state.outer_planes):
         for row in rows:
             write = state.writes[:, state.write_count]
             write[0], write[2] = row.seat, row.position
-            write[1] = plane_of(state.outer_planes, row.loops if in_core else OUTER)
+            write[1] = first_plane(state, row.loops if in_core else OUTER) + group
             state.write_count += 1
     return state.write_count
+
+
+@rule
+def claim_states(state: RunnerState, rows: Rows, fresh: Int32s, snapshots: int) -> int:
+    """Give rows the recurrent states that they read and write. Returns how many are fresh."""
+    count, width = 0, state.recent_states.shape[1]
+    for row in rows:
+        own, position = state.seats[row.seat], row.position
+        row.source = row.target = state.recent_states[row.seat, (position - 1) % width]
+        is_draft = own.drafting and position >= own.length
+        is_kept = position == own.parting or position == own.near_end
+        is_kept |= position >= own.known and position % REPLY_SNAPSHOT_TOKENS == 0
+        if position == own.start:
+            row.target = own.first_state
+        elif is_draft or (is_kept and snapshots > 0):
+            snapshots -= not is_draft
+            row.target = fresh[count]
+            state.state_writes[0, count], state.state_writes[2, count] = row.seat, position
+            count += 1
+        state.recent_states[row.seat, position % width] = row.target
+    return count
 
 
 @rule
@@ -44,6 +66,7 @@ def share_last_slots(state: RunnerState, table: SlotTable, rows: Rows) -> None:
     for row in rows:
         if row.loops == row.depth:
             slots = table[row.seat, :, row.position]
-            last = slots[plane_of(state.outer_planes, row.loops - 1)]
-            for loop in range(row.loops, state.seats[row.seat].full_depth):
-                slots[plane_of(state.outer_planes, loop)] = last
+            for plane in range(
+                first_plane(state, row.loops), first_plane(state, state.seats[row.seat].full_depth)
+            ):
+                slots[plane] = slots[plane - state.loop_planes]

@@ -20,7 +20,7 @@ from depthbatch.engine.runner.rules.jit import (
     inlined,
     rule,
 )
-from depthbatch.engine.steps import Join, Layout, NewTokens, Writes
+from depthbatch.engine.steps import MAX_CHAIN, Join, Layout, NewTokens, Writes
 
 _SEAT_FIELDS = (
     "live",  # whether it has a request that has not ended
@@ -32,6 +32,10 @@ _SEAT_FIELDS = (
     "full_depth",
     "drafted",  # its length with drafts
     "chained",  # whether it was granted drafts when it last ran
+    "start",  # the first position that runs
+    "first_state",  # the recurrent state that this position writes
+    "parting",  # two lengths at which its recurrent state is worth keeping
+    "near_end",
     # The rest are of the current step.
     "granted",
     "allowed",  # how many tokens it may start, if it has none in flight
@@ -57,6 +61,7 @@ Rows = Annotated[NDArray[Any], numba.from_dtype(ROW)[:]]
 
 class RunnerState(Shared):
     outer_planes: int
+    loop_planes: int
     seats: Annotated[NDArray[Any], numba.from_dtype(SEAT)[::1]]
     granted: Int64s  # the plan's seats that are live
     granted_count: int
@@ -73,6 +78,8 @@ class RunnerState(Shared):
 
     writes: Int64Grid  # [seat | plane | position, index in the plan's slots]
     write_count: int
+    recent_states: Int64Grid  # [seat, position modulo its width]: the state after that token
+    state_writes: Int64Grid  # as `writes`
     made: Int64Grid  # [seat | position | depth | state | the row it was drawn from, index]
 
     # As in `Drafting`.
@@ -86,6 +93,7 @@ class RunnerState(Shared):
         most = 2 * layout.hidden_states  # drafts are dropped twice a step
         super().__init__(
             outer_planes=layout.outer_planes,
+            loop_planes=layout.loop_planes,
             seats=np.zeros(layout.seats, SEAT),
             granted=np.zeros(layout.seats, np.int64),
             lists=lazy_zeros((len(_LISTS), most), ROW),
@@ -95,7 +103,9 @@ class RunnerState(Shared):
             tokens=sampling.tokens,
             stop_tokens=sampling.stop_tokens,
             complete=sampling.complete,
-            writes=lazy_zeros((most + spare, 3), np.int64).T,
+            writes=lazy_zeros((most * len(layout.groups) + spare, 3), np.int64).T,
+            recent_states=np.zeros((layout.seats, 2 * MAX_CHAIN), np.int64),
+            state_writes=lazy_zeros((most, 3), np.int64).T,
             made=lazy_zeros((most + spare, 5), np.int64).T,
             draft_counts=np.zeros((2, layout.seats), np.int64),
             steady_since=np.zeros(layout.hidden_states, np.int64),
@@ -104,10 +114,13 @@ class RunnerState(Shared):
     def join(self, join: Join) -> None:
         request, known, own = join.request, len(join.known_depths), self.seats[join.seat]
         own["live"], own["cursor"], own["known"] = True, join.cached_slots.shape[1], known
-        own["length"], own["limit"] = len(join.tokens), len(request.prompt) + request.max_tokens
+        own["length"], own["limit"] = len(join.tokens), join.limit
         own["scored"] = len(request.prompt) * request.scores_prompt
         own["full_depth"], own["drafted"] = request.depth, 0
         self.known_depths[join.seat, :known] = join.known_depths
+        own["start"], own["first_state"] = own["cursor"], join.state.target
+        own["parting"], own["near_end"] = join.state.snapshot_at
+        self.recent_states[join.seat] = join.state.source
 
     def leave(self, seats: list[int]) -> None:
         live = self.seats["live"]

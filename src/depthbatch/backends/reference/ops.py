@@ -1,0 +1,159 @@
+"""Each operation, written as plainly as PyTorch allows."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from depthbatch.backends.interface import Activation, Attention, DeltaRule, Experts, Rotary
+from depthbatch.core.arrays import Ints
+from depthbatch.core.groups import Banks
+
+
+class Matrix(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None = None
+    gain: Tensor | None = None
+    activation: Activation | None = None  # if the first half of its outputs gates the second
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight.nbytes
+
+
+class Stack(list[Matrix]):
+    @property
+    def nbytes(self) -> int:
+        return self[0].nbytes
+
+
+class Cache(NamedTuple):
+    banks: Banks
+    data: Tensor
+    table: Ints
+    states: Tensor
+
+
+class Ops:
+    def __init__(self, columns: Tensor, cache: Cache) -> None:
+        self._tokens, self._positions, self._planes = columns[:3]
+        self._sources, self._targets, self._long_context = columns[3:]
+        self._cache, self.experts_read = cache, 0
+
+    def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
+        return table.weight[self._tokens] * scale
+
+    def rotation(self, rotary: Rotary) -> Tensor:
+        frequencies = torch.stack([rotary.frequencies, rotary.long_frequencies])[self._long_context]
+        angles = self._positions.float()[:, None] * frequencies
+        return torch.cat([angles.cos(), angles.sin()], -1) * rotary.scale
+
+    def norm(self, x: Tensor, weight: Tensor, epsilon: float, add: Tensor | None = None) -> Tensor:
+        return _plus(functional.rms_norm(x, weight.shape, weight, epsilon), add)
+
+    def linear(self, x: Tensor, matrix: Matrix, add: Tensor | None = None) -> Tensor:
+        y = functional.linear(x, matrix.weight, matrix.bias)
+        y = y if matrix.gain is None else y * matrix.gain
+        if activation := matrix.activation:
+            gate, up = y.chunk(2, -1)
+            up = up.clamp(-activation.limit, activation.limit) + activation.shift
+            y = _activate(gate.clamp(max=activation.limit), activation) * up
+        return _plus(y, add)
+
+    def multiply(
+        self, x: Tensor, by: Tensor, activation: Activation | None = None, add: Tensor | None = None
+    ) -> Tensor:
+        return _plus((_activate(x, activation) if activation else x) * by, add)
+
+    def attention(self, qkv: Tensor, rotation: Tensor | None, layer: Attention) -> Tensor:
+        banks, data, table, _ = self._cache
+        (heads, size, window, _), plane, *_ = banks.layers[layer.cache_layer]
+        keys, values = (
+            data[banks.find(layer.cache_layer, cell)].unflatten(1, (heads, size)) for cell in (0, 1)
+        )
+        lines, parts = torch.from_numpy(table[plane:]), qkv.unflatten(1, (-1, size))
+
+        def prepare(x: Tensor, weight: Tensor | None) -> Tensor:
+            return x if weight is None else self.norm(x, weight, layer.epsilon)
+
+        q = _rotate(prepare(parts[:, : layer.query_heads], layer.query_norm), rotation)
+        if layer.query_gain is not None:
+            q = q * layer.query_gain.view(-1, size)
+        q = q * (1 + layer.growth * (self._positions // layer.period).log1p())[:, None, None]
+        if layer.stores:
+            k, v = parts[:, layer.query_heads :].chunk(2, 1)
+            written = lines[self._planes, self._positions]
+            keys[written] = _rotate(prepare(k, layer.key_norm), rotation).to(keys.dtype)
+            values[written] = prepare(v, layer.value_norm).to(values.dtype)
+
+        out = torch.empty_like(q)
+        for line in self._planes.unique():
+            positions = self._positions[mine := self._planes == line]
+            end = int(positions.max()) + 1
+            seen = torch.arange(max(0, int(positions.min()) + 1 - (window or end)), end)
+            distance = positions[:, None] - seen
+            k, v = (
+                x[lines[line, seen]].float().repeat_interleave(layer.query_heads // heads, 1)
+                for x in (keys, values)
+            )
+            scores = torch.einsum("qhd,khd->hqk", q[mine], k) * (layer.scale or size**-0.5)
+            scores[:, (distance < 0) | (distance >= (window or end))] = -torch.inf
+            total = scores.logsumexp(-1, keepdim=True)
+            if layer.sinks is not None:
+                total = total.logaddexp(layer.sinks[:, None, None])
+            out[mine] = torch.einsum("hqk,khd->qhd", (scores - total).exp(), v)
+        return out.flatten(1)
+
+    def experts(
+        self, x: Tensor, logits: Tensor, experts: Experts, add: Tensor | None = None
+    ) -> Tensor:
+        shares, picks = logits.softmax(-1).topk(experts.top_k)
+        if experts.renormalize:
+            shares = shares / shares.sum(-1, keepdim=True)
+        total = torch.zeros_like(x)
+        for expert in picks.unique().tolist():
+            rows, choices = (picks == expert).nonzero(as_tuple=True)
+            y = self.linear(self.linear(x[rows], experts.gate_up[expert]), experts.down[expert])
+            total[rows] += shares[rows, choices, None] * y
+            self.experts_read += 1
+        return _plus(total, add)
+
+    def delta_rule(self, qkv: Tensor, gates: Tensor, z: Tensor, layer: DeltaRule) -> Tensor:
+        heads, size = layer.value_heads, layer.key_size
+        states = self._cache.states[:, layer.state_offset :]
+        histories = states[:, : (layer.taps - 1) * layer.channels]
+        matrices = states[:, layer.history_floats :][:, : heads * size * layer.value_size]
+        strengths, steps = gates.chunk(2, -1)
+        decays = (layer.decay_rates * functional.softplus(steps + layer.decay_biases)).exp()
+        out = torch.empty_like(z).unflatten(1, (heads, -1))
+        for row, (source, target) in enumerate(zip(self._sources, self._targets, strict=True)):
+            inputs = torch.cat([histories[source], qkv[row]])
+            histories[target] = inputs[layer.channels :]
+            mixed = functional.silu((inputs.view(layer.taps, -1) * layer.convolution).sum(0))
+            qk, v = mixed.tensor_split([2 * layer.key_heads * size])
+            qk = qk.view(2, -1, size).repeat_interleave(heads // layer.key_heads, 1)
+            q, k = qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+            state = matrices[source].view(heads, size, -1) * decays[row, :, None, None]
+            error = v.view(heads, -1) - torch.einsum("hk,hkv->hv", k, state)
+            state += k[:, :, None] * (strengths[row, :, None].sigmoid() * error)[:, None]
+            matrices[target] = state.flatten()
+            out[row] = torch.einsum("hk,hkv->hv", q * size**-0.5, state)
+        return self.norm(out, layer.norm, layer.epsilon).flatten(1) * functional.silu(z)
+
+
+def _plus(x: Tensor, add: Tensor | None) -> Tensor:
+    return x if add is None else x + add
+
+
+def _activate(x: Tensor, activation: Activation) -> Tensor:
+    s = activation.slope * x + activation.cubic * x**3
+    return {"swish": x * s.sigmoid(), "sigmoid": s.sigmoid(), "tanh": s.tanh()}[activation.kind]
+
+
+def _rotate(x: Tensor, rotation: Tensor | None) -> Tensor:
+    if rotation is None:
+        return x
+    cos, sin = rotation[:, None].chunk(2, -1)
+    a, b, rest = x.tensor_split([cos.shape[-1], rotation.shape[-1]], -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1)
