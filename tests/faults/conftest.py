@@ -23,7 +23,7 @@ def make_app(service, make_app=run.make_app):
 
     @app.post("/inside/{failed_starts}", include_in_schema=False)
     async def pretend(failed_starts: int):
-        engine = service.hub.engine
+        engine = service.dispatcher.engine
         engine.failed_starts, engine.failure = failed_starts, "down" if failed_starts else None
 
     return app

@@ -1,4 +1,4 @@
-"""The supervisor and the hub, on engines that follow a script and a clock that never waits."""
+"""The supervisor and the dispatcher, on engines that follow a script and a clock that never waits."""
 
 import asyncio
 import itertools
@@ -20,7 +20,7 @@ from depthbatch.frontend.choice import Choice
 from depthbatch.frontend.client import EngineProcess
 from depthbatch.frontend.tokenizer import Tokenizer
 from depthbatch.server.access import Caller
-from depthbatch.server.dispatcher import Hub
+from depthbatch.server.dispatcher import Dispatcher
 from depthbatch.server.exchange import Exchange
 from tests.support import GOLDEN
 
@@ -95,10 +95,10 @@ def play(monkeypatch):
             clock = types.SimpleNamespace(monotonic=asyncio.get_running_loop().time)
             monkeypatch.setattr(supervisor, "time", clock)
             monkeypatch.setattr(asyncio, "to_thread", at_once)
-            hub = Hub(supervisor.Supervisor(START), seats=4)
-            await hub.engine.ready()
-            pump = asyncio.create_task(hub.pump())
-            await asyncio.wait_for(scene(hub), 10**4)
+            dispatcher = Dispatcher(supervisor.Supervisor(START), seats=4)
+            await dispatcher.engine.ready()
+            pump = asyncio.create_task(dispatcher.pump())
+            await asyncio.wait_for(scene(dispatcher), 10**4)
             assert not pump.done()
 
         with asyncio.Runner(loop_factory=HurriedLoop) as runner:
@@ -107,40 +107,40 @@ def play(monkeypatch):
     return play
 
 
-def submit(hub, number):
+def submit(dispatcher, number):
     choice = Choice(0, Request(number, np.array([1]), 9, 1, 0), Tokenizer(START.checkpoint))
     visit = Exchange(str(number), "", Caller(), prompts=[[choice]])
-    return visit, hub.submit(visit, None)
+    return visit, dispatcher.submit(visit, None)
 
 
 def test_pauses_double_and_start_over_after_a_steady_engine(play):
     engines = [Scripted(seconds=5) for _ in range(7)] + [Scripted(seconds=100), Scripted()]
-    play(engines, lambda hub: asyncio.sleep(1000))
+    play(engines, lambda dispatcher: asyncio.sleep(1000))
     pauses = [later.started - one.killed for one, later in itertools.pairwise(engines)]
     assert pauses == pytest.approx([1, 2, 4, 8, 16, 30, 30, 1])
 
 
 @pytest.mark.parametrize(("spins", "seconds"), [(False, 10), (True, 300)])
 def test_a_silent_engine_is_ended_only_if_it_has_work(play, spins, seconds):
-    async def scene(hub):
+    async def scene(dispatcher):
         await asyncio.sleep(1000)
-        _, updates = submit(hub, 0)
+        _, updates = submit(dispatcher, 0)
         with pytest.raises(EngineError, match="no step"):
             await anext(updates)
         with pytest.raises(EngineError, match="restarting"):
-            hub.check()
+            dispatcher.check()
 
     play([first := Scripted(spins=spins), Scripted()], scene)
     assert first.killed == pytest.approx(1000 + seconds, abs=2)
 
 
 def test_starts_that_fail_hang_or_load_another_model_are_tried_again(play, caplog):
-    async def scene(hub):
-        while hub.engine.failed_starts < 3:
+    async def scene(dispatcher):
+        while dispatcher.engine.failed_starts < 3:
             await asyncio.sleep(1)
-        assert "private" not in hub.engine.failure
+        assert "private" not in dispatcher.engine.failure
         await asyncio.sleep(60)
-        assert (hub.engine.failure, hub.engine.failed_starts) == (None, 0)
+        assert (dispatcher.engine.failure, dispatcher.engine.failed_starts) == (None, 0)
 
     bad = [Scripted("fails"), Scripted("hangs"), Scripted(vocabulary=5)]
     play([Scripted(seconds=1), *bad, Scripted()], scene)
@@ -149,8 +149,8 @@ def test_starts_that_fail_hang_or_load_another_model_are_tried_again(play, caplo
 
 
 def test_a_fault_in_one_requests_text_fails_it_alone(play):
-    async def scene(hub):
-        (visit, broken), (other, sound) = submit(hub, 0), submit(hub, 1)
+    async def scene(dispatcher):
+        (visit, broken), (other, sound) = submit(dispatcher, 0), submit(dispatcher, 1)
         visit.choices[0].add = lambda *_: 1 / 0
         output = Output(np.array([0, 1]), Samples.zeros(2), np.array([1, 1]))
         output.finished.append(Finished(1, "length", Timings(), 0))
@@ -158,7 +158,7 @@ def test_a_fault_in_one_requests_text_fails_it_alone(play):
         with pytest.raises(ZeroDivisionError):
             await anext(broken)
         assert [_ async for _ in sound]
-        hub.end(visit)
+        dispatcher.end(visit)
         assert (other.choices[0].token_count, engine.aborted, engine.killed) == (1, [0], None)
 
     play([engine := Scripted()], scene)

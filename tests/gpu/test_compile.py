@@ -40,6 +40,33 @@ def test_the_kernels_compile_for_tensor_cores_and_fit(capability, shape, shared_
             assert kernel["stack_bytes"] == 0, kernel
 
 
+GEMMA4 = {
+    "model_type": "gemma4_text",
+    "final_logit_softcapping": 30,
+    "hidden_size_per_layer_input": 0,
+}
+
+
+@pytest.mark.parametrize(
+    ("capability", "shape", "config", "wanted"),
+    [
+        (90, "qwen3-30b-a3b", {}, {"route", "sort", "expert_product", "combine"}),
+        (80, "qwen3.5-0.8b", {"full_attention_interval": 2}, {"convolve", "delta", "multiply"}),
+        (80, "gemma-3-1b", GEMMA4, {"attend", "multiply"}),
+    ],
+)
+def test_other_families_kernels_compile_and_fit(capability, shape, config, wanted):
+    options = "max_num_batched_tokens=1", f"config={json.dumps(config)}"
+    kernels = run("compile_ahead", capability, shape, *options)
+    assert wanted < {kernel["name"][1:] for kernel in kernels}
+    for kernel in kernels:
+        assert kernel["shared_bytes"] <= 99 << 10 and not kernel["unset_registers"], kernel
+        if kernel["name"] in ("_expert_product", "_delta"):
+            assert kernel["stack_bytes"] == 0, kernel
+        if kernel["name"] == "_expert_product":
+            assert "wgmma.mma" in kernel["uses"], kernel
+
+
 def test_a_register_that_is_read_before_it_is_set_is_found():
     """Lines of attention with one stage, as ptxas 12.8.93 compiles it for Hopper."""
     sass = """

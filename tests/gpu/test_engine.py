@@ -19,6 +19,7 @@ from tests.engine.test_guided import drive
 from tests.gpu.compile_ahead import SHAPES
 from tests.gpu.support import DEVICE, ON_GPU, needs_gpu
 from tests.models.test_goldens import assert_golden, golden_runs
+from tests.models.tiny import CASES, WINDOWS, assert_matches, random_prompts, tiny_model
 from tests.support import GOLDEN, MINI_PROMPTS, OURO_MINI, answer, edited_copy, run
 
 FAMILIES = ["ouro", "huginn", "nanbeige"]
@@ -93,6 +94,32 @@ BASE = SamplingParams(max_tokens=40 if ON_GPU else 4, ignore_eos=True, logprobs=
 
 def variants(*changes):
     return [dataclasses.replace(BASE, **change) for change in changes]
+
+
+SMALLEST = {
+    "qwen3_5_moe": {
+        "num_hidden_layers": 2,
+        "full_attention_interval": 2,
+        "linear_num_value_heads": 2,
+    },
+    "gemma4-sharing": {
+        "num_hidden_layers": 3,
+        "layer_types": WINDOWS[1:4],
+        "num_kv_shared_layers": 1,
+        "sliding_window": 3,
+    },
+    "phi3-longrope": {"num_hidden_layers": 1, "original_max_position_embeddings": 6},
+}
+
+
+@pytest.mark.parametrize("case", CASES if ON_GPU else SMALLEST)
+def test_families_match_transformers(case, tmp_path):
+    model = tiny_model(case, **{} if ON_GPU else SMALLEST[case])
+    model.save_pretrained(tmp_path)
+    prompts, count = (random_prompts(1, 17, 130), 16) if ON_GPU else (random_prompts(5), 3)
+    llm = load(tmp_path, speculation="on")
+    for _ in range(1 + ON_GPU):  # the second time, from the prefix cache
+        assert_matches(llm, model, prompts, count)
 
 
 @pytest.mark.parametrize(

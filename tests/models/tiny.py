@@ -182,13 +182,15 @@ def disturbed(model):
     return model.eval()
 
 
-def tiny_config(case):
+def tiny_config(case, **changes):
     model_type, settings = CASES[case]
-    return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(TINY | settings))
+    return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(TINY | settings | changes))
 
 
-def tiny_model(case):
-    return disturbed(transformers.AutoModelForCausalLM.from_config(tiny_config(case), **ANY_SIZE))
+def tiny_model(case, **changes):
+    return disturbed(
+        transformers.AutoModelForCausalLM.from_config(tiny_config(case, **changes), **ANY_SIZE)
+    )
 
 
 def random_prompts(*lengths):

@@ -106,7 +106,7 @@ class FakeStages:
             token = int(self.sampling.tokens[seat, position])
             request = self._requests[seat]
             self._states[place] = hash(
-                (token, position, request.random_state, request.long_context)
+                (token, position, request.random_state + 2 * request.long_context)
             )
 
     def core(self, rows):

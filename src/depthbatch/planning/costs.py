@@ -15,7 +15,7 @@ class Costs(NamedTuple):
     """In seconds. A row's context is its position: the number of keys that it looks back on."""
 
     by_rows: Floats  # [stage, rows], with no context
-    stream_context: Floats  # [stage]: for each token of context of a generated token
+    decode_context: Floats  # [stage]: for each token of context of a generated token
     prompt_context: Floats  # likewise for a prompt's rows, which share their reads
     host: float  # scheduling and bookkeeping, once a step
 
@@ -23,7 +23,7 @@ class Costs(NamedTuple):
         """The bare stages' costs, with what a server adds."""
         by_rows = slowdown * self.by_rows
         by_rows[HEAD] += token_seconds * np.arange(by_rows.shape[1])
-        slopes = slowdown * self.stream_context, slowdown * self.prompt_context
+        slopes = slowdown * self.decode_context, slowdown * self.prompt_context
         return Costs(by_rows, *slopes, step_seconds)
 
     def alone(self, start: int, prompt: int, output: int, depth: int, mean_depth: float) -> float:
@@ -32,7 +32,7 @@ class Costs(NamedTuple):
         whole, rest = divmod(prompt - start, most_rows)
         full, part, one = (self.by_rows[:, rows].tolist() for rows in (most_rows, rest, 1))
         prompt_context = (prompt - start) * (start + prompt - 1) / 2
-        stream_context = (output - 1) * (2 * prompt + output - 2) / 2
+        decode_context = (output - 1) * (2 * prompt + output - 2) / 2
         stream_depth = (mean_depth * output - depth) / max(1, output - 1)
         seconds = output * one[HEAD]
         seconds += self.host * (math.ceil((prompt - start) / most_rows) * depth)
@@ -40,7 +40,7 @@ class Costs(NamedTuple):
         for stage in (PRELUDE, CORE, CODA):
             reading = whole * full[stage] + part[stage]
             reading += prompt_context * self.prompt_context[stage]
-            writing = (output - 1) * one[stage] + stream_context * self.stream_context[stage]
+            writing = (output - 1) * one[stage] + decode_context * self.decode_context[stage]
             seconds += (
                 reading * depth + writing * stream_depth if stage == CORE else reading + writing
             )

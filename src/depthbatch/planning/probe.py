@@ -155,7 +155,7 @@ class Probe:
             slopes[HEAD] = 0
             return slopes
 
-        stream_context, prompt_context = slope(self._streams), slope(self._prompt)
+        decode_context, prompt_context = slope(self._streams), slope(self._prompt)
         # A slope that reads too high must not make a long prompt cheaper than a smaller batch.
         plain = [batch for batch in self._plain if batch.rows == 1][-1]
         for batch in self._plain:
@@ -170,7 +170,7 @@ class Probe:
             times = [mean[b][stage] - b.context * prompt_context[stage] for b in batches]
             beyond = np.maximum(counts / sizes[-1], 1)
             by_rows[stage] = np.interp(counts, [0, *sizes], [0, *times]).clip(0) * beyond
-        return Costs(by_rows, stream_context, prompt_context, host=0.0)
+        return Costs(by_rows, decode_context, prompt_context, host=0.0)
 
 
 def _metered(stages: "DeviceStages") -> Floats:

@@ -56,7 +56,7 @@ def _costs(costs: Costs) -> Report:
     stages = {
         name: {
             "ms_by_rows": {size: 1000 * costs.by_rows[stage, size] for size in sizes},
-            "stream_context_ms": 1000 * costs.stream_context[stage],
+            "stream_context_ms": 1000 * costs.decode_context[stage],
             "prompt_context_ms": 1000 * costs.prompt_context[stage],
         }
         for stage, name in enumerate(STAGES)

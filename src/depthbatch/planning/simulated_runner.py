@@ -73,7 +73,7 @@ class SimulatedRunner:
         self._state = RunnerState(layout, sampling, spare=_MOST_WRITES)
         self._model = _Model(
             by_rows=costs.by_rows,
-            by_context=np.array([costs.stream_context, costs.prompt_context], np.float64),
+            by_context=np.array([costs.decode_context, costs.prompt_context], np.float64),
             host_seconds=costs.host,
             exit_depths=depths,
             exit_draws=np.zeros((layout.seats, 3), np.int64),

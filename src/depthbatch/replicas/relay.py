@@ -39,7 +39,7 @@ class Relay(Response):
         self.relayed = weakref.WeakSet[Exchange]()  # the fleet logs these
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._open.add(exchange := scope["state"]["visit"])
+        self._open.add(exchange := scope["state"]["exchange"])
         try:
             await self._relay(exchange, scope, receive, send)
         finally:

@@ -53,7 +53,7 @@ class Observer:
         """Middleware, so that a request is known from its first byte, before the engine has it."""
 
         async def tracked(scope: Scope, receive: Receive, send: Send) -> None:
-            self._open.add(exchange := scope["state"]["visit"])
+            self._open.add(exchange := scope["state"]["exchange"])
             try:
                 await app(scope, receive, send)
             finally:
