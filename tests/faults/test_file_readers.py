@@ -111,9 +111,7 @@ def test_no_code_or_pickle_of_a_checkpoint_runs(tmp_path):
 def test_a_model_that_is_too_large_is_refused_before_it_is_read(monkeypatch):
     monkeypatch.setattr(host, "free_memory", lambda: 100_000)
     monkeypatch.delattr(SafetensorsReader, "take")
-    with pytest.raises(
-        ConfigError, match="too large: its weights take . MiB in bfloat16, and 0 MiB"
-    ):
+    with pytest.raises(ConfigError, match="too large: its weights take 0 MiB in bfloat16"):
         LLM(GOLDEN / "ouro")
     with pytest.raises(ConfigError, match="too large"):
         LLM(GOLDEN / "ouro", random_weights=True)

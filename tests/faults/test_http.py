@@ -39,7 +39,7 @@ def status(connection):
 
 def open_objects(tiny):
     objects = tiny.http.get("/inside").json()["objects"]
-    return objects.get("Visit", 0) + objects.get("Choice", 0) - 1  # this look is a visit too
+    return objects.get("Exchange", 0) + objects.get("Choice", 0) - 1  # this look is one too
 
 
 @pytest.fixture(scope="module", autouse=True)

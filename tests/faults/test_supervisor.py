@@ -1,4 +1,4 @@
-"""The supervisor and the dispatcher, on engines that follow a script and a clock that never waits."""
+"""The supervisor and the dispatcher, with scripted engines and a clock that never waits."""
 
 import asyncio
 import itertools

@@ -60,7 +60,8 @@ def test_other_families_kernels_compile_and_fit(capability, shape, config, wante
     kernels = run("compile_ahead", capability, shape, *options)
     assert wanted < {kernel["name"][1:] for kernel in kernels}
     for kernel in kernels:
-        assert kernel["shared_bytes"] <= 99 << 10 and not kernel["unset_registers"], kernel
+        assert kernel["shared_bytes"] <= (227 if capability == 90 else 99) << 10, kernel
+        assert not kernel["unset_registers"], kernel
         if kernel["name"] in ("_expert_product", "_delta"):
             assert kernel["stack_bytes"] == 0, kernel
         if kernel["name"] == "_expert_product":

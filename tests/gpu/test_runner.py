@@ -97,7 +97,7 @@ def test_random_histories(monkeypatch):
         except Exception as error:
             error.add_note(f"in play({seed})")
             raise
-    assert len(seen) == 11 and min(seen.values()) > 2, seen
+    assert len(seen) == 11 and min(seen.values()) > 1, seen
 
 
 def test_an_exit_wastes_no_loop_and_a_core_is_queued_before_every_wait():

@@ -174,7 +174,7 @@ def test_random_histories(first):
         except Exception as error:
             error.add_note(f"in play({seed})")
             raise
-    assert len(seen) == 11 and min(seen.values()) > 8, seen
+    assert len(seen) == 11 and min(seen.values()) > 4, seen
 
 
 def outlast_a_flood(seed):

@@ -63,7 +63,7 @@ def test_a_chat_answers_while_a_long_prompt_is_read(server):
 
 @pytest.mark.parametrize(("fault", "cause"), [("kill", "process ended"), ("suspend", "no step")])
 def test_an_engine_that_dies_or_hangs_fails_its_streams_and_is_replaced(fault, cause):
-    patch = "from depthbatch.engine import supervisor; supervisor._STUCK_SECONDS = 2"
+    patch = "from depthbatch.frontend import supervisor; supervisor._STUCK_SECONDS = 2"
     with serving(OURO_MINI, patch=patch) as server:
         stream = server.openai.completions.create(**MINI_STREAM, extra_body={"ignore_eos": True})
         next(stream)
