@@ -5,13 +5,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: serve test lint install wheel
+.PHONY: serve test test-real lint install wheel
 
 serve: .venv/installed
 	$(BIN)/depthbatch serve "$(MODEL)" $(ARGS)
 
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+test-real: .venv/installed-dev
+	$(BIN)/pytest tests/real $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

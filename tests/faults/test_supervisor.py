@@ -79,7 +79,10 @@ class Scripted:
     def processor_seconds(self):
         return asyncio.get_running_loop().time() * self.spins
 
-    def end(self):
+    def load(self, start):
+        pass
+
+    def close(self):
         pass
 
 
@@ -91,7 +94,7 @@ def play(monkeypatch):
 
         async def main():
             line = iter(engines)
-            monkeypatch.setattr(supervisor, "EngineProcess", lambda start: next(line))
+            monkeypatch.setattr(supervisor, "EngineProcess", lambda: next(line))
             clock = types.SimpleNamespace(monotonic=asyncio.get_running_loop().time)
             monkeypatch.setattr(supervisor, "time", clock)
             monkeypatch.setattr(asyncio, "to_thread", at_once)
@@ -165,9 +168,9 @@ def test_a_fault_in_one_requests_text_fails_it_alone(play):
 
 
 def test_an_engine_that_reads_no_socket_still_ends_with_its_front():
-    engine = EngineProcess(START)
+    engine = EngineProcess()
     try:
         engine._lifeline.close()  # as the kernel does when the front dies
         assert engine._process.wait(20) == -9
     finally:
-        engine.end()
+        engine.close()

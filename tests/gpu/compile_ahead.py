@@ -46,7 +46,7 @@ class AbsentWeights:
 
     def take(self, name, *shape):
         shape = as_matrix(shape)
-        return Weight("bfloat16", shape, lambda *_: np.zeros(shape))
+        return Weight("float32", shape, lambda *_: np.zeros(shape))
 
 
 def pretend_gpu(capability):

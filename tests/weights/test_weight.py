@@ -4,10 +4,12 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+import torch
+from safetensors.torch import save_file
 
 from depthbatch.backends.cpu.backend import CpuBackend
 from depthbatch.weights import weight as module
+from depthbatch.weights.formats import FP8_VALUES, to_bfloat16, to_floats
 from depthbatch.weights.safetensors import SafetensorsReader
 from depthbatch.weights.weight import Weight, concat
 
@@ -16,23 +18,34 @@ from depthbatch.weights.weight import Weight, concat
 def test_cutting_and_joining_in_slices(tmp_path, monkeypatch, format):
     monkeypatch.setattr(module, "_SLICE_NUMBERS", 50)
     generator, path = np.random.default_rng(0), tmp_path / "model.safetensors"
-    a, b = generator.normal(size=(23, 12)).astype(format), generator.normal(size=(9, 12))
-    save_file({"a": a, "b": b.astype("bfloat16")}, path)
+    a, b = torch.randn(23, 12).to(getattr(torch, format)), torch.randn(9, 12).bfloat16()
+    save_file({"a": a, "b": b}, path)
     reader, order = SafetensorsReader([path]), generator.permutation(32)[:30]
     joined = concat(reader.take("a", 23, 12), reader.take("b", 9, 12))
     weight = joined.rows(order).columns(2, 9)
 
-    wanted = np.concatenate([a.astype("float32"), b.astype("bfloat16").astype("float32")])
+    wanted = np.concatenate([a.float(), b.float()])
     starts, slices = zip(*weight.slices(unit=4), strict=True)
     assert starts == tuple(range(0, 30, 4))
-    np.testing.assert_array_equal(np.concatenate(slices).astype("float32"), wanted[order, 2:9])
+    np.testing.assert_array_equal(
+        to_floats(weight.format, np.concatenate(slices)), wanted[order, 2:9]
+    )
     others = joined, joined.rows(order), joined.rows(order[::-1]).columns(2, 9)
     assert len({w.origin for w in (weight, *others, joined.rows(order).columns(3, 10))}) == 5
 
 
+def test_number_types_that_numpy_lacks_are_torchs():
+    bits = np.random.default_rng(0).integers(1 << 32, size=10_000, dtype=np.uint32)
+    values = np.append(bits, bits >> 15 << 15).view(np.float32)  # the second half has ties
+    rounded = torch.tensor(values).bfloat16().float()
+    np.testing.assert_array_equal(to_floats("bfloat16", to_bfloat16(values)), rounded)
+    codes = torch.arange(256).to(torch.uint8)
+    np.testing.assert_array_equal(FP8_VALUES, codes.view(torch.float8_e4m3fn).float())
+
+
 @pytest.mark.parametrize("int8", [False, True])
 def test_packing_makes_no_copy_of_a_whole_matrix(int8):
-    array = np.broadcast_to(np.ones(1024, "bfloat16"), (32_768, 1024))
+    array = np.broadcast_to(np.ones(1024, "float16"), (32_768, 1024))
     backend = CpuBackend("bfloat16", 1, int8)
     backend.matrix(concat(Weight.of(array), Weight.of(array[:100])))
     tracemalloc.start()  # it sees NumPy's arrays, but not the mapped memory that they go into

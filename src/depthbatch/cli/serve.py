@@ -1,5 +1,6 @@
 """`depthbatch serve`."""
 
+import contextlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -123,17 +124,28 @@ def serve(
     ] = EngineOptions.kernels,
 ) -> None:
     """Serve a model over OpenAI's API. It also takes vLLM's flags."""
-    from depthbatch.replicas import run as several
-    from depthbatch.server import run as one
-
     try:
         settings = settings_of(context)
         if not (model := model or settings.file.model):
             context.fail("Missing argument 'MODEL'.")
-        (several if settings.server.needs_ray else one).serve(model, settings)
+        _serve(model, settings)
     except (ConfigError, EngineError) as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(1) from None
+
+
+def _serve(model: str, settings: "Settings") -> None:
+    if settings.server.needs_ray:
+        from depthbatch.replicas import run as several
+
+        return several.serve(model, settings)
+    from depthbatch.frontend.client import EngineProcess
+
+    # First, so that the two processes do their slow imports side by side.
+    with contextlib.closing(EngineProcess()) as process:
+        from depthbatch.server import run as one
+
+        return one.serve(model, settings, process)
 
 
 def settings_of(context: typer.Context) -> "Settings":

@@ -1,5 +1,7 @@
 """What this machine lets us use: cores and memory, within the limits of a container."""
 
+import contextlib
+import ctypes
 import math
 import mmap
 import os
@@ -41,6 +43,12 @@ def free_memory(root: Path = Path("/")) -> int:
             )
             room.append(int(limit[0]) - int(used[0]) + files)
     return max(0, min(room))
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what a burst of work has freed, unless it is asked."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: DTypeLike, huge_pages: bool = False) -> NDArray[Any]:

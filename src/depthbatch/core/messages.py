@@ -3,10 +3,14 @@
 import pickle
 import struct
 from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
 
 from depthbatch.core.checkpoint import Checkpoint
 from depthbatch.core.options import EngineOptions
 from depthbatch.core.protocol import ModelInfo, Output, Request, StepTrace, WorkloadLoad
+from depthbatch.core.sampling import Samples
 from depthbatch.core.workloads import Workloads
 
 LENGTH = struct.Struct("<Q")
@@ -58,3 +62,21 @@ class Step:
     output: Output
     load: Load
     trace: StepTrace | None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As plain values, since pickling each array and class is a sixth of the host's work."""
+        output, load, trace = self.output, self.load, self.trace
+        arrays = output.request_ids, output.depths, *output.samples, *(trace[2:] if trace else ())
+        raw = [(array.tobytes(), array.dtype.char, array.shape) for array in arrays]
+        counts = vars(load) | {
+            "workloads": {name: each[:] for name, each in load.workloads.items()}
+        }
+        return _step, (raw, output.finished, output.prompt_scores, counts, trace and trace[:2])
+
+
+def _step(raw: Any, finished: Any, scores: Any, counts: Any, times: Any) -> Step:
+    ids, depths, *rest = (np.ndarray(shape, kind, data) for data, kind, shape in raw)
+    samples, traced = rest[: len(Samples._fields)], rest[len(Samples._fields) :]
+    workloads = {name: WorkloadLoad(*each) for name, each in counts.pop("workloads").items()}
+    output = Output(ids, Samples(*samples), depths, finished, scores)
+    return Step(output, Load(**counts, workloads=workloads), times and StepTrace(*times, *traced))

@@ -17,6 +17,7 @@ from depthbatch.core.options import EngineOptions
 from depthbatch.models.base import Model
 from depthbatch.models.config import Config
 from depthbatch.weights.cache import WeightCache
+from depthbatch.weights.formats import numpy_type
 from depthbatch.weights.safetensors import SafetensorsReader
 from depthbatch.weights.weight import Reader, Weight, as_matrix
 
@@ -116,7 +117,7 @@ def _check_room(census: _Census, options: EngineOptions, kind: str) -> None:
         free, where = gpu.unused_memory(), "the GPU's memory"
     else:
         free, where = host.free_memory(), "memory"
-    if (needed := census.parameters * np.dtype(kind).itemsize) > free:
+    if (needed := census.parameters * numpy_type(kind).itemsize) > free:
         raise ConfigError(
             f"the model is too large: its weights take {needed / 2**20:,.0f} MiB in {kind},"
             f" and {free / 2**20:,.0f} MiB of {where} is free"

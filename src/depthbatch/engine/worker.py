@@ -11,6 +11,7 @@ import sys
 from typing import Any
 
 from depthbatch.core.errors import ConfigError
+from depthbatch.core.host import release_freed_memory
 from depthbatch.core.messages import LENGTH, Load, Orders, Ready, Start, Step, frame
 from depthbatch.engine.build import LoadedEngine, build_engine
 from depthbatch.engine.engine import Engine
@@ -34,6 +35,7 @@ def _serve(front: socket.socket) -> None:
         return
     gc.collect()
     gc.freeze()  # or a full collection would walk all of torch and Numba in the middle of a step
+    release_freed_memory()
     front.sendall(frame(Ready(loaded.info, loaded.summary, _load(loaded))))
 
     engine, inbox = loaded.engine, selectors.DefaultSelector()

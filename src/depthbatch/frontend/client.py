@@ -1,6 +1,7 @@
 """The front's handle on one engine's process."""
 
 import asyncio
+import contextlib
 import fcntl
 import os
 import pickle
@@ -19,7 +20,9 @@ _EXIT_SECONDS = 2  # for a process that has closed its socket to give its status
 
 
 class EngineProcess:
-    def __init__(self, start: Start) -> None:
+    """It imports what it needs at once, and loads a model when it is told which."""
+
+    def __init__(self) -> None:
         self._socket, theirs = socket.socketpair()
         end_of_line, held = os.pipe()
         self._lifeline = open(held, "wb")  # noqa: SIM115 (it lasts as long as the process)
@@ -32,12 +35,15 @@ class EngineProcess:
                 process_group=0,  # Ctrl-C is for the front
             )
             _kill_when_closed(end_of_line, self._process.pid)
-        self._socket.sendall(frame(start))
+
+    def load(self, start: Start) -> None:
+        with contextlib.suppress(ConnectionError):  # `ready` says why it has ended
+            self._socket.sendall(frame(start))
 
     def kill(self) -> None:
         self._process.kill()  # it holds nothing that needs saving
 
-    def end(self) -> None:
+    def close(self) -> None:
         self.kill()
         self._process.wait()
         self._lifeline.close()

@@ -24,11 +24,12 @@ _STUCK_LOADING_SECONDS = 120  # in a restart, with no use of the processor
 class Supervisor:
     """Starts loading at once. Use it in a `with`, so that the process always ends."""
 
-    def __init__(self, start: Start) -> None:
+    def __init__(self, start: Start, process: EngineProcess | None = None) -> None:
         self.load = Load()
         self.failure: str | None = "the engine is loading"
         self.failed_starts = 0  # in a row
-        self._start, self._process = start, EngineProcess(start)
+        self._start, self._process = start, process or EngineProcess()
+        self._process.load(start)
         self._info: ModelInfo | None = None
         self._open = 0
         self._heard = time.monotonic()
@@ -37,7 +38,7 @@ class Supervisor:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._process.end()
+        self._process.close()
 
     async def ready(self) -> Ready:
         ready = await self._process.ready()
@@ -75,7 +76,7 @@ class Supervisor:
             on_loss(self.failure)
             losses *= time.monotonic() - began < _STEADY_SECONDS
             while self.failure:
-                await asyncio.to_thread(self._process.end)
+                await asyncio.to_thread(self._process.close)
                 await asyncio.sleep(_PAUSES_SECONDS[min(losses, len(_PAUSES_SECONDS) - 1)])
                 losses += 1
                 await self._start_again()
@@ -83,7 +84,8 @@ class Supervisor:
     async def _start_again(self) -> None:
         watchdog = asyncio.create_task(self._watch_loading())
         try:
-            self._process = EngineProcess(self._start)
+            self._process = EngineProcess()
+            self._process.load(self._start)
             await self.ready()
         except Exception as error:  # whatever it was, there must be a next try
             self.failed_starts += 1

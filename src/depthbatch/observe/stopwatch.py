@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from depthbatch.core.arrays import Floats, Ints
+from depthbatch.core.arrays import Flags, Floats, Ints
 from depthbatch.core.timings import BatchSize, Drafts, Explanation, Timings, milliseconds
 from depthbatch.observe.waits import Cause, Reading
 
@@ -101,52 +101,84 @@ def _in_milliseconds(amounts: dict[str, float]) -> dict[str, float]:
     return {name: ms for name, seconds in amounts.items() if (ms := milliseconds(seconds))}
 
 
+@dataclass
+class _Run:
+    ran: Ints
+    shares: Floats
+    began: float
+    steps: int = 0
+    lost: float = 0.0
+
+
 class Stopwatch:
     """A step lasts from the report before it to its own, so steps leave no gaps."""
 
     def __init__(self, seats: int, now: float) -> None:
         self.now = now
-        self.counted_to = np.full(seats, now)  # by seat, as are all the arrays
+        self._counted_to = np.full(seats, now)  # by seat, as are all the arrays
         self._lost_by_then = np.zeros(seats)
         self._causes = np.zeros((len(STEP_CAUSES), seats))
         self._counts = np.zeros((3, seats))  # seconds in steps, steps, and their summed sizes
         self._largest_batch = np.zeros(seats)
         self._drafts = np.zeros((2, seats), np.int64)
+        self._run: _Run | None = None  # steps that are not yet in the arrays
 
     def sit(self, seat: int, now: float, lost: float) -> None:
-        self.counted_to[seat], self._lost_by_then[seat] = now, lost
+        self._add_run()
+        self._counted_to[seat], self._lost_by_then[seat] = now, lost
 
     def start(self, seat: int, timeline: Timeline, planned: float, batch: int) -> None:
         """Call before counting the first step of a seat's new request."""
+        self._add_run()
         start = max(planned, self.now)
         self._counts[0, seat] = self.now - start
         if timeline.started is None:
             timeline.started, timeline.first_batch = start, batch
 
     def count(self, ran: Ints, steps: int, now: float, lost: float, shares: Floats) -> None:
-        """Steps of one batch have ended. `shares[cause, seat]` divide each seat's time."""
-        elapsed = now - self.counted_to
-        slow = np.minimum(elapsed, lost - self._lost_by_then)
-        self._causes += shares * (elapsed - slow)
-        self._causes[_MACHINE] += slow * shares.any(axis=0)
-        self.counted_to[:], self._lost_by_then[:] = now, lost
+        """Steps of one batch have ended. `shares[cause, seat]` divide each seat's time.
+
+        Steps in a row that are given the very same `shares` are added up as one, later.
+        """
+        if self._run is None or self._run.shares is not shares:
+            self._add_run()
+            self._run = _Run(ran, shares, self.now)
+        self._run.steps += steps
+        self._run.lost, self.now = lost, now
+
+    def came_after(self, time: float) -> Flags:
+        """The seats whose time is counted from later than this."""
+        self._add_run()
+        return self._counted_to > time
+
+    def _add_run(self) -> None:
+        if (run := self._run) is None:
+            return
+        self._run, elapsed = None, self.now - self._counted_to
+        slow = np.minimum(elapsed, run.lost - self._lost_by_then)
+        self._causes += run.shares * (elapsed - slow)
+        self._causes[_MACHINE] += slow * run.shares.any(axis=0)
+        self._counted_to[:], self._lost_by_then[:] = self.now, run.lost
         # Whole rows times a mask are several times quicker than picking the seats out.
-        mask = np.zeros(len(elapsed))
-        mask[ran] = 1
-        self._counts += np.array((now - self.now, steps, steps * len(ran)))[:, None] * mask
-        np.maximum(self._largest_batch, mask * len(ran), out=self._largest_batch)
-        self.now = now
+        mask, size = np.zeros(len(elapsed)), len(run.ran)
+        mask[run.ran] = 1
+        self._counts += (
+            np.array((self.now - run.began, run.steps, run.steps * size))[:, None] * mask
+        )
+        np.maximum(self._largest_batch, mask * size, out=self._largest_batch)
 
     def count_drafts(self, by_seat: Ints) -> None:
         """Those made, then those kept."""
         self._drafts += by_seat
 
     def mark_first_token(self, seat: int, timeline: Timeline) -> None:
+        self._add_run()
         timeline.first_token = self.now
         timeline.prefill_seconds = timeline.busy_seconds + float(self._counts[0, seat])
 
     def collect(self, seat: int, timeline: Timeline, now: float, lost: float) -> None:
         """Move a seat's counts to the request that leaves it."""
+        self._add_run()
         seconds, steps, batch_total = self._counts[:, seat].tolist()
         timeline.busy_seconds += seconds
         timeline.steps += int(steps)
@@ -156,7 +188,7 @@ class Stopwatch:
         timeline.drafts_kept += int(self._drafts[1, seat])
         for name, seconds in zip(STEP_CAUSES, self._causes[:, seat].tolist(), strict=True):
             timeline.add((timeline.preempted_for or "") if name == "repeat" else name, seconds)
-        since_step = now - float(self.counted_to[seat])
+        since_step = now - float(self._counted_to[seat])
         slow = min(since_step, lost - float(self._lost_by_then[seat]))
         timeline.add("machine", slow)
         timeline.add("step", since_step - slow)

@@ -12,8 +12,10 @@ import uvloop
 
 from depthbatch.core.checkpoint import Checkpoint
 from depthbatch.core.config import ConfigFile, Settings
+from depthbatch.core.host import release_freed_memory
 from depthbatch.core.messages import Start
 from depthbatch.core.requests import check_workloads
+from depthbatch.frontend.client import EngineProcess
 from depthbatch.frontend.intake import Intake
 from depthbatch.frontend.supervisor import Supervisor
 from depthbatch.frontend.template import ChatTemplate
@@ -32,20 +34,23 @@ from depthbatch.server.service import Service
 logger = logging.getLogger("depthbatch")
 
 
-def serve(model: str, settings: Settings) -> None:
+def serve(model: str, settings: Settings, process: EngineProcess | None = None) -> None:
     with claimed(settings.server) as (listener, state_dir):
-        uvloop.run(answer_on(listener, _running_endpoint(model, settings, state_dir), settings))
+        endpoint = _running_endpoint(model, settings, state_dir, process)
+        uvloop.run(answer_on(listener, endpoint, settings))
 
 
 @contextlib.asynccontextmanager
-async def running_service(model: str, settings: Settings) -> AsyncIterator[Service]:
+async def running_service(
+    model: str, settings: Settings, process: EngineProcess | None = None
+) -> AsyncIterator[Service]:
     """An engine's process, and all that it takes to answer a request but HTTP."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the engine's
     server, options = settings.server, settings.engine
     access = Access(settings.file, server.api_key)
     checkpoint = Checkpoint.open(model, options.revision)
     logger.info("Loading %s. The first start on a machine also compiles the kernels.", model)
-    with Supervisor(Start(checkpoint, options, access.workloads)) as engine:
+    with Supervisor(Start(checkpoint, options, access.workloads), process) as engine:
         tokenizer, template = Tokenizer(checkpoint), ChatTemplate(checkpoint, server.chat_template)
         ready = await engine.ready()
         logger.info("%s", ready.summary)
@@ -57,6 +62,7 @@ async def running_service(model: str, settings: Settings) -> AsyncIterator[Servi
             Dispatcher(engine, options.max_num_seqs),
             Intake(ready.info, tokenizer, template),
         )
+        release_freed_memory()
         pump = asyncio.create_task(dispatcher.pump())
         name, *other_names = server.model_names(model)
         try:
@@ -67,9 +73,9 @@ async def running_service(model: str, settings: Settings) -> AsyncIterator[Servi
 
 @contextlib.asynccontextmanager
 async def _running_endpoint(
-    model: str, settings: Settings, state_dir: Path
+    model: str, settings: Settings, state_dir: Path, process: EngineProcess | None
 ) -> AsyncIterator[Endpoint]:
-    async with running_service(model, settings) as service:
+    async with running_service(model, settings, process) as service:
         dispatcher, access, options = service.dispatcher, service.access, settings.server
 
         def set_workloads(file: ConfigFile) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from depthbatch.weights.formats import to_bfloat16
 from depthbatch.weights.weight import Weight, as_matrix
 
 _PERIOD = 1_000_003  # prime, so that no two rows of a matrix are equal
@@ -35,7 +36,7 @@ class RandomReader:
         if len(shape) == 1 and name.endswith(("weight", "scalar")):  # a norm's
             return Weight.of(np.ones(shape, np.float32))
         if (inputs := shape[-1]) not in self._scaled:
-            self._scaled[inputs] = (self._noise / math.sqrt(inputs)).astype("bfloat16")
+            self._scaled[inputs] = to_bfloat16(self._noise / math.sqrt(inputs))
         noise, shift = self._scaled[inputs], zlib.crc32(name.encode())
 
         def read(start: int, stop: int) -> NDArray[Any]:

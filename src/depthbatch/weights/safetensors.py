@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from depthbatch.core.checkpoint import text_model_name
 from depthbatch.core.errors import ConfigError
+from depthbatch.weights.formats import numpy_type
 from depthbatch.weights.weight import Weight, as_matrix
 
 _FORMATS = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
@@ -27,7 +28,7 @@ class SafetensorsReader:
         self._unused = {name for name in self._weights if not name.endswith(_DERIVED)}
         counts: Counter[str] = Counter()
         for weight in self._weights.values():
-            counts[weight.format] += math.prod(weight.shape)
+            counts[str(weight.format)] += math.prod(weight.shape)
         self.main_format = max(counts, key=counts.__getitem__, default="bfloat16")
 
     def __contains__(self, name: str) -> bool:
@@ -77,6 +78,8 @@ def _weights_in(path: Path) -> Iterator[tuple[str, Weight]]:
 def _mapped(path: Path, offset: int, format: str, shape: tuple[int, ...], origin: str) -> Weight:
     def read(start: int, stop: int) -> NDArray[Any]:
         # Mapped for each read, so that a slice's pages leave our memory with the slice.
-        return np.asarray(np.memmap(path, format, "r", offset, as_matrix(shape)))[start:stop]
+        return np.asarray(np.memmap(path, numpy_type(format), "r", offset, as_matrix(shape)))[
+            start:stop
+        ]
 
     return Weight(format, shape, read, origin)

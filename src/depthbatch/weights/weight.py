@@ -4,17 +4,18 @@ Models cut and join weights before a back end packs them. Here that only notes w
 weight passes through memory a slice at a time, and not at all if its packed form is cached.
 """
 
+import itertools
 import math
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-import ml_dtypes  # noqa: F401 (gives NumPy the type "bfloat16")
 import numpy as np
 from numpy.typing import NDArray
 
 from depthbatch.core.arrays import Floats, Ints
+from depthbatch.weights.formats import UNIT, Format, Quantized, to_floats
 
 _SLICE_NUMBERS = 1 << 20  # few enough to stay in the processor's cache as floats
 
@@ -23,10 +24,13 @@ _SLICE_NUMBERS = 1 << 20  # few enough to stay in the processor's cache as float
 class Weight:
     """A matrix has a row for each output."""
 
-    format: str  # how its numbers are stored: the name of a NumPy type
+    format: Format
     shape: tuple[int, ...]
     read: Callable[[int, int], NDArray[Any]]  # the rows from `start` to `stop`, in the format
     origin: str | None = None  # weights of one origin are equal; None if no file holds it
+    parts: tuple[
+        "Weight", ...
+    ] = ()  # if it joins weights whose formats differ, and reads as floats
 
     @classmethod
     def of(cls, array: NDArray[Any]) -> "Weight":
@@ -34,7 +38,13 @@ class Weight:
 
     def floats(self) -> Floats:
         """All of it, in a new float32 array."""
-        return np.array(self.read(0, self.shape[0]), np.float32, order="C")
+        return np.ascontiguousarray(to_floats(self.format, self.read(0, self.shape[0])))
+
+    def widened(self) -> "Weight":
+        def read(start: int, stop: int) -> NDArray[Any]:
+            return to_floats(self.format, self.read(start, stop))
+
+        return Weight("float32", self.shape, read, self.origin)
 
     def slices(self, unit: int = 1) -> Iterator[tuple[int, NDArray[Any]]]:
         """All of it in bounded slices, each with its first row, a multiple of `unit`."""
@@ -73,33 +83,61 @@ class Weight:
         return [part(index * size) for index in range(count)]
 
     def transposed(self) -> "Weight":
+        """Of floats only."""
+
         def read(start: int, stop: int) -> NDArray[Any]:
             return self.read(0, self.shape[0]).T[start:stop]
 
         return Weight(self.format, self.shape[::-1], read, _origin("transpose", self))
 
     def columns(self, first: int, end: int) -> "Weight":
+        format, inputs = self.format, self.shape[1]
+        if isinstance(format, Quantized):
+            run = max(format.block, format.group, UNIT)
+            if format.order or first % run or end % run:
+                return self.widened().columns(first, end)
+
         def read(start: int, stop: int) -> NDArray[Any]:
-            return self.read(start, stop)[:, first:end]
+            rows = self.read(start, stop)
+            if isinstance(format, str):
+                return rows[:, first:end]
+            steps = {name: inputs // rows[name].shape[1] for name in rows.dtype.names or ()}
+            cut = {name: rows[name][:, first // n : end // n] for name, n in steps.items()}
+            return format.rows(len(rows), **cut)
 
         origin = _origin(f"columns {first}:{end}", self)
-        return Weight(self.format, (self.shape[0], end - first), read, origin)
+        return Weight(format, (self.shape[0], end - first), read, origin)
+
+    def with_inputs_from(self, order: Ints) -> "Weight":
+        """The weight whose input `order[i]` is this one's input `i`."""
+        origin = _origin(f"inputs {zlib.crc32(order.tobytes())}", self)
+        if isinstance(self.format, Quantized):
+            format = replace(self.format, order=order.astype(np.int32).tobytes())
+            return replace(self, format=format, origin=origin)
+        back = order.argsort()
+        return replace(
+            self, read=lambda start, stop: self.read(start, stop)[:, back], origin=origin
+        )
 
 
 def concat(*parts: Weight) -> Weight:
     """The rows of each part in turn."""
-    format = parts[0].format if len({part.format for part in parts}) == 1 else "float32"
+    alike = [list(run) for _, run in itertools.groupby(parts, lambda part: part.format)]
+    if len(alike) > 1:
+        joined = concat(*(part.widened() for part in parts))
+        is_quantized = any(isinstance(part.format, Quantized) for part in parts)
+        return replace(joined, parts=tuple(concat(*run) for run in alike) * is_quantized)
 
     def read(start: int, stop: int) -> NDArray[Any]:
         pieces = []
         for part in parts:
             if (first := max(start, 0)) < (end := min(stop, part.shape[0])):
-                pieces.append(part.read(first, end).astype(format, copy=False))
+                pieces.append(part.read(first, end))
             start, stop = start - part.shape[0], stop - part.shape[0]
         return np.concatenate(pieces)
 
     shape = sum(part.shape[0] for part in parts), *parts[0].shape[1:]
-    return Weight(format, shape, read, _origin("concat", *parts))
+    return Weight(parts[0].format, shape, read, _origin("concat", *parts))
 
 
 def _origin(operation: str, *sources: Weight) -> str | None:

@@ -19,6 +19,7 @@ from depthbatch.core.groups import Banks, CacheGroup
 from depthbatch.core.host import lazy_zeros
 from depthbatch.core.sampling import Samples, SamplingTable
 from depthbatch.weights.cache import WeightCache
+from depthbatch.weights.formats import numpy_type
 from depthbatch.weights.weight import Weight
 
 
@@ -59,7 +60,7 @@ class CpuBackend:
 
     def slot_bytes(self, groups: Sequence[CacheGroup]) -> int:
         banks = _banks(groups)
-        return banks.count * banks.size * np.dtype(self._dtype).itemsize
+        return banks.count * banks.size * numpy_type(self._dtype).itemsize
 
     def allocate_cache(
         self,
@@ -69,7 +70,7 @@ class CpuBackend:
         states: tuple[int, int] = (1, 0),
     ) -> None:
         banks = _banks(groups)
-        data = lazy_zeros((banks.count, slots, banks.size), f"u{np.dtype(self._dtype).itemsize}")
+        data = lazy_zeros((banks.count, slots, banks.size), f"u{numpy_type(self._dtype).itemsize}")
         self.cache = Cache(banks, data, table, lazy_zeros(states, np.float32, huge_pages=True))
 
     def compile(

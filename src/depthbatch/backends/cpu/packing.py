@@ -16,6 +16,7 @@ from depthbatch.backends.interface import Activation, Gain
 from depthbatch.core.arrays import Floats
 from depthbatch.core.host import lazy_zeros
 from depthbatch.weights.cache import BLOCK_BYTES, Bytes, WeightCache
+from depthbatch.weights.formats import numpy_type, to_bfloat16, to_floats
 from depthbatch.weights.weight import Weight
 
 _MOST_THREADS = 4  # each holds a slice, and memory is soon the limit
@@ -51,7 +52,7 @@ class PackedMatrix:
         self._shape: tuple[int, ...] = strips, self.inputs, STRIP
         if dtype == "int8" or (dtype == "bfloat16" and BFLOAT16_DOT):
             self._shape = strips, math.ceil(self.inputs / 2), STRIP, 2
-        self.nbytes = math.prod(self._shape) * np.dtype(dtype).itemsize
+        self.nbytes = math.prod(self._shape) * numpy_type(dtype).itemsize
         self._scale_bytes = 4 * strips * STRIP if dtype == "int8" else 0
         self.size = round_up(self.nbytes + self._scale_bytes, 64)
 
@@ -63,7 +64,7 @@ class PackedMatrix:
         return padded.reshape(parts, -1, LANES).transpose(1, 0, 2).flatten()
 
     def place(self, memory: Bytes) -> None:
-        self.data = memory[: self.nbytes].view(self.dtype).reshape(self._shape)
+        self.data = memory[: self.nbytes].view(numpy_type(self.dtype)).reshape(self._shape)
         if self._scale_bytes:
             scales = memory[self.nbytes :][: self._scale_bytes]
             self.scales = scales.view(np.float32).reshape(-1, STRIP)
@@ -73,6 +74,8 @@ class PackedMatrix:
         share = STRIP // len(self.parts)
         for index, part in enumerate(self.parts):
             for start, rows in part.slices(share):
+                if part.format != self.dtype:
+                    rows = to_floats(part.format, rows)
                 if missing := -len(rows) % share:
                     rows = np.concatenate([rows, np.zeros((missing, self.inputs), rows.dtype)])
                 strips = slice(start // share, (start + len(rows)) // share)
@@ -82,14 +85,14 @@ class PackedMatrix:
     def _write(self, strips: slice, first: int, block: NDArray[Any]) -> None:
         """`block` is [strip][column][input], from column `first` of each strip."""
         columns = slice(first, first + block.shape[1])
-        if block.dtype != self.dtype:
-            block = block.astype(np.float32)
+        if self.dtype == "bfloat16" and block.dtype == np.float32:
+            block = to_bfloat16(block)
         if self.scales is not None:
             scales = self.scales[strips, columns] = np.abs(block).max(2) / LARGEST_WEIGHT
             block = np.rint(block / np.maximum(scales, 1e-30)[..., None])
         # As unsigned words from here, which NumPy moves faster.
         size = self.data.itemsize
-        words = np.ascontiguousarray(block, self.dtype).view(f"u{size}")
+        words = np.ascontiguousarray(block, self.data.dtype).view(f"u{size}")
         data = self.data[strips].view(words.dtype)
         if data.ndim == 4:
             even = np.pad(words, ((0, 0), (0, 0), (0, 1))) if self.inputs % 2 else words

@@ -53,9 +53,10 @@ class Matrix:
         weight = torch.empty(*shape, inputs, dtype=torch.int8 if int8 else dtype, device=place)
         scales = torch.empty(shape, device=place) if int8 else None
         for index, part in enumerate(parts):
+            part = part if isinstance(part.format, str) else part.widened()
             for start, rows in part.slices():
                 octets = torch.from_numpy(rows.copy().view(np.uint8))  # torch knows no NumPy bf16
-                block = octets.view(getattr(torch, part.format)).to(place).to(dtype)
+                block = octets.view(getattr(torch, str(part.format))).to(place).to(dtype)
                 where = slice(start, start + len(rows)), index
                 if scales is not None:  # as on the CPU
                     block = block.float()

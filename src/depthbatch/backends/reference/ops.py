@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from depthbatch.backends.interface import Activation, Attention, DeltaRule, Experts, Rotary
+from depthbatch.backends.interface import SILU, Activation, Attention, DeltaRule, Experts, Rotary
 from depthbatch.core.arrays import Ints
 from depthbatch.core.groups import Banks
 
@@ -53,7 +53,11 @@ class Ops:
         return _plus(functional.rms_norm(x, weight.shape, weight, epsilon), add)
 
     def linear(self, x: Tensor, matrix: Matrix, add: Tensor | None = None) -> Tensor:
-        y = functional.linear(x, matrix.weight, matrix.bias)
+        parts = 2 if matrix.activation else 1
+        biases = [None] * parts if matrix.bias is None else matrix.bias.chunk(parts)
+        y = torch.cat(
+            [*map(functional.linear, [x] * parts, matrix.weight.chunk(parts), biases)], -1
+        )
         y = y if matrix.gain is None else y * matrix.gain
         if activation := matrix.activation:
             gate, up = y.chunk(2, -1)
@@ -93,16 +97,17 @@ class Ops:
             end = int(positions.max()) + 1
             seen = torch.arange(max(0, int(positions.min()) + 1 - (window or end)), end)
             distance = positions[:, None] - seen
-            k, v = (
-                x[lines[line, seen]].float().repeat_interleave(layer.query_heads // heads, 1)
-                for x in (keys, values)
+            visible = (distance >= 0) & (distance < (window or end))
+            slots = lines[line, seen]
+            asked, k, v = (x.float().transpose(0, 1) for x in (q[mine], keys[slots], values[slots]))
+            y = functional.scaled_dot_product_attention(
+                asked, k, v, visible, scale=layer.scale, enable_gqa=True
             )
-            scores = torch.einsum("qhd,khd->hqk", q[mine], k) * (layer.scale or size**-0.5)
-            scores[:, (distance < 0) | (distance >= (window or end))] = -torch.inf
-            total = scores.logsumexp(-1, keepdim=True)
-            if layer.sinks is not None:
-                total = total.logaddexp(layer.sinks[:, None, None])
-            out[mine] = torch.einsum("hqk,khd->qhd", (scores - total).exp(), v)
+            if layer.sinks is not None:  # they take a share of the weight from the keys
+                scores = asked @ k.repeat_interleave(len(asked) // heads, 0).mT
+                scores = (scores * (layer.scale or size**-0.5)).masked_fill(~visible, -torch.inf)
+                y *= (scores.logsumexp(-1) - layer.sinks[:, None]).sigmoid()[..., None]
+            out[mine] = y.transpose(0, 1)
         return out.flatten(1)
 
     def experts(
@@ -147,6 +152,8 @@ def _plus(x: Tensor, add: Tensor | None) -> Tensor:
 
 
 def _activate(x: Tensor, activation: Activation) -> Tensor:
+    if activation == SILU:
+        return functional.silu(x)
     s = activation.slope * x + activation.cubic * x**3
     return {"swish": x * s.sigmoid(), "sigmoid": s.sigmoid(), "tanh": s.tanh()}[activation.kind]
 

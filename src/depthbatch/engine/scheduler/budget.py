@@ -28,6 +28,7 @@ class Batch:
     lead: int | None = None  # the highest priority in it
     # For each priority after the first: its queues, the seconds that it adds, and its credit after.
     followers: list[tuple[list[WorkloadQueue], float, float]] = field(default_factory=list)
+    repeats: bool = False  # the batch before it
 
 
 class Budget:
@@ -35,9 +36,24 @@ class Budget:
         self._layout, self._seating, self._costs = layout, seating, costs
         self._last_run = np.zeros(layout.seats, np.int64)
         self._steps = 0
+        self._steady, self._steady_at = Batch(), -1  # and `seating.changes` by then
 
     def divide(self, queues: list[WorkloadQueue], may_open_chunks: bool) -> Batch:
         """`queues` are all of them, highest priority first."""
+        seating, last = self._seating, self._steady
+        if self._steady_at == seating.changes:
+            context = int(seating.lengths.take(last.decodes).sum())
+            work = Work(len(last.decodes), 0, context)
+            return Batch(last.decodes, [], work, last.lead, repeats=True)
+        batch = self._divide(queues, may_open_chunks)
+        # If all decode and no step has a time limit, so it stays until somebody comes or goes.
+        highest = next(queue for queue in queues if queue.is_named or queue.seated)
+        limits = (self._longest_step(queue, highest) for queue in queues if queue.seated)
+        if len(batch.decodes) == len(seating.seqs) and min(limits, default=0) == math.inf:
+            self._steady, self._steady_at = batch, seating.changes
+        return batch
+
+    def _divide(self, queues: list[WorkloadQueue], may_open_chunks: bool) -> Batch:
         batch, predict = Batch(), self._costs.predict
         limit = math.inf
         active = [queue for queue in queues if queue.seated]

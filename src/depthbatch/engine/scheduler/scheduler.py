@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from depthbatch.core.arrays import Ints
+from depthbatch.core.arrays import Floats, Ints
 from depthbatch.core.options import EngineOptions
 from depthbatch.core.protocol import (
     BLOCK_TOKENS,
@@ -50,6 +50,8 @@ from depthbatch.observe.stopwatch import Stopwatch
 from depthbatch.observe.waits import Cause
 
 _REASONS: dict[int, FinishReason] = {STOPPED: "stop", FULL: "length", BROKEN: "error"}
+# While a batch repeats, its cost and who causes it change too slowly to look at in every step.
+_LEARN_EVERY, _SHARE_EVERY = 8, 32
 
 
 class _Chunk(NamedTuple):
@@ -99,6 +101,8 @@ class Scheduler:
         self._leaves: list[int] = []
         self._output = Output()
         self._last_step: tuple[float, Writes] | None = None
+        self._repeats = 0
+        self._step_shares: tuple[int, Floats] = -1, np.empty(0)  # at this `seating.changes`
         self._mid_depth = self._was_idle = False
         self._room_changed = True  # while False, a full cache is spared a prefix search a step
         self.set_workloads(workloads)
@@ -153,6 +157,7 @@ class Scheduler:
             queue.is_named = name in workloads
         self._ranked = sorted(self._queues.values(), key=lambda queue: queue.workload.priority)
         self._room_changed = True
+        self._seating.changes += 1
 
     def submit(self, request: Request, arrived: float | None = None) -> None:
         if request.id in self._seqs:
@@ -227,7 +232,9 @@ class Scheduler:
         self._mid_depth = report.mid_depth
         if drafting := report.drafting:
             self._stopwatch.count_drafts(drafting.counts)
-        self._learn(pending.batch, report)
+        self._repeats = self._repeats + 1 if pending.batch.repeats and not drafting else 0
+        if self._repeats % _LEARN_EVERY == 0 or self._layout.loops > 1:
+            self._learn(pending.batch, report)
         self._count_time(pending, report)
 
         for seq, _, _, end in pending.chunks:
@@ -255,6 +262,9 @@ class Scheduler:
         if self._last_step is None:
             return None
         (began, writes), self._last_step = self._last_step, None
+        if self._layout.table_shape[1] == 1:  # a write for each row
+            seats, ids = writes.seats, self._seating.request_ids.take(writes.seats)
+            return StepTrace(began, self._stopwatch.now, ids, seats, writes.planes + 1)
         loops, group = np.divmod(
             writes.planes - self._layout.outer_planes, self._layout.loop_planes
         )
@@ -351,11 +361,15 @@ class Scheduler:
             watch.start(join.seat, timeline, pending.time, len(report.seats))
         self._last_step = watch.now, report.writes
         self.busy_seconds += self._now - watch.now
+        if self._repeats % _SHARE_EVERY == 0 or self._step_shares[0] != self._seating.changes:
+            self._step_shares = self._seating.changes, self._share_step(pending, report)
+        watch.count(report.seats, report.steps, self._now, slowdown.lost, self._step_shares[1])
+
+    def _share_step(self, pending: _Pending, report: Report) -> Floats:
         chunks = [(chunk.seq.seat, chunk.work, chunk.is_repeat) for chunk in pending.chunks]
-        too_late = watch.counted_to > max(watch.now, pending.time)
+        too_late = self._stopwatch.came_after(max(self._stopwatch.now, pending.time))
         decoding = report.seats[: len(report.seats) - len(chunks)]
-        shares = step_shares(self.costs, work, decoding, chunks, too_late, self._ranked)
-        watch.count(report.seats, report.steps, self._now, slowdown.lost, shares)
+        return step_shares(self.costs, pending.batch.work, decoding, chunks, too_late, self._ranked)
 
     def _deliver_scores(self, scores: Scores) -> None:
         for seat in dict.fromkeys(scores.seats.tolist()):

@@ -17,6 +17,7 @@ class Seating:
         self.prefilling: dict[int, Sequence] = {}  # those with known tokens yet to plan
         self.generating = np.zeros(layout.seats, np.bool_)
         self.request_ids = np.zeros(layout.seats, np.int64)
+        self.changes = 0  # counts them, so that what was worked out for a batch can be kept
         self._cache = cache
         self._layout = layout
         self._free_seats = list(reversed(range(layout.seats)))
@@ -48,6 +49,7 @@ class Seating:
             seq.seat = -1
             return False
         self.seqs[self._free_seats.pop()] = self.prefilling[seq.seat] = seq
+        self.changes += 1
         self._promised += self._headroom(seq)
         self.request_ids[seq.seat], self.lengths[seq.seat] = request.id, len(seq.tokens)
         return True
@@ -84,10 +86,12 @@ class Seating:
     def start_generating(self, seq: Sequence) -> None:
         del self.prefilling[seq.seat]
         self.generating[seq.seat] = True
+        self.changes += 1
 
     def stop_planning(self, seq: Sequence) -> None:
         self.prefilling.pop(seq.seat, None)
         self.generating[seq.seat] = False
+        self.changes += 1
 
     def record(self, new: NewTokens) -> None:
         made = np.left_shift(new.depths, 32, dtype=np.int64) | new.samples.tokens
