@@ -25,7 +25,7 @@ def folder(request, tmp_path_factory):
 
 def load(folder, **options):
     llm = LLM(folder, dtype="bfloat16", **{"speculation": "off"} | options)
-    llm._loaded.stages.backend.cache.data[:, :2000] = 0xFFFF  # NaN, in any slot that is not written
+    llm._loaded.stages.backend.cache.data[:, :2000] = 0xFF  # NaN, in any slot that is not written
     return llm
 
 

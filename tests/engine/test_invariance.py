@@ -60,7 +60,7 @@ def test_chunked(alone):
 @pytest.mark.parametrize("prefix_caching", [True, False])
 def test_preempted_with_nan_in_every_unused_slot(alone, prefix_caching):
     llm = LLM(SMOLLM2, kv_cache_tokens=125, prefix_caching=prefix_caching)
-    llm._loaded.stages.backend.cache.data[:] = 0xFFFF
+    llm._loaded.stages.backend.cache.data[:] = 0xFF
     for order in ([0, 1, 2, 3, 4], [1, 0, 4, 3, 2], [4, 0, 1, 2, 3]):
         results = run(llm, [PROMPTS[i] for i in order], [PARAMS[i] for i in order])
         assert list(map(answer, results)) == [alone[i] for i in order]

@@ -19,6 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from depthbatch.backends.cuda.backend import TritonBackend
+from depthbatch.backends.quantizing import QuantizingBackend
 from depthbatch.core.options import EngineOptions
 from depthbatch.engine.runner.device.stages import DeviceStages
 from depthbatch.engine.steps import Layout
@@ -46,7 +47,7 @@ class AbsentWeights:
 
     def take(self, name, *shape):
         shape = as_matrix(shape)
-        return Weight("float32", shape, lambda *_: np.zeros(shape))
+        return Weight("float32", shape, lambda start, stop: np.zeros((stop - start, *shape[1:])))
 
 
 def pretend_gpu(capability):
@@ -67,9 +68,14 @@ def compile_engine(capability, shape, settings):
     config |= settings.pop("config", {})
     model, options = model_for(Config(config)), EngineOptions(**settings)
     dtype = settings.get("dtype", "bfloat16")
-    backend = TritonBackend(AbsentGpu(), dtype, int8=bool(options.quantization))
-    with mock.patch.object(Weight, "slices", return_value=()):
-        model.load_from(AbsentWeights(), backend)
+    coding = settings.get("kv_cache_dtype")
+    backend = TritonBackend(AbsentGpu(), dtype, options.quantization == "int8", coding)
+    rounds = options.quantization in ("int4", "fp8")
+    loader = (
+        QuantizingBackend(backend, options.quantization, model.vocabulary) if rounds else backend
+    )
+    with mock.patch.object(Weight, "slices", lambda weight: [(0, weight.read(0, 1))] * rounds):
+        model.load_from(AbsentWeights(), loader)
     sizes = options.max_num_seqs, options.max_num_batched_tokens, 64, model.loops
     with mock.patch.object(triton.JITFunction, "run", only_compile):
         DeviceStages(model, backend, Layout(*sizes, model.cache.groups(), 99), options, None)

@@ -68,6 +68,22 @@ def test_other_families_kernels_compile_and_fit(capability, shape, config, wante
             assert "wgmma.mma" in kernel["uses"], kernel
 
 
+@pytest.mark.parametrize(
+    ("capability", "shape", "weights", "cache"),
+    [(90, "qwen3-30b-a3b", "int4", "fp8"), (80, "llama-3.1-8b", "fp8", "int8")],
+)
+def test_quantized_weights_and_caches_compile_for_tensor_cores(capability, shape, weights, cache):
+    options = f'quantization="{weights}"', f'kv_cache_dtype="{cache}"', "max_num_batched_tokens=1"
+    kernels = run("compile_ahead", capability, shape, *options)
+    assert "_decode_rows" in {kernel["name"] for kernel in kernels}
+    for kernel in kernels:
+        assert kernel["shared_bytes"] <= (227 if capability == 90 else 99) << 10, kernel
+        assert not kernel["unset_registers"], kernel
+        if kernel["name"] in ("_attend", "_product", "_expert_product"):
+            assert ("wgmma.mma" if capability == 90 else "mma.sync") in kernel["uses"], kernel
+            assert kernel["stack_bytes"] == 0, kernel
+
+
 def test_a_register_that_is_read_before_it_is_set_is_found():
     """Lines of attention with one stage, as ptxas 12.8.93 compiles it for Hopper."""
     sass = """

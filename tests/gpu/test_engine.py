@@ -39,7 +39,8 @@ TINY["one loop"] = TINY["ouro"] | {"total_ut_steps": 1}
 def load(model, **options):
     llm = LLM(model, **USUAL | options)
     if options.get("device") != "cpu":
-        llm._loaded.stages.programs.cache.data.fill_(np.nan)
+        data = llm._loaded.stages.programs.cache.data
+        data.fill_(np.nan if data.is_floating_point() else -1)
     return llm
 
 

@@ -18,7 +18,7 @@ def others():
         forced = {"DEPTHBATCH_VECTOR_LANES": str(lanes), "DEPTHBATCH_BFLOAT16_DOT": str(int(dot))}
         if lanes == 8 and binding.get_host_cpu_features().get("avx2"):
             # The very instructions of an AVX2 machine, and the width that we choose for them.
-            forced = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+sse2,+avx,+avx2,+fma"}
+            forced = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
         targets[lanes, dot] = os.environ | forced
     return targets
 

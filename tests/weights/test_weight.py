@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from depthbatch.backends.cpu.backend import CpuBackend
 from depthbatch.weights import weight as module
 from depthbatch.weights.formats import FP8_VALUES, to_bfloat16, to_floats
-from depthbatch.weights.safetensors import SafetensorsReader
+from depthbatch.weights.safetensors import read_safetensors
 from depthbatch.weights.weight import Weight, concat
 
 
@@ -20,7 +20,7 @@ def test_cutting_and_joining_in_slices(tmp_path, monkeypatch, format):
     generator, path = np.random.default_rng(0), tmp_path / "model.safetensors"
     a, b = torch.randn(23, 12).to(getattr(torch, format)), torch.randn(9, 12).bfloat16()
     save_file({"a": a, "b": b}, path)
-    reader, order = SafetensorsReader([path]), generator.permutation(32)[:30]
+    reader, order = read_safetensors([path]), generator.permutation(32)[:30]
     joined = concat(reader.take("a", 23, 12), reader.take("b", 9, 12))
     weight = joined.rows(order).columns(2, 9)
 

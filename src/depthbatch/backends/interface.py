@@ -1,11 +1,14 @@
 """What a back end offers. Models are written against `Ops`; a runner drives a `Backend`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
+import numpy as np
+
 from depthbatch.core.arrays import Floats, Ints
+from depthbatch.core.errors import ConfigError
 from depthbatch.core.groups import CacheGroup
 from depthbatch.core.sampling import Samples, SamplingTable
 from depthbatch.weights.weight import Weight
@@ -218,3 +221,22 @@ class HostBackend(Backend, Protocol):
 
     def sample(self, logits: Floats, table: SamplingTable, seats: Ints, positions: Ints) -> Samples:
         """Draw the token at each position of each seat, from the first rows of `logits`."""
+
+
+def segments(
+    weight: Weight, bias: Weight | None, gain: Gain
+) -> Iterator[tuple[Weight, Weight | None, Gain]]:
+    """For back ends: a weight's `parts`, each with its share of the bias and the gain."""
+    end = 0
+    for part in weight.parts:
+        first, end = end, end + part.shape[0]
+        own_gain = gain[first:end] if isinstance(gain, np.ndarray) else gain
+        yield part, bias and bias.span(first, end), own_gain
+
+
+def check_alike(formats: Iterable[Hashable]) -> None:
+    """For back ends, which multiply all of a layer's experts with one kernel."""
+    if len(set(formats)) > 1:
+        raise ConfigError(
+            "a layer's experts are quantized in several ways, which is not implemented"
+        )

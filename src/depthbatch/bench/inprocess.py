@@ -23,6 +23,7 @@ from depthbatch.engine.loading import LOAD_OPTIONS, LoadedModel
 from depthbatch.frontend.intake import Intake
 from depthbatch.frontend.template import ChatTemplate
 from depthbatch.frontend.tokenizer import Tokenizer
+from depthbatch.weights.opening import open_checkpoint
 
 LONGEST_SLEEP = 0.1
 ROOM_TO_LOAD = 2  # times the last engine's weights: one more of them, and as much again for caches
@@ -86,7 +87,7 @@ class EngineTarget:
             self._options, self._file = settings.engine, settings.file
             if "speculation" not in {*spec.settings, *self._file.flags}:
                 self._options = dataclasses.replace(self._options, speculation="off")
-            self._checkpoint = Checkpoint.open(spec.address, self._options.revision)
+            self._checkpoint = open_checkpoint(spec.address, self._options)
         except ConfigError as error:
             raise BenchError(f"{spec.name}: {error}") from None
         workloads = self._file.default_workload, self._file.workloads

@@ -11,9 +11,9 @@ from depthbatch.bench.settings import BenchError, typed_fields
 from depthbatch.bench.targets import parse_setting
 from depthbatch.bench.terminal import say
 from depthbatch.calibration.passages import Reader
-from depthbatch.core.checkpoint import Checkpoint
 from depthbatch.core.options import EngineOptions
 from depthbatch.core.workloads import INTERACTIVE, Workload
+from depthbatch.weights.opening import open_checkpoint
 
 # What would spoil the comparison, or is swept.
 _OWN: dict[str, Any] = {"prefix_caching": False, "speculation": "off"}
@@ -48,7 +48,7 @@ class Calibration:
             raise BenchError(f"--set cannot change {min(taken)}: calibration sets it")
         given.setdefault("max_num_seqs", self.concurrency)
         options = EngineOptions(**given | _OWN)
-        checkpoint = Checkpoint.open(self.model, options.revision)
+        checkpoint = open_checkpoint(self.model, options)
         reader = Reader(self.prompts, checkpoint, self.own_words)
 
         # These import torch, and bad input should not wait for that.

@@ -24,7 +24,10 @@ def _in(panel: str, help: str, *names: str, **settings: Any) -> Any:
 
 def serve(
     context: typer.Context,
-    model: Annotated[str | None, typer.Argument(help="A Hugging Face name, or a folder.")] = None,
+    model: Annotated[
+        str | None,
+        typer.Argument(help="A Hugging Face name or folder, a GGUF file, or NAME:Q4_K_M."),
+    ] = None,
     host: Annotated[str, _in("Server", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, _in("Server", "0 picks a free one.", min=0, max=65535)] = 8000,
     api_key: Annotated[
@@ -67,7 +70,13 @@ def serve(
         str, _in("Model", "Of weights and cache: auto, float32 or bfloat16.")
     ] = EngineOptions.dtype,
     quantization: Annotated[
-        str | None, _in("Model", "int8: half the memory and faster, with slightly other answers.")
+        str | None, _in("Model", "Round the weights as they load: int8, int4 or fp8.")
+    ] = None,
+    kv_cache_dtype: Annotated[
+        str, _in("Model", "auto, or int8 or fp8 for nearly twice the tokens.")
+    ] = EngineOptions.kv_cache_dtype,
+    tokenizer: Annotated[
+        str | None, _in("Model", "A name or folder, for the model's tokenizer and template.")
     ] = None,
     threads: Annotated[int | None, _in("Model", "Default: the cores that we may use.")] = None,
     deterministic: Annotated[

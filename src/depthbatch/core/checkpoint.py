@@ -3,25 +3,26 @@
 import json
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from depthbatch.core import hub
 from depthbatch.core.errors import ConfigError
 
 WEIGHTS, WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
 _WEIGHT_FILE = re.compile(r"(\w[\w.+-]*/)*\w[\w.+ -]*")  # in the folder, and no pattern
-_SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
+TEXT_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
-    "additional_chat_templates/*.jinja",
-    WEIGHT_INDEX,
-]
+    "additional_chat_templates/default.jinja",
+    "additional_chat_templates/tool_use.jinja",
+)
+_SMALL_FILES = ["config.json", "generation_config.json", *TEXT_FILES, WEIGHT_INDEX]
 # Towers for images and sound, and heads that guess several tokens. We never read them.
 _NOT_TEXT = re.compile(
     r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector|mtp)\."
@@ -42,35 +43,59 @@ class Checkpoint:
     folder: Path
     config_name: str = "config.json"
     hub_name: str | None = None
+    gguf: Path | None = None  # if this file is all of it, and the folder is none of it
+    # What stands in for the folder's small files. None hides one.
+    files: Mapping[str, bytes | None] = field(default_factory=dict, repr=False)
 
     @classmethod
     def open(cls, model: str | Path, revision: str | None = None) -> "Checkpoint":
-        """Find a folder, a lone config file or a hub name. Weights are fetched only when used."""
+        """Of a Hugging Face model. Weights are fetched only when used."""
+        checkpoint = cls.find(model, revision)
+        if not os.path.isfile(checkpoint.folder / checkpoint.config_name):
+            raise ConfigError(
+                f"{model} has no config.json, so it is no Hugging Face checkpoint. If it holds GGUF"
+                f" files, name a type, as in {model}:Q4_K_M"
+            )
+        return checkpoint
+
+    @classmethod
+    def find(cls, model: str | Path, revision: str | None) -> "Checkpoint":
+        """A folder, a lone config file or a hub name."""
         path = Path(os.path.expanduser(model))
         if os.path.isfile(path):
-            checkpoint = cls(path.parent, path.name)
-        elif os.path.isdir(path):
-            checkpoint = cls(path)
-        elif str(model).startswith(("/", ".", "~")) or str(model).count("/") > 1:
+            return cls(path.parent, path.name)
+        if os.path.isdir(path):
+            return cls(path)
+        if str(model).startswith(("/", ".", "~")) or str(model).count("/") > 1:
             raise ConfigError(f"{model} does not exist, or cannot be read")
-        else:
-            folder = _download(str(model), revision, _SMALL_FILES)
-            checkpoint = cls(folder, hub_name=str(model))
-        if not os.path.isfile(checkpoint.folder / checkpoint.config_name):
-            raise ConfigError(f"{model} has no config.json, so it is no Hugging Face checkpoint")
-        return checkpoint
+        return cls(hub.download(str(model), revision, _SMALL_FILES), hub_name=str(model))
+
+    def describe(self, name: str) -> str:
+        """A small file, for a message."""
+        return (
+            f"{name} of {self.gguf or '--tokenizer'}"
+            if name in self.files
+            else str(self.folder / name)
+        )
+
+    def read(self, name: str) -> bytes | None:
+        if self.gguf or name in self.files:
+            return self.files.get(name)
+        try:
+            return (self.folder / name).read_bytes() if (self.folder / name).is_file() else None
+        except OSError as error:
+            raise ConfigError(f"{self.describe(name)} cannot be read: {error}") from None
 
     def read_json(self, name: str) -> dict[str, Any]:
         """A file's top-level object, which is empty if there is no such file."""
-        path = self.folder / name
-        if not path.is_file():
+        if (data := self.read(name)) is None:
             return {}
         try:
-            content = json.loads(path.read_bytes())  # bytes, so that BOMs and UTF-16 are detected
-        except (ValueError, OSError, RecursionError) as error:
-            raise ConfigError(f"{path} cannot be read as JSON: {error}") from None
+            content = json.loads(data)  # bytes, so that BOMs and UTF-16 are detected
+        except (ValueError, RecursionError) as error:
+            raise ConfigError(f"{self.describe(name)} cannot be read as JSON: {error}") from None
         if not isinstance(content, dict):
-            raise ConfigError(f"{path} must hold a JSON object")
+            raise ConfigError(f"{self.describe(name)} must hold a JSON object")
         return content
 
     def weight_files(self) -> list[Path]:
@@ -86,50 +111,13 @@ class Checkpoint:
         for names in (shards, [WEIGHTS]):
             if self.hub_name and self._missing(names):
                 # A snapshot is named for its commit. The branch may have moved on since.
-                _download(self.hub_name, self.folder.name, names)
+                hub.download(self.hub_name, self.folder.name, names)
             if not self._missing(names):
                 return [self.folder / name for name in names]
         raise ConfigError(
             f"{self.hub_name or self.folder} has no {self._missing(shards)[0]}. Only safetensors"
-            " weights are read; --random-weights needs none"
+            " and GGUF weights are read; --random-weights needs none"
         )
 
     def _missing(self, names: list[str]) -> list[str]:
         return [name for name in names if not os.path.isfile(self.folder / name)]
-
-
-def _download(name: str, revision: str | None, files: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
-
-    silence = _why_unreachable(name, revision)
-    try:
-        options: dict[str, Any] = {"revision": revision, "local_files_only": bool(silence)}
-        return Path(snapshot_download(name, allow_patterns=files, **options))
-    except errors.GatedRepoError:
-        cause = "it is gated. Accept its terms there, and set HF_TOKEN"
-    except errors.RepositoryNotFoundError:
-        cause = "there is no such model, or it is private and HF_TOKEN does not open it"
-    except errors.RevisionNotFoundError:
-        cause = f"it has no revision {revision!r}"
-    except Exception as error:  # its HTTP client's errors, and Xet's, pass through as they are
-        cause = silence or _one_line(error)
-    raise ConfigError(
-        f"{name} is not a folder, and could not be fetched from the Hugging Face Hub: {cause}"
-    )
-
-
-def _why_unreachable(name: str, revision: str | None) -> str | None:
-    """`snapshot_download` waits for ever for a silent hub, even with the model in its cache."""
-    from huggingface_hub import HfApi, constants, errors
-
-    try:
-        HfApi().model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-    except errors.HfHubHTTPError:
-        return None
-    except Exception as error:
-        return _one_line(error)
-    return None
-
-
-def _one_line(error: Exception) -> str:
-    return " ".join(str(error).split()) or type(error).__name__

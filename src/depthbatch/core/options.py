@@ -12,12 +12,19 @@ from depthbatch.core.params import check_number
 
 Device = Literal["auto", "cpu", "cuda"]
 DType = Literal["auto", "float32", "bfloat16"]
+CacheType = Literal["auto", "int8", "fp8"]
 Kernels = Literal["native", "reference"]
 Policy = Literal["none", "static", "dynamic", "continuous", "depth"]
 Speculation = Literal["auto", "on", "off"]
 
 WHOLE_BATCH_POLICIES = ("none", "static", "dynamic")  # a freed place waits for the batch to end
+ROUNDED_AT_LOAD = {"int8": 8, "int4": 4.625, "fp8": 8}  # and their bits for a weight
 
+# vLLM's names for what a checkpoint says itself.
+_STORED_METHODS = (
+    "gguf", "awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "compressed-tensors",
+    "fbgemm_fp8", "mxfp4", "modelopt", "modelopt_fp4",
+)  # fmt: skip
 _BY_DEVICE: Any = None
 _BATCH_SIZES = {
     "cpu": {"max_num_seqs": 64, "max_num_batched_tokens": 256},
@@ -27,6 +34,7 @@ _MOST_REPLICAS = 1024
 _CHOICES = {
     "device": Device,
     "dtype": DType,
+    "kv_cache_dtype": CacheType,
     "kernels": Kernels,
     "policy": Policy,
     "speculation": Speculation,
@@ -44,9 +52,11 @@ _COUNTS = {
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     revision: str | None = None
+    tokenizer: str | None = None
     device: Device = "auto"  # which is replaced by the one that it chooses
     dtype: DType = "auto"
-    quantization: Literal["int8"] | None = None
+    quantization: str | None = None
+    kv_cache_dtype: CacheType = "auto"
     kernels: Kernels = "native"
     threads: int | None = None
     deterministic: bool = True  # the CPU always is
@@ -74,10 +84,15 @@ class EngineOptions:
             if (value := getattr(self, name)) not in get_args(literal):
                 known = ", ".join(get_args(literal))
                 raise ConfigError(f"{name} {value!r} is not implemented; choose from {known}")
-        if self.quantization not in (None, "int8"):
-            raise ConfigError(f"quantization {self.quantization!r} is not implemented; int8 is")
-        if self.quantization and self.kernels != "native":
-            raise ConfigError("quantization is implemented only in the native kernels")
+        if self.quantization not in (None, *ROUNDED_AT_LOAD, *_STORED_METHODS):
+            raise ConfigError(
+                f"quantization {self.quantization!r} is not implemented; choose from"
+                f" {', '.join(ROUNDED_AT_LOAD)}. A quantized checkpoint needs no flag"
+            )
+        if self.quantization == "int8" and self.kernels != "native":
+            raise ConfigError("quantization int8 is implemented only in the native kernels")
+        if isinstance(self.tokenizer, Path):
+            object.__setattr__(self, "tokenizer", str(self.tokenizer))
         if self.device == "cuda" and self.kernels == "reference":
             raise ConfigError("kernels 'reference' is not implemented on device 'cuda'")
         if self.device == "auto":

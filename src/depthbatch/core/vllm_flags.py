@@ -80,12 +80,15 @@ _TABLE = {
     # Ours too, under another name or with other values.
     "max_model_len max_num_batched_tokens kv_cache_tokens": Flag(ours=_size),
     "dtype": Flag(ours=_dtype),
+    "kv_cache_dtype": Flag(
+        ours=lambda name, value: {name: "fp8" if value == "fp8_e4m3" else value}
+    ),
     "allowed_origins": Flag(ours=_origins),
     "enable_prefix_caching": _switch_for("prefix_caching"),
     "enable_log_requests": _switch_for("log_stdout"),
     "load_format": Flag(
-        ("auto", "safetensors", "dummy"),
-        "use a checkpoint in safetensors",
+        ("auto", "safetensors", "gguf", "dummy"),
+        "use a checkpoint in safetensors or GGUF",
         ours=lambda _, value: {"random_weights": True} if str(value).lower() == "dummy" else {},
     ),
     # Always so.
@@ -118,7 +121,6 @@ _TABLE = {
         "a model runs on one device. Use --quantization int8 to make it fit, or --replicas N"
         " --device cuda for a copy on each of N GPUs",
     ),
-    "kv_cache_dtype": Flag(("auto",), "leave it out, and the cache has the type of --dtype"),
     "cpu_offload_gb": Flag(("0", "0.0"), "use --quantization int8, or --device cpu"),
     "task runner": Flag(("auto", "generate"), "use a server for that task: we only generate text"),
     "tokenizer_mode config_format": Flag(("auto", "hf"), "use a Hugging Face checkpoint"),
@@ -134,7 +136,9 @@ _TABLE = {
     "seed": Flag(_NEVER, "send a seed in each request, which then gives the same answer always"),
     "default_chat_template_kwargs": Flag(_NEVER, "send chat_template_kwargs in each request"),
     "hf_overrides rope_scaling rope_theta": Flag(_NEVER, "edit config.json in a copy of the model"),
-    "tokenizer tokenizer_revision": Flag(_NEVER, "put that tokenizer in a copy of the model"),
+    "tokenizer_revision": Flag(
+        _NEVER, "download that revision, and give its folder to --tokenizer"
+    ),
     "download_dir": Flag(_NEVER, "set the variable HF_HUB_CACHE"),
     "hf_token": Flag(_NEVER, "set the variable HF_TOKEN"),
     "kv_cache_memory_bytes num_gpu_blocks_override": Flag(_NEVER, "use --kv-cache-tokens"),

@@ -24,8 +24,8 @@ from depthbatch.models.base import Model
 _RESERVE_BYTES = 256 << 20  # the driver's own needs vary a little
 
 
-def open_backend(dtype: str, int8: bool) -> TritonBackend:
-    return TritonBackend(open_device(), dtype, int8)
+def open_backend(dtype: str, int8: bool, cache_type: str | None) -> TritonBackend:
+    return TritonBackend(open_device(), dtype, int8, cache_type)
 
 
 def unused_memory() -> int:

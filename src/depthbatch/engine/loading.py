@@ -10,15 +10,19 @@ from typing import cast
 import numpy as np
 
 from depthbatch.backends.interface import Backend
+from depthbatch.backends.quantizing import QuantizingBackend
 from depthbatch.core import host
 from depthbatch.core.checkpoint import Checkpoint
 from depthbatch.core.errors import ConfigError
-from depthbatch.core.options import EngineOptions
+from depthbatch.core.options import ROUNDED_AT_LOAD, EngineOptions
 from depthbatch.models.base import Model
 from depthbatch.models.config import Config
+from depthbatch.models.quantization import read_method
 from depthbatch.weights.cache import WeightCache
 from depthbatch.weights.formats import numpy_type
-from depthbatch.weights.safetensors import SafetensorsReader
+from depthbatch.weights.methods import Method
+from depthbatch.weights.safetensors import read_safetensors
+from depthbatch.weights.stored import FLOAT_TYPES, StoredWeights
 from depthbatch.weights.weight import Reader, Weight, as_matrix
 
 LOAD_OPTIONS = (
@@ -26,6 +30,8 @@ LOAD_OPTIONS = (
     "device",
     "dtype",
     "quantization",
+    "kv_cache_dtype",
+    "tokenizer",
     "kernels",
     "threads",
     "random_weights",
@@ -43,14 +49,19 @@ class LoadedModel:
 def load_model(
     model: Model, checkpoint: Checkpoint, config: Config, options: EngineOptions
 ) -> LoadedModel:
+    method, flag = read_method(config), options.quantization
+    if not checkpoint.gguf:  # before any download, in the narrowest type that it may get
+        kind = flag or method.name or _choose_dtype(options, model, None)
+        _check_room(_Census(model).parameters * (method.bits or _bits(kind)) / 8, options, kind)
+    stored = None if options.random_weights else _read_weights(checkpoint, config, method)
     declared = config.get("dtype", config.get("torch_dtype"))
-    census = _Census(model)
-    # Before any download, in the narrowest type that it may get.
-    _check_room(census, options, options.quantization or _choose_dtype(options, model, None))
-    stored = None if options.random_weights else SafetensorsReader(checkpoint.weight_files())
     dtype = _choose_dtype(options, model, stored.main_format if stored else declared)
-    kind, int8 = options.quantization or dtype, options.quantization == "int8"
-    _check_room(census, options, kind)
+    stored_as = (method.name or "its stored types") if stored and stored.is_quantized else None
+    rounding = _rounding(flag, stored_as, method)
+    kind, int8 = stored_as or rounding or dtype, rounding == "int8"
+    float_bytes = _bits(rounding or dtype) / 8
+    size = stored.size(float_bytes) if stored else _Census(model).parameters * float_bytes
+    _check_room(size, options, kind)
     reader: Reader
     if stored:
         reader = stored
@@ -60,32 +71,59 @@ def load_model(
         reader = RandomReader()
 
     def load(backend: Backend) -> None:
+        if rounding and not int8:
+            backend = cast(Backend, QuantizingBackend(backend, rounding, model.vocabulary))
         model.load_from(reader, backend)
         if stored:
             stored.check_all_used()
 
+    cache_type = None if options.kv_cache_dtype == "auto" else options.kv_cache_dtype
     backend: Backend
     threads = options.threads or host.usable_cores()
     where, mapped_bytes = f"{threads} CPU threads", 0
     if options.device == "cuda":
         from depthbatch.engine import gpu
 
-        backend = gpu.open_backend(dtype, int8)
+        backend = gpu.open_backend(dtype, int8, cache_type)
         where = backend.device.name
         with gpu.room_for(f"the weights in {kind}"):
             load(backend)
     elif options.kernels == "reference":
         from depthbatch.backends.reference.backend import ReferenceBackend
 
-        load(backend := ReferenceBackend(dtype))
+        load(backend := ReferenceBackend(dtype, cache_type))
     else:
         from depthbatch.backends.cpu.backend import CpuBackend
 
-        load(backend := CpuBackend(dtype, threads, int8))
+        load(backend := CpuBackend(dtype, threads, int8, cache_type))
         mapped_bytes = backend.pack(WeightCache())
     return LoadedModel(
         model, backend, f"{model.architectures[0]} in {kind} on {where}", mapped_bytes
     )
+
+
+def _read_weights(checkpoint: Checkpoint, config: Config, method: Method) -> StoredWeights:
+    if not checkpoint.gguf:
+        return read_safetensors(checkpoint.weight_files(), method)
+    from depthbatch.weights.gguf import header, tensors  # slow to import
+
+    return tensors.read_gguf(header.read_header(checkpoint.gguf), config.values)
+
+
+def _rounding(flag: str | None, stored_as: str | None, method: Method) -> str | None:
+    """What `--quantization` leaves us to do. vLLM's users name a checkpoint's own method there."""
+    if not stored_as:
+        if flag and flag not in ROUNDED_AT_LOAD:
+            raise ConfigError(f"quantization is {flag}, but the checkpoint is not quantized")
+        return flag
+    if flag in ROUNDED_AT_LOAD and not (flag == "fp8" and method.bits == 8):
+        raise ConfigError(f"quantization is {flag}, but the checkpoint is quantized already")
+    return None
+
+
+def _bits(kind: str) -> float:
+    """For a weight. A checkpoint's own method counts as the fewest."""
+    return 8 * numpy_type(kind).itemsize if kind in FLOAT_TYPES else ROUNDED_AT_LOAD.get(kind, 0)
 
 
 class _Census:
@@ -109,7 +147,7 @@ class _Census:
         return lambda *arguments, **keywords: None
 
 
-def _check_room(census: _Census, options: EngineOptions, kind: str) -> None:
+def _check_room(needed: float, options: EngineOptions, kind: str) -> None:
     """Refuses what won't fit, or the kernel would end some process, and perhaps not ours."""
     if options.device == "cuda":
         from depthbatch.engine import gpu
@@ -117,7 +155,7 @@ def _check_room(census: _Census, options: EngineOptions, kind: str) -> None:
         free, where = gpu.unused_memory(), "the GPU's memory"
     else:
         free, where = host.free_memory(), "memory"
-    if (needed := census.parameters * numpy_type(kind).itemsize) > free:
+    if needed > free:
         raise ConfigError(
             f"the model is too large: its weights take {needed / 2**20:,.0f} MiB in {kind},"
             f" and {free / 2**20:,.0f} MiB of {where} is free"

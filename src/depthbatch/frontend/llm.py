@@ -11,7 +11,6 @@ from typing import Any
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
-from depthbatch.core.checkpoint import Checkpoint
 from depthbatch.core.errors import RequestError
 from depthbatch.core.options import EngineOptions
 from depthbatch.core.params import SamplingParams, without_numpy
@@ -27,6 +26,7 @@ from depthbatch.frontend.intake import Intake, Prompt, read_ending, split_prompt
 from depthbatch.frontend.template import ChatTemplate
 from depthbatch.frontend.tokenizer import Tokenizer
 from depthbatch.frontend.tools import read_tools
+from depthbatch.weights.opening import open_checkpoint
 
 # A call brings all its prompts at once, so no window could gather more.
 _WORKLOADS = {
@@ -48,7 +48,7 @@ class LLM:
         self, model: str | Path, *, chat_template: str | Path | None = None, **options: Any
     ) -> None:
         settings = EngineOptions(**from_vllm(without_numpy(options)))
-        checkpoint = Checkpoint.open(model, settings.revision)
+        checkpoint = open_checkpoint(model, settings)
         tokenizer = Tokenizer(checkpoint)
         template = ChatTemplate(checkpoint, Path(chat_template) if chat_template else None)
         self._loaded = build_engine(checkpoint, settings, workloads=_WORKLOADS)

@@ -1,6 +1,7 @@
 """Chat templates, run in Jinja's sandbox with the helpers that publishers expect."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -121,10 +122,14 @@ class ChatTemplate:
 def _sources(
     checkpoint: Checkpoint, settings: dict[str, Any], override: Path | None
 ) -> dict[str, str]:
+    def read(name: str) -> str | None:
+        data = checkpoint.read(name)
+        return None if data is None else _text(checkpoint.describe(name), lambda: data)
+
     if override:
-        return {"default": _read(override)}
-    path = checkpoint.folder / "chat_template.jinja"
-    source = _read(path) if path.is_file() else settings.get("chat_template") or ""
+        return {"default": _text(str(override), override.read_bytes)}
+    if (source := read("chat_template.jinja")) is None:
+        source = settings.get("chat_template") or ""
     named = source if isinstance(source, list) else [{"name": "default", "template": source}]
     found = {}
     for entry in named:
@@ -134,13 +139,13 @@ def _sources(
             case _:
                 problem = "must be a string, or a list of objects with a name and a template"
                 raise ConfigError(f"chat_template in tokenizer_config.json {problem}")
-    others = checkpoint.folder.glob("additional_chat_templates/*.jinja")
-    return found | {path.stem: _read(path) for path in others if path.stem in _NAMES}
+    others = {name: read(f"additional_chat_templates/{name}.jinja") for name in _NAMES}
+    return found | {name: text for name, text in others.items() if text is not None}
 
 
-def _read(path: Path) -> str:
+def _text(path: str, read: Callable[[], bytes]) -> str:
     try:
-        data = path.read_bytes()
+        data = read()
         return data.decode(json.detect_encoding(data))  # as editors save it: BOM, UTF-16
     except (OSError, UnicodeDecodeError) as error:
         raise ConfigError(f"the chat template {path} cannot be read: {error}") from None

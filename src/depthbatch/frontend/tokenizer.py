@@ -30,17 +30,17 @@ class Tokenizer:
     """Without a tokenizer.json, prompts must be token ids and every token's text is empty."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        path = checkpoint.folder / "tokenizer.json"
         self._bytes: dict[int, bytes] = {}
         self._inner: tokenizers.Tokenizer | None = None
         self.added: dict[int, tokenizers.AddedToken] = {}
         self.special: frozenset[int] = frozenset()
         self.longest_token = 0  # in characters; 0 if unknown
-        if not path.is_file():
+        if (data := checkpoint.read("tokenizer.json")) is None:
             return
         try:
-            self._inner = inner = tokenizers.Tokenizer.from_file(str(path))
+            self._inner = inner = tokenizers.Tokenizer.from_buffer(data)
         except Exception as error:  # the library raises nothing narrower
+            path = checkpoint.describe("tokenizer.json")
             raise ConfigError(f"{path} cannot be read: {error}") from None
         inner.no_truncation()
         inner.no_padding()

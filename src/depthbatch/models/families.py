@@ -13,6 +13,7 @@ from depthbatch.models.mistral import Ministral3, Mistral, Mixtral
 from depthbatch.models.nanbeige import Nanbeige
 from depthbatch.models.ouro import Ouro
 from depthbatch.models.phi3 import Phi3
+from depthbatch.models.quantization import read_method
 from depthbatch.models.qwen import Qwen2, Qwen3, Qwen3Moe
 from depthbatch.models.qwen3_5 import Qwen35, Qwen35Moe
 from depthbatch.models.smollm3 import SmolLM3
@@ -69,5 +70,5 @@ def model_for(config: Config) -> Model:
             f"architecture {named} of model_type {text.get('model_type')!r} is not implemented;"
             f" these types are, for generating text: {', '.join(sorted(FAMILIES | _WITH_TOWERS))}"
         )
-    text.unset("quantization_config")
+    read_method(text)
     return family(text.with_defaults(family.defaults))

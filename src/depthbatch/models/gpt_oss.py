@@ -44,20 +44,29 @@ class GptOss(Llama):
         return MixtureOfExperts.of(layer, router, experts, self.top_k, self.activation)
 
     def _experts(self, scope: Scope) -> list[MLPWeights]:
-        """Its matrices are stored as [input, output], and gates alternate with what they gate."""
+        """Gates alternate with what they gate, except in GGUF."""
         count, width, inner = self.experts, self.width, self.mlp_width
+        if "0.gate_proj.weight" in scope:
+            return [MLPWeights.take(scope / str(i), width, inner, True) for i in range(count)]
+
+        def matrices(name: str, outputs: int, inputs: int) -> list[Weight]:
+            if f"{name}.weight" in scope:  # quantized
+                return scope.take(f"{name}.weight", count, outputs, inputs).split(count)
+            stored = scope.take(name, count, inputs, outputs)
+            return [expert.transposed() for expert in stored.split(count)]
+
         gates, ups = np.arange(2 * inner).reshape(-1, 2).T
         return [
             MLPWeights(
-                both.transposed().rows(gates),
-                both.transposed().rows(ups),
-                down.transposed(),
+                both.rows(gates),
+                both.rows(ups),
+                down,
                 Weight.of(bias[np.append(gates, ups)]),
                 Weight.of(down_bias),
             )
             for both, down, bias, down_bias in zip(
-                scope.take("gate_up_proj", count, width, 2 * inner).split(count),
-                scope.take("down_proj", count, inner, width).split(count),
+                matrices("gate_up_proj", 2 * inner, width),
+                matrices("down_proj", width, inner),
                 scope.floats("gate_up_proj_bias", count, 2 * inner),
                 scope.floats("down_proj_bias", count, width),
                 strict=True,

@@ -23,7 +23,7 @@ def read_rope(config: Config, rope: Config, head_size: int, partial: bool = Fals
         return (rope if rope.get(key) else config).number(key, default)
 
     key = "rope_type" if "rope_type" in rope else "type"
-    rope.only(key, "default", "linear", "llama3", "yarn", "longrope", "proportional")
+    rope.only(key, "default", "linear", "llama3", "yarn", "longrope", "proportional", "divided")
     kind, base = rope.get(key, "default"), either("rope_theta", 10000)
     share = either("partial_rotary_factor", 1)
     if kind == "proportional":  # the slowest pairs stand still, and the others keep their speed
@@ -34,6 +34,8 @@ def read_rope(config: Config, rope: Config, head_size: int, partial: bool = Fals
     if size % 2 or not 0 < size <= head_size or (share != 1 and not partial):
         (rope if rope.get("partial_rotary_factor") else config).refuse("partial_rotary_factor")
     plain = plain_frequencies(base, size)
+    if kind == "divided":  # GGUF keeps only the outcome of a scaling
+        return RopeSpec(np.divide(plain, rope.numbers("divisors", len(plain)), dtype=np.float32))
     if kind in ("default", "linear"):
         return RopeSpec(plain / rope.number("factor") if kind == "linear" else plain)
 

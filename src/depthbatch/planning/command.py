@@ -11,7 +11,6 @@ from depthbatch.bench.settings import BenchError, check_goals, engine_fields, en
 from depthbatch.bench.terminal import say
 from depthbatch.bench.traffic import Traffic
 from depthbatch.core import host
-from depthbatch.core.checkpoint import Checkpoint
 from depthbatch.core.config import Settings
 from depthbatch.planning.config import config_lines
 from depthbatch.planning.demand import Demand
@@ -24,6 +23,7 @@ from depthbatch.planning.report import build_report
 from depthbatch.planning.requests import RequestMaker
 from depthbatch.planning.search import Study
 from depthbatch.planning.workers import workers
+from depthbatch.weights.opening import open_checkpoint
 
 _MOST_WINDOWS, _LONGEST_WINDOW_MS = 16, 600_000
 _MOST_WORKERS = 16
@@ -56,7 +56,7 @@ class Planning:
         return report, replace(findings, config_file=config_lines(picked, demand.tuned, settings))
 
     def _measure(self, settings: Settings, traffic: list[Traffic]) -> Machine:
-        checkpoint = Checkpoint.open(self.model, settings.engine.revision)
+        checkpoint = open_checkpoint(self.model, settings.engine)
         # With torch, so not before it is due.
         from depthbatch.planning.measure import measure_model
 

@@ -11,12 +11,12 @@ from typing import Any
 import uvloop
 
 from depthbatch.core import host
-from depthbatch.core.checkpoint import Checkpoint
 from depthbatch.core.config import Settings
 from depthbatch.core.errors import ConfigError
 from depthbatch.replicas.cluster import connected
 from depthbatch.server.access import Access
 from depthbatch.server.listen import answer_on, claimed
+from depthbatch.weights.opening import open_checkpoint
 
 logger = logging.getLogger("depthbatch")
 
@@ -29,7 +29,7 @@ def serve(model: str, settings: Settings) -> None:
     cpus = options.most_replicas * (settings.engine.threads or 1)
     with claimed(options) as (listener, state_dir):
         if options.ray_address is None:
-            Checkpoint.open(model, settings.engine.revision)  # one download for all
+            open_checkpoint(model, settings.engine)  # one download for all
         name = f"depthbatch-{socket.gethostname()}-{listener.getsockname()[1]}"
         with connected(options.ray_address, cpus), _deployed(name, model, settings) as replicas:
             from depthbatch.replicas.front import running_front

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import uvloop
 
-from depthbatch.core.checkpoint import Checkpoint
 from depthbatch.core.config import ConfigFile, Settings
 from depthbatch.core.host import release_freed_memory
 from depthbatch.core.messages import Start
@@ -30,6 +29,7 @@ from depthbatch.server.monitoring.attach import request_log, watching
 from depthbatch.server.monitoring.observer import Observer
 from depthbatch.server.routes import make_app
 from depthbatch.server.service import Service
+from depthbatch.weights.opening import open_checkpoint
 
 logger = logging.getLogger("depthbatch")
 
@@ -48,7 +48,7 @@ async def running_service(
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the engine's
     server, options = settings.server, settings.engine
     access = Access(settings.file, server.api_key)
-    checkpoint = Checkpoint.open(model, options.revision)
+    checkpoint = open_checkpoint(model, options)
     logger.info("Loading %s. The first start on a machine also compiles the kernels.", model)
     with Supervisor(Start(checkpoint, options, access.workloads), process) as engine:
         tokenizer, template = Tokenizer(checkpoint), ChatTemplate(checkpoint, server.chat_template)

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from depthbatch.core.arrays import Floats, Ints
-from depthbatch.weights.formats import UNIT, Format, Quantized, to_floats
+from depthbatch.weights.formats import Format, Quantized, to_floats
 
 _SLICE_NUMBERS = 1 << 20  # few enough to stay in the processor's cache as floats
 
@@ -28,9 +28,8 @@ class Weight:
     shape: tuple[int, ...]
     read: Callable[[int, int], NDArray[Any]]  # the rows from `start` to `stop`, in the format
     origin: str | None = None  # weights of one origin are equal; None if no file holds it
-    parts: tuple[
-        "Weight", ...
-    ] = ()  # if it joins weights whose formats differ, and reads as floats
+    # If it joins quantized weights whose formats differ. It then reads as floats.
+    parts: tuple["Weight", ...] = ()
 
     @classmethod
     def of(cls, array: NDArray[Any]) -> "Weight":
@@ -45,6 +44,18 @@ class Weight:
             return to_floats(self.format, self.read(start, stop))
 
         return Weight("float32", self.shape, read, self.origin)
+
+    def for_kernels(self) -> "Weight":
+        """Itself, unless it is quantized in rows that no kernel reads."""
+        is_odd = isinstance(self.format, Quantized) and not self.format.has_kernels(self.shape[1])
+        return self.widened() if is_odd else self
+
+    def mapped(self, name: str, change: Callable[[Floats], Floats]) -> "Weight":
+        """With each number changed. `name` stands for the change in its origin."""
+        wide = self.widened()
+        return replace(
+            wide, read=lambda *rows: change(wide.read(*rows)), origin=derived(name, self)
+        )
 
     def slices(self, unit: int = 1) -> Iterator[tuple[int, NDArray[Any]]]:
         """All of it in bounded slices, each with its first row, a multiple of `unit`."""
@@ -66,51 +77,55 @@ class Weight:
             first = int(wanted.min())
             return self.read(first, int(wanted.max()) + 1)[wanted - first]
 
-        origin = _origin(f"rows {zlib.crc32(order.tobytes())}", self)
+        origin = derived(f"rows {zlib.crc32(order.tobytes())}", self)
         return Weight(self.format, (len(order), *self.shape[1:]), read, origin)
 
     def split(self, count: int) -> list["Weight"]:
         """Into equal runs of rows."""
         size = self.shape[0] // count
+        return [self.span(index * size, (index + 1) * size) for index in range(count)]
 
-        def part(first: int) -> Weight:
-            def read(start: int, stop: int) -> NDArray[Any]:
-                return self.read(first + start, first + stop)
+    def span(self, first: int, end: int) -> "Weight":
+        def read(start: int, stop: int) -> NDArray[Any]:
+            return self.read(first + start, first + stop)
 
-            origin = _origin(f"rows {first}:{first + size}", self)
-            return Weight(self.format, (size, *self.shape[1:]), read, origin)
-
-        return [part(index * size) for index in range(count)]
+        origin = derived(f"rows {first}:{end}", self)
+        return Weight(self.format, (end - first, *self.shape[1:]), read, origin)
 
     def transposed(self) -> "Weight":
-        """Of floats only."""
+        if isinstance(self.format, Quantized):
+            return self.widened().transposed()
 
         def read(start: int, stop: int) -> NDArray[Any]:
             return self.read(0, self.shape[0]).T[start:stop]
 
-        return Weight(self.format, self.shape[::-1], read, _origin("transpose", self))
+        return Weight(self.format, self.shape[::-1], read, derived("transpose", self))
 
     def columns(self, first: int, end: int) -> "Weight":
         format, inputs = self.format, self.shape[1]
         if isinstance(format, Quantized):
-            run = max(format.block, format.group, UNIT)
-            if format.order or first % run or end % run:
+            if format.order:
                 return self.widened().columns(first, end)
+            # A group or a block that the cut divides becomes several smaller ones.
+            block = format.block and math.gcd(format.block, first, end)
+            format = replace(format, group=math.gcd(format.group, first, end), block=block)
 
         def read(start: int, stop: int) -> NDArray[Any]:
             rows = self.read(start, stop)
             if isinstance(format, str):
                 return rows[:, first:end]
-            steps = {name: inputs // rows[name].shape[1] for name in rows.dtype.names or ()}
-            cut = {name: rows[name][:, first // n : end // n] for name, n in steps.items()}
-            return format.rows(len(rows), **cut)
+            cut = np.empty(len(rows), format.row_type(end - first))
+            for name in cut.dtype.names or ():
+                starts = np.arange(first, end, (end - first) // cut[name].shape[1])
+                cut[name] = rows[name][:, starts * rows[name].shape[1] // inputs]
+            return cut
 
-        origin = _origin(f"columns {first}:{end}", self)
+        origin = derived(f"columns {first}:{end}", self)
         return Weight(format, (self.shape[0], end - first), read, origin)
 
     def with_inputs_from(self, order: Ints) -> "Weight":
         """The weight whose input `order[i]` is this one's input `i`."""
-        origin = _origin(f"inputs {zlib.crc32(order.tobytes())}", self)
+        origin = derived(f"inputs {zlib.crc32(order.tobytes())}", self)
         if isinstance(self.format, Quantized):
             format = replace(self.format, order=order.astype(np.int32).tobytes())
             return replace(self, format=format, origin=origin)
@@ -137,10 +152,11 @@ def concat(*parts: Weight) -> Weight:
         return np.concatenate(pieces)
 
     shape = sum(part.shape[0] for part in parts), *parts[0].shape[1:]
-    return Weight(parts[0].format, shape, read, _origin("concat", *parts))
+    return Weight(parts[0].format, shape, read, derived("concat", *parts))
 
 
-def _origin(operation: str, *sources: Weight) -> str | None:
+def derived(operation: str, *sources: Weight) -> str | None:
+    """The origin of a weight that is made from others."""
     origins = [source.origin for source in sources]
     return f"{operation} of ({', '.join(map(str, origins))})" if all(origins) else None
 

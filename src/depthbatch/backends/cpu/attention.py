@@ -17,7 +17,7 @@ from depthbatch.backends.cpu.jit import (
     longs,
 )
 from depthbatch.backends.cpu.pairs import in_pairs, store_pairs
-from depthbatch.backends.cpu.slots import gather_keys, head_address, key_words
+from depthbatch.backends.cpu.slots import gather_keys, head_address, key_words, widen_block
 from depthbatch.backends.cpu.target import LANES, STRIP
 from depthbatch.backends.cpu.tiles import add_gathered, multiply_packed, strips_at_once, tile_height
 from depthbatch.backends.cpu.vectors import (
@@ -42,7 +42,7 @@ _NO_PEAK = np.float32(-1e30)  # finite, since a query may see none of a block
 
 def scratch_floats(padded_size: int, queries_per_key: int) -> int:
     queries = max(TASK_QUERIES, queries_per_key)
-    return BLOCK * padded_size + queries * (2 * padded_size + BLOCK + LANES + 1)
+    return BLOCK * (3 * padded_size + 1) + queries * (2 * padded_size + BLOCK + LANES + 1)
 
 
 @kernel
@@ -77,7 +77,8 @@ def run_attention(op: Record, task: int, scratch: int) -> None:
     count, paired = rows * shared, in_pairs(op.item_size)
 
     keys = scratch
-    queries = keys + 4 * BLOCK * size
+    widened, in_order = keys + 4 * BLOCK * size, keys + 12 * BLOCK * size  # for an 8-bit cache
+    queries = in_order + 4 * BLOCK
     sums = queries + 4 * count * size
     scores = sums + 4 * count * size
     totals = floats(scores, count * BLOCK)  # a vector each, summed across only at the end
@@ -106,15 +107,24 @@ def run_attention(op: Record, task: int, scratch: int) -> None:
     end = positions[rows - 1] + 1
     for start in range(max(0, positions[0] + 1 - op.window) // BLOCK * BLOCK, end, BLOCK):
         length = min(BLOCK, end - start)
-        gather_keys(op, head, ints(table, start), length, keys)
+        slots, upcoming = ints(table, start), ints(table, min(start + BLOCK, end - length))
+        stored, values = head_address(op, head, 0), head_address(op, head, 1)
+        slot_bytes = op.slot_bytes
+        if op.coding:
+            widen_block(op, stored, slots, upcoming, length, widened)
+            widen_block(op, values, slots, upcoming, length, widened + 4 * BLOCK * size)
+            stored, values, slot_bytes = widened, widened + 4 * BLOCK * size, 4 * size
+            slots = upcoming = ints(in_order, 0)
+            for index in range(length):
+                slots[index] = index
+        gather_keys(op, stored, values, slot_bytes, slots, length, keys)
         _score(op, count, queries, keys, length, scores)
         for row in range(rows):
             after = positions[row] + 1 - start
             for query in range(row * shared, (row + 1) * shared):
                 _mask(floats(scores, query * BLOCK), after - op.window, after)
         _soften(op, count, scores, peaks, totals, sums)
-        upcoming = ints(table, min(start + BLOCK, end - length))
-        _add_values(op, head, ints(table, start), upcoming, length, count, scores, sums)
+        _add_values(op, stored, values, slot_bytes, slots, upcoming, length, count, scores, sums)
 
     for query in range(count):
         row, index = divmod(query, shared)
@@ -196,7 +206,9 @@ def _soften(
 @kernel
 def _add_values(
     op: Record,
-    head: int,
+    keys: int,
+    values: int,
+    slot_bytes: int,
     slots: Pointer,
     upcoming: Pointer,
     length: int,
@@ -205,7 +217,7 @@ def _add_values(
     sums: int,
 ) -> None:
     """Add a block's weighted values to the sums, while the upcoming block's keys are fetched."""
-    size, values = op.padded_size, head_address(op, head, 1)
+    size = op.padded_size
     all_strips, step = size // STRIP, strips_at_once(count)
     for strip in range(0, all_strips, step):
         query = 0
@@ -222,8 +234,8 @@ def _add_values(
                 size,
                 values + strip * STRIP * op.item_size,
                 slots,
-                op.slot_bytes,
-                head_address(op, head, 0) + strip * STRIP * op.item_size,
+                slot_bytes,
+                keys + strip * STRIP * op.item_size,
                 upcoming,
             )
             query += height

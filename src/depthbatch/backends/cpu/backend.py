@@ -1,41 +1,46 @@
 """The CPU back end. Weights and cache have the chosen type; arithmetic is float32.
 
-Products are made on pairs of bfloat16 where that is faster, and with `int8` in integers.
+Products are made on pairs of bfloat16 where that is faster, and in integers for quantized weights.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from depthbatch.backends.cpu import program, sampler
-from depthbatch.backends.cpu.packing import PackedMatrix, Stack, pack, round_up
+from depthbatch.backends.cpu.packing import PackedMatrix, QuantizedMatrix, Segments, Stack, pack
 from depthbatch.backends.cpu.recorder import Cache, Recorder
+from depthbatch.backends.cpu.slots import cell_bytes
 from depthbatch.backends.cpu.stage import Batch, Buffer, RecordedStage
-from depthbatch.backends.cpu.target import STRIP
+from depthbatch.backends.cpu.target import PANEL
 from depthbatch.backends.cpu.threads import ThreadPool
-from depthbatch.backends.interface import SILU, Activation, Gain, Stage
+from depthbatch.backends.interface import SILU, Activation, Gain, Stage, check_alike, segments
 from depthbatch.core.arrays import Floats, Ints
 from depthbatch.core.groups import Banks, CacheGroup
 from depthbatch.core.host import lazy_zeros
 from depthbatch.core.sampling import Samples, SamplingTable
 from depthbatch.weights.cache import WeightCache
-from depthbatch.weights.formats import numpy_type
 from depthbatch.weights.weight import Weight
 
 
 class CpuBackend:
-    def __init__(self, dtype: str, threads: int, int8: bool = False) -> None:
+    def __init__(
+        self, dtype: str, threads: int, int8: bool = False, cache_type: str | None = None
+    ) -> None:
         self._dtype, self._packed_type = dtype, "int8" if int8 else dtype
+        self._cache_type = cache_type or dtype
         self._matrices: list[PackedMatrix] = []
         self._threads, self._pool = threads, ThreadPool(threads)
         self._sampler: _Sampler | None = None
 
     def matrix(
         self, weight: Weight, bias: Weight | None = None, gain: Gain = None, precise: bool = False
-    ) -> PackedMatrix:
-        dtype = self._dtype if precise else self._packed_type
-        self._matrices.append(PackedMatrix([weight], dtype, bias, gain))
-        return self._matrices[-1]
+    ) -> PackedMatrix | Segments:
+        if weight.parts and not any(part.shape[0] % PANEL for part in weight.parts[:-1]):
+            pieces = segments(weight, bias, gain)
+            return Segments(self._add([part], self._packed_type, *rest) for part, *rest in pieces)
+        return self._add([weight], self._dtype if precise else self._packed_type, bias, gain)
 
     def gated_matrix(
         self,
@@ -45,10 +50,18 @@ class CpuBackend:
         bias: Weight | None = None,
         gain: Gain = None,
     ) -> PackedMatrix:
-        self._matrices.append(PackedMatrix([gate, up], self._packed_type, bias, gain, activation))
+        return self._add([gate, up], self._packed_type, bias, gain, activation)
+
+    def _add(self, weights: list[Weight], dtype: str, *others: Any) -> PackedMatrix:
+        parts = [weight.for_kernels() for weight in weights]
+        if QuantizedMatrix.takes(parts):
+            self._matrices.append(QuantizedMatrix(parts, *others))
+        else:
+            self._matrices.append(PackedMatrix(parts, dtype, *others))
         return self._matrices[-1]
 
     def stack(self, matrices: Sequence[PackedMatrix]) -> Stack:
+        check_alike(getattr(matrix, "layouts", None) for matrix in matrices)
         return Stack(matrices)
 
     def vector(self, weight: Weight) -> Floats:
@@ -59,8 +72,11 @@ class CpuBackend:
         return pack(self._matrices, self._threads, cache)
 
     def slot_bytes(self, groups: Sequence[CacheGroup]) -> int:
-        banks = _banks(groups)
-        return banks.count * banks.size * numpy_type(self._dtype).itemsize
+        banks = self._banks(groups)
+        return banks.count * banks.size
+
+    def _banks(self, groups: Sequence[CacheGroup]) -> Banks:
+        return Banks(groups, lambda kv: (2 * kv.heads, cell_bytes(kv.head_size, self._cache_type)))
 
     def allocate_cache(
         self,
@@ -69,9 +85,10 @@ class CpuBackend:
         table: Ints,
         states: tuple[int, int] = (1, 0),
     ) -> None:
-        banks = _banks(groups)
-        data = lazy_zeros((banks.count, slots, banks.size), f"u{numpy_type(self._dtype).itemsize}")
-        self.cache = Cache(banks, data, table, lazy_zeros(states, np.float32, huge_pages=True))
+        banks = self._banks(groups)
+        data = lazy_zeros((banks.count, slots, banks.size), np.uint8)
+        state_memory = lazy_zeros(states, np.float32, huge_pages=True)
+        self.cache = Cache(banks, self._cache_type, data, table, state_memory)
 
     def compile(
         self, stage: Callable[..., Sequence[Buffer]], input_widths: Sequence[int], max_rows: int
@@ -85,10 +102,6 @@ class CpuBackend:
         if last is None or last.table is not table or last.max_rows < len(seats):
             last = self._sampler = _Sampler(table, self._pool, max(len(table.settings), len(seats)))
         return last(logits, seats, positions)
-
-
-def _banks(groups: Sequence[CacheGroup]) -> Banks:
-    return Banks(groups, lambda shape: (2 * shape.heads, round_up(shape.head_size, STRIP)))
 
 
 class _Sampler:

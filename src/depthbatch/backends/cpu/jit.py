@@ -21,7 +21,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Pointer = Any
 Record = Any
 
-I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 INT, FLOAT, VOID = types.int64, types.float32, types.void
 FLOAT_POINTER, INT32_POINTER = types.CPointer(types.float32), types.CPointer(types.int32)
 
@@ -38,6 +38,7 @@ def source_digest() -> int:
     package = Path(__file__).parents[2]
     sources = [*package.glob("backends/*.py"), *package.glob("backends/cpu/*.py")]
     sources += [package / f"core/{name}.py" for name in ("groups", "params", "sampling")]
+    sources += [package / "weights/formats.py"]
     for source in sorted(sources):
         digest.update(source.read_bytes())
     return int.from_bytes(digest.digest()[:7])
@@ -118,3 +119,11 @@ batch_at = record_at(BATCH)
 @kernel
 def ceil_div(count: int, size: int) -> int:
     return (count + size - 1) // size
+
+
+TILE = ir.FunctionType(ir.VoidType(), [I64] * 6)  # see `quantized_tiles.py`
+
+
+@instruction(VOID, *[INT] * 7)
+def call_tile(builder: ir.IRBuilder, address: ir.Value, *values: ir.Value) -> None:
+    builder.call(builder.inttoptr(address, TILE.as_pointer()), values)

@@ -6,6 +6,7 @@ from depthbatch.backends.cpu.jit import (
     Record,
     arguments,
     batch_at,
+    call_tile,
     ceil_div,
     floats,
     kernel,
@@ -24,8 +25,10 @@ from depthbatch.backends.cpu.tiles import (
 from depthbatch.backends.cpu.vectors import load, splat, store
 
 # `matrices` points at one `MATRIX`. For experts it points at many, and the batch names them.
+# Quantized weights come with a `tile`, and their `inputs` count units.
 LINEAR = arguments(
-    "x x_stride inputs matrices of_experts item_size panels twins add out out_stride activation",
+    "x x_stride inputs matrices of_experts item_size tile panel_bytes panels twins"
+    " add out out_stride first_output activation",
     ACTIVATION_FLOATS,
 )
 MATRIX = record_type("weights scales bias gain")
@@ -76,6 +79,10 @@ def run_linear(op: Record, task: int, scratch: int) -> None:
         first, rows = block * size, min(size, batch.rows - block * size)
     if index < twins:
         _run_twins(op, matrix, first, 2 * index, scratch)
+    elif rows > 0 and op.tile:
+        weights, x = matrix.weights + index * op.panel_bytes, op.x + 4 * first * op.x_stride
+        call_tile(op.tile, weights, op.inputs, x, op.x_stride, rows, scratch)
+        _finish(op, matrix, index, first, rows, scratch)
     elif rows > 0:
         _run_panel(op, matrix, first, rows, index + twins, scratch)
 
@@ -166,7 +173,7 @@ def _finish(op: Record, matrix: Record, panel: int, first: int, rows: int, scrat
         if matrix.gain:
             for i in range(0, PANEL, LANES):
                 store(sums, i, load(sums, i) * load(floats(matrix.gain, panel * PANEL), i))
-        at = (first + row) * op.out_stride + panel * width
+        at = (first + row) * op.out_stride + op.first_output + panel * width
         for column in range(0, width, LANES):
             if op.activation:
                 y = apply_gate(op, load(sums, 2 * column), load(sums, 2 * column + LANES))

@@ -4,19 +4,21 @@ import inspect
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from depthbatch.backends.cpu.integers import LARGEST_WEIGHT
-from depthbatch.backends.cpu.target import BFLOAT16_DOT, LANES, PANEL, STRIP
+from depthbatch.backends.cpu.quantized import StripLayout, input_bits
+from depthbatch.backends.cpu.target import BFLOAT16_DOT, BYTE_DOT, LANES, PANEL, STRIP
 from depthbatch.backends.interface import Activation, Gain
 from depthbatch.core.arrays import Floats
 from depthbatch.core.host import lazy_zeros
 from depthbatch.weights.cache import BLOCK_BYTES, Bytes, WeightCache
-from depthbatch.weights.formats import numpy_type, to_bfloat16, to_floats
+from depthbatch.weights.formats import Quantized, numpy_type, to_bfloat16, to_floats
 from depthbatch.weights.weight import Weight
 
 _MOST_THREADS = 4  # each holds a slice, and memory is soon the limit
@@ -49,6 +51,7 @@ class PackedMatrix:
         self.bias = None if bias is None else self._by_column(bias.floats())
         self.gain = None if gain is None else self._by_column(gain)
         strips = round_up(len(parts) * self.outputs, PANEL) // STRIP
+        self.panels = strips // 2
         self._shape: tuple[int, ...] = strips, self.inputs, STRIP
         if dtype == "int8" or (dtype == "bfloat16" and BFLOAT16_DOT):
             self._shape = strips, math.ceil(self.inputs / 2), STRIP, 2
@@ -104,6 +107,46 @@ class PackedMatrix:
             data[:, :, columns] = words.mT
 
 
+class QuantizedMatrix(PackedMatrix):
+    """Its `data` is [panel][byte]. In a gated one, a panel's first strip holds its gates."""
+
+    def __init__(self, parts: Sequence[Weight], *others: Any) -> None:
+        super().__init__(parts, "uint8", *others)
+        formats = [cast(Quantized, part.format) for part in parts]
+        self.order, self.input_bits = formats[0].input_order, max(map(input_bits, formats))
+        first, second = (
+            StripLayout(replace(format, order=b""), self.input_bits)
+            for format in (formats[0], formats[-1])
+        )
+        self.layouts, self._first_bytes = (first, second), first.strip_bytes(self.inputs)
+        self._shape = self.panels, self._first_bytes + second.strip_bytes(self.inputs)
+        self.nbytes = math.prod(self._shape)
+        self.size = round_up(self.nbytes, 64)
+
+    @staticmethod
+    def takes(parts: Sequence[Weight]) -> bool:
+        """Whether they are quantized so that one form of the activations serves all."""
+        formats = [part.format for part in parts if isinstance(part.format, Quantized)]
+        return len(formats) == len(parts) and len({(f.order, f.is_fp8) for f in formats}) == 1
+
+    def fill(self) -> None:
+        places = [self.data.reshape(2 * self.panels, -1)] if len(self.parts) == 1 else None
+        places = places or np.hsplit(self.data, [self._first_bytes])
+        for part, layout, strips in zip(self.parts, self.layouts, places, strict=False):
+            for start, rows in part.slices(STRIP):
+                if missing := -len(rows) % STRIP:
+                    rows = np.concatenate([rows, np.zeros(missing, rows.dtype)])
+                layout.write(strips[start // STRIP : (start + len(rows)) // STRIP], rows)
+
+
+class Segments(list[PackedMatrix]):
+    """Runs of a matrix's outputs in different formats. All but the last fill their panels."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(matrix.nbytes for matrix in self)
+
+
 class Stack(list[PackedMatrix]):
     """A matrix for each expert."""
 
@@ -123,7 +166,7 @@ def pack(matrices: Sequence[PackedMatrix], threads: int, cache: WeightCache | No
         memory = lazy_zeros((size,), np.uint8, huge_pages=True)
         _place(matrices, memory)
         with ThreadPoolExecutor(min(threads, _MOST_THREADS)) as pool:
-            list(pool.map(PackedMatrix.fill, matrices))
+            list(pool.map(lambda matrix: matrix.fill(), matrices))
         mapped = cache.keep(key, memory) if cache and key else None
     if mapped is None:
         return 0
@@ -141,6 +184,7 @@ def _key(matrices: Sequence[PackedMatrix]) -> str | None:
     """All that the packed bytes depend on. The code is its own version, so none is forgotten."""
     if not all(part.origin for matrix in matrices for part in matrix.parts):
         return None
-    sources = [Path(__file__), *sorted(Path(inspect.getfile(Weight)).parent.glob("*.py"))]
-    version = [source.read_bytes() for source in sources], LANES, BFLOAT16_DOT, LARGEST_WEIGHT
+    sources = [Path(__file__), Path(inspect.getfile(StripLayout))]
+    sources += sorted(Path(inspect.getfile(Weight)).parent.rglob("*.py"))
+    version = [source.read_bytes() for source in sources], LANES, BFLOAT16_DOT, BYTE_DOT, LARGEST_WEIGHT
     return repr([version, *((m.dtype, [part.origin for part in m.parts]) for m in matrices)])

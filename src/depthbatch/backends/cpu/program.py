@@ -13,6 +13,7 @@ from depthbatch.backends.cpu import (
     experts,
     integers,
     linear,
+    narrowing,
     pairs,
     rowwise,
     sampler,
@@ -23,18 +24,20 @@ from depthbatch.backends.cpu.delta import delta_at
 from depthbatch.backends.cpu.experts import experts_at
 from depthbatch.backends.cpu.jit import batch_at, kernel, longs
 from depthbatch.backends.cpu.linear import linear_at
+from depthbatch.backends.cpu.narrowing import narrowing_at
 from depthbatch.backends.cpu.rowwise import rowwise_at
 from depthbatch.backends.cpu.sampler import sample_at
 from depthbatch.backends.cpu.slots import attention_at
 
 END, LINEAR, SAMPLE, GROUPING, CACHE_WRITE, ATTENTION = range(6)
 EMBED, ROTATION, NORM, QUANTIZE, PAIRING, MULTIPLY = range(6, 12)
-ROUTE, SORT, GATHER, COMBINE, CONVOLUTION, DELTA = range(12, 18)
+ROUTE, SORT, GATHER, COMBINE, CONVOLUTION, DELTA, NARROWING = range(12, 19)
 CELL_BYTES = 320
 
 _RECORDS = {
     LINEAR: linear.LINEAR,
     SAMPLE: sampler.SAMPLE,
+    NARROWING: narrowing.NARROWING,
     MULTIPLY: activations.MULTIPLY,
     **dict.fromkeys((EMBED, ROTATION, NORM, QUANTIZE, PAIRING), rowwise.ROWWISE),
     **dict.fromkeys((GROUPING, CACHE_WRITE, ATTENTION), slots.ATTENTION),
@@ -81,6 +84,8 @@ def run_task(op: int, task: int, scratch: int) -> None:
         attention.run_attention(attention_at(op), task, scratch)
     elif kind == NORM:
         rowwise.run_norm(rowwise_at(op), task)
+    elif kind == NARROWING:
+        narrowing.run_narrowing(narrowing_at(op), task, scratch)
     elif kind == QUANTIZE:
         integers.run_quantize(rowwise_at(op), task)
     elif kind == PAIRING:

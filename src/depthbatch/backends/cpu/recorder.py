@@ -10,18 +10,25 @@ from numpy.typing import NDArray
 
 from depthbatch.backends.cpu import attention, delta, integers, linear, pairs, program
 from depthbatch.backends.cpu.activations import activation_arguments
-from depthbatch.backends.cpu.packing import PackedMatrix, Stack
+from depthbatch.backends.cpu.cache_codes import CODINGS
+from depthbatch.backends.cpu.packing import PackedMatrix, QuantizedMatrix, Segments, Stack, round_up
+from depthbatch.backends.cpu.quantized import unit_words
+from depthbatch.backends.cpu.quantized_tiles import column_tile, product_tile
 from depthbatch.backends.cpu.stage import Batch, Buffer, Recording
+from depthbatch.backends.cpu.target import STRIP
 from depthbatch.backends.interface import Activation, Attention, DeltaRule, Experts, Rotary
 from depthbatch.core.arrays import Floats, Ints
+from depthbatch.core.errors import ConfigError
 from depthbatch.core.groups import Banks
 from depthbatch.core.host import lazy_zeros
+from depthbatch.weights.formats import UNIT
 
 
 @dataclass(frozen=True)
 class Cache:
     banks: Banks
-    data: NDArray[Any]  # [bank][slot][size]
+    kind: str  # the number type of keys and values
+    data: NDArray[np.uint8]  # [bank][slot][byte]
     table: Ints
     states: Floats
 
@@ -34,11 +41,17 @@ class Recorder(Recording):
         self._routing = functools.cache(functools.partial(_routing, max_rows))
 
     def embed(self, table: PackedMatrix, scale: float = 1.0) -> Buffer:
+        tile = None
+        if isinstance(table, QuantizedMatrix):
+            if len(table.order):
+                raise ConfigError("an embedding that is quantized in act-order is not implemented")
+            tile = column_tile(table.layouts[0])
         return self._rowwise(
             program.EMBED,
             table.inputs,
             weights=table.data,
             item_size=table.data.itemsize,
+            tile=tile,
             scales=table.scales,
             scale=scale,
         )
@@ -76,8 +89,15 @@ class Recorder(Recording):
             **activation_arguments(activation),
         )
 
-    def linear(self, x: Buffer, matrix: PackedMatrix, add: Buffer | None = None) -> Buffer:
-        return self._product(self._narrowed(x, matrix), [matrix], add)
+    def linear(
+        self, x: Buffer, matrix: PackedMatrix | Segments, add: Buffer | None = None
+    ) -> Buffer:
+        parts = matrix if isinstance(matrix, Segments) else [matrix]
+        out, first = Buffer(sum(part.outputs for part in parts)), 0
+        for part in parts:
+            self._product(self._narrowed(x, [part]), [part], out, add=add, first_output=first)
+            first += part.outputs
+        return out
 
     def experts(
         self, x: Buffer, logits: Buffer, experts: Experts, add: Buffer | None = None
@@ -90,19 +110,25 @@ class Recorder(Recording):
             **routing,
         )  # fmt: skip
         self.record(program.SORT, tally=self.experts_read, **routing)
-        x = self._narrowed(x, gate_up[0])
+        is_ordered = _orders(gate_up) is not None  # each expert then wants a row in its own form
+        x = x if is_ordered else self._narrowed(x, gate_up)
         y = Buffer(x.width, experts.top_k)
         self.record(
             program.GATHER, batch=batch, x=x, x_stride=x.stride, width=x.stride, out=y,
             stride=y.stride,
         )  # fmt: skip
-        y = self._product(y, gate_up, batch=batch)
-        y = self._product(self._narrowed(y, down[0], batch), down, batch=batch)
-        return self._rowwise(program.COMBINE, y.width, x=y, x_stride=y.stride, add=add, **routing)
+        inner, out = (Buffer(stack[0].outputs, experts.top_k) for stack in (gate_up, down))
+        y = self._narrowed(y, gate_up, batch) if is_ordered else y
+        self._product(y, gate_up, inner, batch=batch)
+        self._product(self._narrowed(inner, down, batch), down, out, batch=batch)
+        return self._rowwise(
+            program.COMBINE, out.width, x=out, x_stride=out.stride, add=add, **routing
+        )
 
     def attention(self, qkv: Buffer, rotation: Buffer | None, layer: Attention) -> Buffer:
         banks, data, table = self._cache.banks, self._cache.data, self._cache.table
-        shape, plane, first_cell, padded_size = banks.layers[layer.cache_layer]
+        shape, plane, first_cell, cell_bytes = banks.layers[layer.cache_layer]
+        padded_size, kind_of_cache = round_up(shape.head_size, STRIP), self._cache.kind
         out, shared = Buffer(layer.query_heads * shape.head_size), layer.query_heads // shape.heads
         kinds = [program.GROUPING] * (shared != self._grouped_for)
         for kind in [*kinds, program.CACHE_WRITE, program.ATTENTION]:
@@ -131,11 +157,13 @@ class Recorder(Recording):
                 padded_size=padded_size,
                 window=shape.window or table.shape[1],
                 cache=data,
-                item_size=data.itemsize,
+                item_size=2 if kind_of_cache == "bfloat16" else 4,
+                coding=CODINGS.get(kind_of_cache),
+                cell_bytes=cell_bytes,
                 bank_bytes=data[0].nbytes,
                 slot_bytes=data[0, 0].nbytes,
                 first_cell=first_cell,
-                bank_cells=banks.size // padded_size,
+                bank_cells=banks.size // cell_bytes,
                 table=table[plane:],
                 table_stride=table.shape[1],
             )
@@ -165,40 +193,46 @@ class Recorder(Recording):
         return out
 
     def _product(
-        self,
-        x: Buffer,
-        matrices: Sequence[PackedMatrix],
-        add: Buffer | None = None,
-        batch: Batch | None = None,
-    ) -> Buffer:
+        self, x: Buffer, matrices: Sequence[PackedMatrix], out: Buffer, **arguments: Any
+    ) -> None:
         first = matrices[0]
         self.kept.append(matrices)
-        out, panels = Buffer(first.outputs, x.copies), len(first.data) // 2
         addresses = [
             tuple(0 if array is None else array.ctypes.data for array in arrays)
             for arrays in ((each.data, each.scales, each.bias, each.gain) for each in matrices)
         ]
+        if isinstance(first, QuantizedMatrix):
+            arguments["tile"] = product_tile(first.layouts, bool(first.activation))
+            arguments |= {"inputs": first.inputs // UNIT, "panel_bytes": first.data.shape[1]}
+        else:
+            arguments["twins"] = linear.count_twins(first.panels, x.copies, self._threads)
+            arguments |= {"inputs": first.data.shape[1], "item_size": first.data.itemsize}
         self.record(
             program.LINEAR,
-            batch=batch,
             x=x,
             x_stride=x.stride,
-            inputs=first.data.shape[1],
             matrices=np.array(addresses, linear.MATRIX),
             of_experts=isinstance(matrices, Stack),
-            item_size=first.data.itemsize,
-            panels=panels,
-            twins=linear.count_twins(panels, x.copies, self._threads),
-            add=add,
+            panels=first.panels,
             out=out,
             out_stride=out.stride,
             **activation_arguments(first.activation),
+            **arguments,
         )
-        return out
 
-    def _narrowed(self, x: Buffer, matrix: PackedMatrix, batch: Batch | None = None) -> Buffer:
-        """`x` in the form that the matrix's tiles multiply by."""
-        if matrix.scales is not None:
+    def _narrowed(
+        self, x: Buffer, matrices: Sequence[PackedMatrix], batch: Batch | None = None
+    ) -> Buffer:
+        """`x` in the form that the matrices' tiles multiply by."""
+        matrix, arguments = matrices[0], dict[str, Any]()
+        if isinstance(matrix, QuantizedMatrix):
+            if matrix.input_bits == 32:
+                return x
+            kind, words = program.NARROWING, x.width // UNIT * unit_words(matrix.input_bits)
+            arguments = {"bits": matrix.input_bits, "orders": _orders(matrices)}
+            arguments["order_stride"] = x.width if isinstance(matrices, Stack) else 0
+            self.reserve_scratch(x.width)
+        elif matrix.scales is not None:
             kind, words = program.QUANTIZE, integers.quantized_width(x.width)
         elif matrix.data.ndim == 4:
             kind, words = program.PAIRING, pairs.paired_width(x.width)
@@ -206,7 +240,14 @@ class Recorder(Recording):
             return x
         out = Buffer(words, x.copies)
         self.record(
-            kind, batch=batch, x=x, x_stride=x.stride, width=x.width, out=out, stride=out.stride
+            kind,
+            batch=batch,
+            x=x,
+            x_stride=x.stride,
+            width=x.width,
+            out=out,
+            stride=out.stride,
+            **arguments,
         )
         return out
 
@@ -214,6 +255,15 @@ class Recorder(Recording):
         out = Buffer(width)
         self.record(kind, width=width, out=out, stride=out.stride, **arguments)
         return out
+
+
+def _orders(matrices: Sequence[PackedMatrix]) -> NDArray[np.int32] | None:
+    """The order of each one's inputs, unless all have them as they come."""
+    orders = [each.order for each in matrices if isinstance(each, QuantizedMatrix)]
+    if not any(map(len, orders)):
+        return None
+    plain = np.arange(matrices[0].inputs)
+    return np.array([order if len(order) else plain for order in orders], np.int32)
 
 
 def _routing(max_rows: int, top_k: int) -> dict[str, Any]:

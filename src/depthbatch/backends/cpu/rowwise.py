@@ -9,6 +9,7 @@ from depthbatch.backends.cpu.jit import (
     Record,
     arguments,
     batch_at,
+    call_tile,
     ceil_div,
     floats,
     ints,
@@ -19,9 +20,10 @@ from depthbatch.backends.cpu.jit import (
 )
 from depthbatch.backends.cpu.target import BFLOAT16_DOT, LANES, STRIP
 from depthbatch.backends.cpu.vectors import ONE, ZERO, fma, lane_sum, load, splat
+from depthbatch.weights.formats import UNIT
 
 ROWWISE = arguments(
-    "x x_stride weights long_weights item_size scales width add out stride", "scale epsilon"
+    "x x_stride weights long_weights item_size tile scales width add out stride", "scale epsilon"
 )
 rowwise_at = record_at(ROWWISE)
 
@@ -45,7 +47,10 @@ def run_embed(op: Record, task: int) -> None:
     for row in task_rows(op, task):
         strip, column = divmod(longs(batch_at(op.batch).tokens, row)[0], STRIP)
         out = floats(op.out, row * op.stride)
-        if op.item_size == 4:
+        if op.tile:
+            token, place = strip * STRIP + column, op.out + 4 * row * op.stride
+            call_tile(op.tile, op.weights, op.width // UNIT, token, 0, 0, place)
+        elif op.item_size == 4:
             table = floats(op.weights, strip * op.width * STRIP + column)
             for i in range(op.width):
                 out[i] = table[i * STRIP]

@@ -1,6 +1,7 @@
 """Keys and values into their slots, and keys out of them.
 
-A cell of the cache (see `Banks`) is one head's key or value, padded to whole strips.
+A cell of the cache (see `Banks`) is one head's key or value, padded to whole strips. In an 8-bit
+cache its scale follows it, and attention widens each block to floats before it reads it.
 """
 
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from depthbatch.backends.cpu.cache_codes import CODINGS, decode, encode
 from depthbatch.backends.cpu.jit import (
     FLOAT_POINTER,
     I64,
@@ -41,11 +43,13 @@ from depthbatch.backends.cpu.vectors import (
     prefetch,
     store_bfloat16,
 )
+from depthbatch.weights.formats import numpy_type
 
 ATTENTION = arguments(
     "qkv qkv_stride rotation rotation_stride pairs out out_stride query_norm key_norm value_norm"
     " query_gain period sinks stores query_heads heads size padded_size window"
-    " cache item_size bank_bytes slot_bytes first_cell bank_cells table table_stride",
+    " cache item_size coding cell_bytes bank_bytes slot_bytes first_cell bank_cells"
+    " table table_stride",
     "epsilon scale growth",
 )
 attention_at = record_at(ATTENTION)
@@ -53,11 +57,16 @@ attention_at = record_at(ATTENTION)
 _LARGEST_VALUE = np.float32(1e38)
 
 
+def cell_bytes(head_size: int, kind: str) -> int:
+    padded = -(-head_size // STRIP) * STRIP
+    return padded + 4 if kind in CODINGS else padded * numpy_type(kind).itemsize
+
+
 @kernel
 def head_address(op: Record, head: int, is_value: int) -> int:
     """Of slot 0."""
     bank, rank = divmod(op.first_cell + 2 * head + is_value, op.bank_cells)
-    return int(op.cache + bank * op.bank_bytes + rank * op.padded_size * op.item_size)
+    return int(op.cache + bank * op.bank_bytes + rank * op.cell_bytes)
 
 
 @kernel
@@ -94,12 +103,14 @@ def run_cache_write(op: Record, task: int, scratch: int) -> None:
             x = floats(op.qkv, row * op.qkv_stride + (op.query_heads + index) * op.size)
             is_value, head = divmod(index, op.heads)
             place = head_address(op, head, is_value) + slot * op.slot_bytes
-            target = padded if op.item_size == 2 else floats(place, 0)
+            target = padded if op.item_size == 2 or op.coding else floats(place, 0)
             for i in range(op.size):
                 target[i] = x[i]
             for i in range(op.size, op.padded_size):
                 target[i] = ZERO
-            if op.item_size == 2:
+            if op.coding:
+                encode(op.coding, padded, op.padded_size, place)
+            elif op.item_size == 2:
                 for i in range(0, op.padded_size, STRIP):
                     store_bfloat16(place + 2 * i, load(padded, i), load(padded, i + LANES))
 
@@ -167,10 +178,23 @@ def key_words(op: Record) -> int:
 
 
 @kernel
-def gather_keys(op: Record, head: int, slots: Pointer, length: int, out: int) -> None:
+def widen_block(
+    op: Record, cells: int, slots: Pointer, upcoming: Pointer, length: int, out: int
+) -> None:
+    """Of an 8-bit cache: a head's keys or values as floats, while the next block's are fetched."""
+    for index in range(length):
+        for line in range(0, op.cell_bytes + CACHE_LINE - 4, CACHE_LINE):
+            prefetch(cells + upcoming[index] * op.slot_bytes + line)
+        cell = cells + slots[index] * op.slot_bytes
+        decode(op.coding, cell, op.padded_size, floats(out, index * op.padded_size))
+
+
+@kernel
+def gather_keys(
+    op: Record, keys: int, values: int, slot_bytes: int, slots: Pointer, length: int, out: int
+) -> None:
     """Lay a block's keys out as packed weights, a key to a column, and fetch its values."""
-    size, slot_bytes = key_words(op), op.slot_bytes
-    keys, values = head_address(op, head, 0), head_address(op, head, 1)
+    size = key_words(op)
     for key in range(0, ceil_div(length, STRIP) * STRIP, LANES):
         for ahead in range(key, min(key + LANES, length)):
             for line in range(0, op.padded_size * op.item_size, CACHE_LINE):

@@ -26,9 +26,9 @@ class Buffer:
 
     @property
     def stride(self) -> int:
-        # Products write whole panels. Rows a multiple of 4 KB apart would share cache sets.
+        # Products write whole panels. Rows a multiple of 1 KB apart would share cache sets.
         padded = round_up(self.width, max(PANEL, 16))
-        return padded + 16 if padded % 512 == 0 else padded
+        return padded + 16 if padded % 256 == 0 else padded
 
 
 class Batch:

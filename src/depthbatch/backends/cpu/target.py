@@ -31,13 +31,22 @@ LANES = _lanes()
 STRIP = 2 * LANES  # columns that one vector of bfloat16 pairs widens into
 PANEL = 2 * STRIP  # columns of one task of a matrix product
 
-# The instruction that multiplies pairs of 16-bit integers, if the processor has it at this width.
-_FEATURE, _INSTRUCTION = {
-    4: ("+sse2", "llvm.x86.sse2.pmadd.wd"),
-    8: ("+avx2", "llvm.x86.avx2.pmadd.wd"),
-    16: ("+avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
-}[LANES]
-PAIR_PRODUCT = _INSTRUCTION if _FEATURE in _FEATURES else None
+
+def _at_this_width(*choices: str) -> str | None:
+    """Of an x86 instruction for each width, ours if the processor has it."""
+    index = (4, 8, 16).index(LANES)
+    has_it = ("+ssse3", "+avx2", "+avx512bw")[index] in _FEATURES
+    return f"llvm.x86.{choices[index]}" if has_it else None
+
+
+# Multiply neighbours and add them, for 16-bit integers and for bytes. Look bytes up in a table.
+PAIR_PRODUCT = _at_this_width("sse2.pmadd.wd", "avx2.pmadd.wd", "avx512.pmaddw.d.512")
+BYTE_PRODUCT = _at_this_width("ssse3.pmadd.ub.sw.128", "avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512")
+BYTE_LOOKUP = _at_this_width("ssse3.pshuf.b.128", "avx2.pshuf.b", "avx512.pshuf.b.512")
+# VNNI sums four products of bytes in 32 bits.
+_HAS_VNNI = "+avx512vnni" in _FEATURES or (LANES < 16 and "+avxvnni" in _FEATURES)
+BYTE_DOT = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}" if _HAS_VNNI and LANES > 4 else None
+HAS_FLOAT16 = IS_ARM or "+f16c" in _FEATURES
 
 HAS_DOT_INSTRUCTION = LANES == 16 and "+avx512bf16" in _FEATURES
 
@@ -56,3 +65,12 @@ BFLOAT16_DOT = _bfloat16_dot()
 # A tile's sums must stay in registers, of which AVX2 has 16, and AVX-512 and NEON 32.
 TILE_ROWS = 6
 PANEL_TILE_ROWS = 2 if LANES == 8 else TILE_ROWS
+
+
+def target_machine() -> binding.TargetMachine:
+    """The one that Numba compiles for."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    name = numba.config.CPU_NAME or binding.get_host_cpu_name()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    return target.create_target_machine(name, ",".join(_FEATURES), opt=2, jit=True)

@@ -18,17 +18,22 @@ from depthbatch.backends.cpu.jit import (
     FLOAT,
     FLOAT_POINTER,
     I8,
+    I16,
     I32,
     INT,
     VOID,
     call,
     instruction,
 )
-from depthbatch.backends.cpu.target import HAS_FMA, LANES
+from depthbatch.backends.cpu.target import HAS_FLOAT16, HAS_FMA, LANES
+from depthbatch.weights.formats import numpy_type
 
 FLOATS, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
+SHORTS = ir.VectorType(I16, 2 * LANES)
 ZERO, ONE, INFINITY = np.float32(0), np.float32(1), np.float32(np.inf)
 CACHE_LINE = 64
+# Adding it rounds a float to an integer, which is left in the low bits.
+ROUNDER = FLOATS(1.5 * 2**23)
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -71,6 +76,36 @@ def emit_rounded(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
 
 def emit_address(b: ir.IRBuilder, address: ir.Value) -> ir.Value:
     return b.inttoptr(address, I8.as_pointer())
+
+
+def emit_numbers(b: ir.IRBuilder, address: ir.Value, kind: str) -> ir.Value:
+    """Load a vector of any of `weights/formats.py`'s number types, as floats."""
+    narrow = ir.VectorType(ir.IntType(8 * numpy_type(kind).itemsize), LANES)
+    stored = b.load(b.bitcast(emit_address(b, address), narrow.as_pointer()), align=1)
+    if kind == "float32":
+        return b.bitcast(stored, FLOATS)
+    if kind == "float16":
+        return _emit_float16(b, stored)
+    if kind == "e4m3":  # its bits, put in a float16, give a 256th of it
+        halves = ir.VectorType(I16, LANES)
+        bits = b.and_(b.shl(b.sext(stored, halves), halves(7)), halves(0xBF80))
+        return b.fmul(_emit_float16(b, bits), FLOATS(256.0))
+    if kind in ("bfloat16", "e8m0"):
+        shift = WORDS(16 if kind == "bfloat16" else 23)
+        return b.bitcast(b.shl(b.zext(stored, WORDS), shift), FLOATS)
+    return b.sitofp((b.sext if kind == "int8" else b.zext)(stored, WORDS), FLOATS)
+
+
+def _emit_float16(b: ir.IRBuilder, bits: ir.Value) -> ir.Value:
+    if HAS_FLOAT16:
+        return b.fpext(b.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
+    moved = b.and_(b.shl(b.sext(bits, WORDS), WORDS(13)), WORDS(0x8FFFE000))
+    return b.fmul(b.bitcast(moved, FLOATS), FLOATS(2.0**112))
+
+
+def emit_store_rounded(b: ir.IRBuilder, address: ir.Value, x: ir.Value, kind: ir.Type) -> None:
+    bits = b.bitcast(b.fadd(x, ROUNDER), WORDS)
+    emit_store(b, emit_address(b, address), b.trunc(bits, ir.VectorType(kind, LANES)))
 
 
 def emit_prefetch(b: ir.IRBuilder, address: ir.Value) -> None:
@@ -123,6 +158,12 @@ def store_bfloat16(b: ir.IRBuilder, address: ir.Value, low: ir.Value, high: ir.V
     emit_store(b, emit_address(b, address), words)
 
 
+@instruction(VECTOR, VECTOR)
+def rounded(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """The nearest integer, for numbers under 2^22."""
+    return b.fsub(b.fadd(x, ROUNDER), ROUNDER)
+
+
 @instruction(FLOAT, VECTOR)
 def lane_sum(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return _emit_fold(b, x, ir.IRBuilder.fadd)
@@ -146,10 +187,8 @@ def exp(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
     Results so small count for nothing beside a 1, and their products would be denormal and slow.
     """
     x = b.select(b.fcmp_ordered(">", x, FLOATS(60.0)), FLOATS(60.0), x)
-    # Adding 1.5 * 2^23 rounds to an integer, which is left in the low bits.
-    rounder = FLOATS(1.5 * 2**23)
-    shifted = emit_fma(b, x, FLOATS(math.log2(math.e)), rounder)
-    power = b.fsub(shifted, rounder)
+    shifted = emit_fma(b, x, FLOATS(math.log2(math.e)), ROUNDER)
+    power = b.fsub(shifted, ROUNDER)
     ln2_high = 355 / 512  # few bits, so that its product with the power is exact
     rest = emit_fma(b, power, FLOATS(-ln2_high), x)
     rest = emit_fma(b, power, FLOATS(ln2_high - math.log(2)), rest)

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from depthbatch.backends.cuda.cache import LayerCache
 from depthbatch.backends.cuda.overlap import has_tcgen05, overlaps, wait_for_previous
+from depthbatch.backends.cuda.quantized import from_fp8
 from depthbatch.backends.cuda.rows import LINE, POSITION, SEAT, TILE_FIRST, TILE_ROWS, WORDS
 from depthbatch.backends.cuda.tiles import MMA_ROWS
 from depthbatch.backends.interface import Attention
@@ -90,10 +91,10 @@ def attend(
     arrivals: Tensor,
 ) -> Tensor:
     """`arrivals` are zeros, one for each tile and key head, and are left so."""
-    (heads, size, window, _), plane, keys, values = cache
+    (heads, size, window, _), plane, keys, values, *_ = cache
     length = slots.shape[-1]
     width = max(16, triton.next_power_of_2(size))
-    block = max(16, min(64, _BLOCK_BYTES // (width * keys.itemsize)))
+    block = max(16, min(64, _BLOCK_BYTES // (width * qkv.itemsize)))
     out = qkv.new_empty(len(rows), layer.query_heads * size)
     most_spans = count_spans(length)
     parts = min(tiling.parts, most_spans)
@@ -105,11 +106,12 @@ def attend(
         launch = launch._replace(stages=2)  # or it would not fit in shared memory
     transposed = launch.transposed and not has_tcgen05()  # as in `Tiling.of`
     _attend[(heads * tiling.tiles, parts)](
-        qkv, rows, keys, values, slots, out, partial, arrivals, layer.sinks,
+        qkv, rows, keys, values, cache.key_scales, cache.value_scales,
+        slots, out, partial, arrivals, layer.sinks,
         length, plane, min(window or length, length), most_spans,
         math.log2(math.e) * layer.scale if layer.scale else math.log2(math.e) / math.sqrt(size),
         layer.query_heads // heads, heads, size, qkv.shape[1], keys.stride(0),
-        tiling.lanes, block, width, transposed,
+        tiling.lanes, block, width, transposed, cache.is_fp8, cache.scale_stride,
         num_warps=launch.warps, num_stages=launch.stages, launch_pdl=overlaps(),
         enable_fp_fusion=False,  # or the two places that merge might round differently
     )  # fmt: skip
@@ -118,12 +120,14 @@ def attend(
 
 @triton.jit(do_not_specialize=["length", "plane", "window", "most_spans"])
 def _attend(
-    qkv: tl.tensor, rows: tl.tensor, keys: tl.tensor, values: tl.tensor, slots: tl.tensor,
+    qkv: tl.tensor, rows: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    key_scales: tl.tensor, value_scales: tl.tensor, slots: tl.tensor,
     out: tl.tensor, partial: tl.tensor, arrivals: tl.tensor, sinks: tl.tensor,
     length: tl.tensor, plane: tl.tensor, window: tl.tensor, most_spans: tl.tensor, scale: tl.tensor,
     GROUP: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
     QKV_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr,
     LANES: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, TRANSPOSED: tl.constexpr,
+    FP8: tl.constexpr, SCALE_STRIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     job = tl.program_id(0)  # the heads of a tile are neighbours, as they are in a slot
     part = tl.program_id(1)
@@ -154,9 +158,10 @@ def _attend(
     peak, mass, total = _no_sums(LANES, WIDTH)
     for span in range(first_span + part, last_span + 1, parts):
         own_peak, own_mass, own_total = _sum_span(
-            query, position, keys + head * SIZE, values + head * SIZE, line,
+            query, position, keys + head * SIZE, values + head * SIZE,
+            key_scales, value_scales, head, line,
             tl.maximum(start_of(span), low), tl.minimum(start_of(span + 1), end),
-            window, scale, SLOT_STRIDE, SIZE, BLOCK, TRANSPOSED,
+            window, scale, SLOT_STRIDE, SIZE, BLOCK, TRANSPOSED, FP8, SCALE_STRIDE,
         )  # fmt: skip
         if parts == 1:
             peak, mass, total = _merge(peak, mass, total, own_peak, own_mass, own_total)
@@ -188,9 +193,11 @@ def _attend(
 
 @triton.jit
 def _sum_span(
-    query: tl.tensor, position: tl.tensor, keys: tl.tensor, values: tl.tensor, line: tl.tensor,
+    query: tl.tensor, position: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    key_scales: tl.tensor, value_scales: tl.tensor, head: tl.tensor, line: tl.tensor,
     begin: tl.tensor, end: tl.tensor, window: tl.tensor, scale: tl.tensor,
     STRIDE: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, TRANSPOSED: tl.constexpr,
+    FP8: tl.constexpr, SCALE_STRIDE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     across = tl.arange(0, query.shape[1])[None, :]
     peak, mass, total = _no_sums(query.shape[0], query.shape[1])
@@ -200,16 +207,25 @@ def _sum_span(
         at = slot[:, None] * STRIDE + across
         # Past the end is never loaded: it may hold NaN, and a weight of 0 would not hide that.
         present = (seen < end)[:, None] & (across < SIZE)
-        key = tl.load(keys + at, present, 0.0)
-        value = tl.load(values + at, present, 0.0)
+        key = tl.load(keys + at, present, 0)
+        value = tl.load(values + at, present, 0)
+        if key_scales is not None:  # codes are exact in the query's type; their scales come later
+            scale_at = slot * SCALE_STRIDE + head
+            key = (from_fp8(key) if FP8 else key.to(tl.float32)).to(query.dtype)
+            value = (from_fp8(value) if FP8 else value.to(tl.float32)).to(query.dtype)
         distance = position[:, None] - seen[None, :]
         scores = _dot(query, key.T, None, TRANSPOSED) * scale
+        if key_scales is not None:
+            scores *= tl.load(key_scales + scale_at, seen < end, 0.0)[None, :]
         scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         fade = tl.exp2(peak - higher)
         weights = tl.exp2(scores - higher[:, None])
         mass = mass * fade + _sum_in_any_order(weights)
         total *= fade[:, None]
+        if key_scales is not None:
+            scaled = weights * tl.load(value_scales + scale_at, seen < end, 0.0)[None, :]
+            weights = tl.where(weights > 0, scaled, 0.0)
         total = _dot(weights.to(value.dtype), value, total, TRANSPOSED)
         peak = higher
     return peak, mass, total

@@ -13,17 +13,17 @@ from torch.nn import functional
 
 from depthbatch.backends.cuda import attention, rowwise
 from depthbatch.backends.cuda.attention import Tiling
-from depthbatch.backends.cuda.cache import Cache
+from depthbatch.backends.cuda.cache import Cache, slot_bytes
 from depthbatch.backends.cuda.delta import delta_rule
 from depthbatch.backends.cuda.device import Device
 from depthbatch.backends.cuda.experts import mix_experts
-from depthbatch.backends.cuda.matrix import Matrix
+from depthbatch.backends.cuda.matrix import Matrix, Segments
 from depthbatch.backends.cuda.overlap import is_hopper
 from depthbatch.backends.cuda.product import product
 from depthbatch.backends.cuda.rows import TOKEN, indices
 from depthbatch.backends.cuda.rowwise import Scale
 from depthbatch.backends.cuda.store import store
-from depthbatch.backends.cuda.tiles import choose_tile
+from depthbatch.backends.cuda.tiles import choose_tile, quantized_tile
 from depthbatch.backends.interface import (
     SILU,
     Activation,
@@ -32,22 +32,28 @@ from depthbatch.backends.interface import (
     Experts,
     Gain,
     Rotary,
+    segments,
 )
 from depthbatch.core.arrays import Floats
-from depthbatch.core.groups import Banks, CacheGroup, whole_layers
+from depthbatch.core.groups import CacheGroup
 from depthbatch.weights.weight import Weight
 
 _OWN_ROWS = 256  # up to which our product is faster than cuBLAS, on Hopper
 
 
 class TritonBackend:
-    def __init__(self, device: Device, dtype: str, int8: bool = False) -> None:
-        self.device, self._int8 = device, int8
+    def __init__(
+        self, device: Device, dtype: str, int8: bool = False, cache_type: str | None = None
+    ) -> None:
+        self.device, self._int8, self.cache_type = device, int8, cache_type
         self.dtype: torch.dtype = getattr(torch, dtype)
 
     def matrix(
         self, weight: Weight, bias: Weight | None = None, gain: Gain = None, precise: bool = False
-    ) -> Matrix:
+    ) -> Matrix | Segments:
+        if weight.parts:
+            pieces = segments(weight, bias, gain)
+            return Segments(self._load([w], b, g, self._int8) for w, b, g in pieces)
         return replace(
             self._load([weight], bias, gain, self._int8 and not precise), precise=precise
         )
@@ -69,8 +75,7 @@ class TritonBackend:
         return torch.tensor(weight.floats(), device=self.device.place)
 
     def slot_bytes(self, groups: Sequence[CacheGroup]) -> int:
-        banks = Banks(groups, whole_layers)
-        return banks.count * banks.size * self.dtype.itemsize
+        return slot_bytes(groups, self.dtype, self.cache_type)
 
     def _load(self, parts: list[Weight], bias: Weight | None, gain: Gain, int8: bool) -> Matrix:
         def by_output(values: Floats | float) -> Tensor:
@@ -120,19 +125,28 @@ class Ops:
     def norm(self, x: _Value, weight: Tensor, epsilon: float, add: _Value | None = None) -> _Value:
         return _Later(x, Scale(weight, epsilon), add)
 
-    def linear(self, x: _Value, matrix: Matrix, add: _Value | None = None) -> _Value:
-        x, weight = self._operand(x), matrix.weight
+    def linear(self, x: _Value, matrix: Matrix | Segments, add: _Value | None = None) -> _Value:
+        x = self._operand(x)
+        if isinstance(matrix, Segments):
+            y = torch.cat([self._product(x, part) for part in matrix], 1)
+        else:
+            y = self._product(x, matrix)
+        return y if add is None else _Later(y, None, add)
+
+    def _product(self, x: Tensor, matrix: Matrix) -> Tensor:
+        weight = matrix.weight
         wide = self.wide_products or matrix.precise or len(weight) == 1  # an exit gate's logit
         is_faster = is_hopper() and len(x) <= _OWN_ROWS and x.dtype != torch.float32
         is_plain = matrix.scales is None and matrix.gain is None
-        if wide or is_faster or self.fixed_order or not is_plain:
+        if matrix.coding:
+            tile = quantized_tile(len(x), x.dtype)
+        elif wide or is_faster or self.fixed_order or not is_plain:
             processors = self.backend.device.processors
             tile = choose_tile(len(x), len(weight), x.shape[1], x.dtype, processors)
-            y = product(x, matrix, torch.float32 if wide else x.dtype, tile)
         else:
             y = functional.linear(x, weight, matrix.bias)
-            y = rowwise.gate(y, matrix.activation) if matrix.activation else y
-        return y if add is None else _Later(y, None, add)
+            return rowwise.gate(y, matrix.activation) if matrix.activation else y
+        return product(x, matrix, torch.float32 if wide else x.dtype, tile)
 
     def multiply(
         self, x: _Value, by: _Value, activation: Activation | None = None, add: _Value | None = None

@@ -13,6 +13,7 @@ from torch import Tensor
 from depthbatch.backends.cuda.matrix import Matrix
 from depthbatch.backends.cuda.overlap import overlaps, wait_for_previous
 from depthbatch.backends.cuda.product import finish, load_block
+from depthbatch.backends.cuda.quantized import decode_block
 from depthbatch.backends.cuda.rows import SEAT, WORDS
 from depthbatch.backends.cuda.rowwise import constant
 from depthbatch.backends.cuda.tiles import MMA_ROWS
@@ -34,15 +35,17 @@ def mix_experts(x: Tensor, logits: Tensor, rows: Tensor, experts: Experts, tally
     _sort[(total,)](picks, lists, lengths, tally, count, top_k, _BLOCK, **launch)
 
     def product(x: Tensor, stack: Matrix, dtype: torch.dtype) -> Tensor:
-        _, outputs, inputs = stack.weight.shape
+        outputs, inputs = stack.weight.shape[1], stack.inputs
         out = x.new_empty(len(picks), stack.width, dtype=dtype)
         is_float32 = x.dtype == torch.float32
         high = 16 if len(picks) <= 16 * total or is_float32 else 64
         tiles = min(len(picks), total + len(picks) // high)
         _expert_product[(triton.cdiv(outputs, MMA_ROWS), tiles)](
-            x, stack.weight, stack.scales, stack.bias, stack.gain, out, lists, lengths,
+            x, stack.weight, *stack.decoding, stack.order, stack.scales, stack.bias, stack.gain,
+            out, lists, lengths,
             count, outputs, inputs, stack.width, total, lanes, len(picks) // len(x),
-            constant(stack.activation), high, MMA_ROWS, 32 if is_float32 else 128,
+            constant(stack.activation), stack.coding and tuple(stack.coding),
+            high, MMA_ROWS, 32 if is_float32 else 128,
             num_stages=3, **launch,
         )  # fmt: skip
         return out
@@ -93,11 +96,13 @@ def _sort(
 
 @triton.jit(do_not_specialize=["count"])
 def _expert_product(
-    x: tl.tensor, weight: tl.tensor, scales: tl.tensor, bias: tl.tensor, gain: tl.tensor,
+    x: tl.tensor, weight: tl.tensor, groups: tl.tensor, blocks: tl.tensor, table: tl.tensor,
+    order: tl.tensor, scales: tl.tensor, bias: tl.tensor, gain: tl.tensor,
     out: tl.tensor, lists: tl.tensor, lengths: tl.tensor, count: tl.tensor,
     outputs: tl.tensor, inputs: tl.tensor, width: tl.tensor,
     EXPERTS: tl.constexpr, LANES: tl.constexpr, PAIRS_AN_INPUT: tl.constexpr,
-    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr, CODING: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
 ) -> None:  # fmt: skip
     left, tile, lane = tl.program_id(0) * OUTPUTS, tl.program_id(1), tl.arange(0, LANES)
     wait_for_previous()
@@ -110,13 +115,23 @@ def _expert_product(
     real = rank < tl.load(lengths + expert)
     pair = tl.load(lists + expert * count + rank, real, 0)
     source = x + (pair // PAIRS_AN_INPUT).to(tl.int64) * inputs
-    own = weight + expert.to(tl.int64) * outputs * inputs
     # The weights are the left operand, so that tiles of every height take the same instruction.
     total = tl.zeros((OUTPUTS, ROWS), tl.float32)
     for start in range(0, inputs, INPUTS):
         column = start + tl.arange(0, INPUTS)[None, :]
-        a = tl.load(source + column, real & (column < inputs), 0.0)
-        b = load_block(own, left, start, outputs, inputs, OUTPUTS, INPUTS, False).to(a.dtype)
+        inside = column < inputs
+        if order is not None:
+            column = tl.load(order + expert * inputs + column, inside, 0)
+        a = tl.load(source + column, real & inside, 0.0)
+        if CODING is None:
+            own = weight + expert.to(tl.int64) * outputs * inputs
+            b = load_block(own, left, start, outputs, inputs, OUTPUTS, INPUTS, False).to(a.dtype)
+        else:
+            output = left + tl.arange(0, OUTPUTS)[:, None]
+            b = decode_block(
+                weight, groups, blocks, table, expert * outputs + output, output < outputs, start,
+                inputs, INPUTS, CODING,
+            ).to(a.dtype)  # fmt: skip
         total = tl.dot(b, a.T, total, input_precision="ieee")
     finish(
         total.T, scales, bias, gain, expert * outputs, out, pair, real, left, outputs, width,

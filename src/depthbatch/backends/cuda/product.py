@@ -1,7 +1,7 @@
 """A matrix product in a fixed order: each output is one chain over the inputs, whatever the batch.
 
-cuBLAS splits that chain differently at each batch size. This one also applies gates, takes int8
-weights, and gives float32 results from bfloat16 operands, which logits need.
+cuBLAS splits that chain differently at each batch size. This one also applies gates, takes
+quantized weights, and gives float32 results from bfloat16 operands, which logits need.
 """
 
 import torch
@@ -12,6 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from depthbatch.backends.cuda.matrix import Matrix
 from depthbatch.backends.cuda.overlap import overlaps, wait_for_previous
+from depthbatch.backends.cuda.quantized import decode_block
 from depthbatch.backends.cuda.rowwise import constant, gated
 from depthbatch.backends.cuda.tiles import MMA_ROWS, Tile
 
@@ -19,16 +20,17 @@ from depthbatch.backends.cuda.tiles import MMA_ROWS, Tile
 def product(x: Tensor, matrix: Matrix, dtype: torch.dtype, tile: Tile) -> Tensor:
     (rows, inputs), outputs = x.shape, len(matrix.weight)
     out = x.new_empty(rows, matrix.width, dtype=dtype)
-    left, right = x, matrix.weight
+    left, right = x if matrix.order is None else x.index_select(1, matrix.order), matrix.weight
     if tile.tma:
         left = TensorDescriptor.from_tensor(left, [tile.rows, tile.inputs])
         right = TensorDescriptor.from_tensor(right, [tile.outputs, tile.inputs])
     # wgmma needs 64 rows in its left operand, and only that one can be converted from int8.
     weights_first = tile.tma and (tile.rows < MMA_ROWS or matrix.scales is not None)
+    weights_first |= matrix.coding is not None
     # Neighbours in the grid share a panel of weights, which then leaves memory only once.
     _product[(triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs))](
-        left, right, matrix.scales, matrix.bias, matrix.gain, out, rows, outputs, inputs,
-        out.shape[1], constant(matrix.activation),
+        left, right, *matrix.decoding, matrix.scales, matrix.bias, matrix.gain, out, rows, outputs,
+        inputs, out.shape[1], constant(matrix.activation), matrix.coding and tuple(matrix.coding),
         tile.rows, tile.outputs, tile.inputs, tile.tma, weights_first,
         num_warps=tile.warps, num_stages=tile.stages, launch_pdl=overlaps(),
     )  # fmt: skip
@@ -37,9 +39,11 @@ def product(x: Tensor, matrix: Matrix, dtype: torch.dtype, tile: Tile) -> Tensor
 
 @triton.jit(do_not_specialize=["rows"])
 def _product(
-    x: tl.tensor, weight: tl.tensor, scales: tl.tensor, bias: tl.tensor, gain: tl.tensor,
+    x: tl.tensor, weight: tl.tensor, groups: tl.tensor, blocks: tl.tensor, table: tl.tensor,
+    scales: tl.tensor, bias: tl.tensor, gain: tl.tensor,
     out: tl.tensor, rows: tl.tensor, outputs: tl.tensor, inputs: tl.tensor, width: tl.tensor,
-    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr, CODING: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
     TMA: tl.constexpr, WEIGHTS_FIRST: tl.constexpr,
 ) -> None:  # fmt: skip
     top, left = tl.program_id(0) * ROWS, tl.program_id(1) * OUTPUTS
@@ -47,7 +51,13 @@ def _product(
     total = tl.zeros((OUTPUTS, ROWS) if WEIGHTS_FIRST else (ROWS, OUTPUTS), tl.float32)
     for start in range(0, inputs, INPUTS):
         a = load_block(x, top, start, rows, inputs, ROWS, INPUTS, TMA)
-        b = load_block(weight, left, start, outputs, inputs, OUTPUTS, INPUTS, TMA).to(a.dtype)
+        if CODING is None:
+            b = load_block(weight, left, start, outputs, inputs, OUTPUTS, INPUTS, TMA).to(a.dtype)
+        else:
+            own = left + tl.arange(0, OUTPUTS)[:, None]
+            b = decode_block(
+                weight, groups, blocks, table, own, own < outputs, start, inputs, INPUTS, CODING
+            ).to(a.dtype)
         if WEIGHTS_FIRST:
             total = tl.dot(b, a.T, total, input_precision="ieee")
         else:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from depthbatch.backends.cuda.cache import LayerCache
 from depthbatch.backends.cuda.overlap import overlaps, wait_for_previous
+from depthbatch.backends.cuda.quantized import nearest_integer, to_fp8
 from depthbatch.backends.cuda.rows import POSITION, SEAT, SLOT, WORDS
 from depthbatch.backends.interface import Attention
 
@@ -18,22 +19,26 @@ def store(
     lanes = triton.next_power_of_2(size // 2)
     block = max(1, 1024 // lanes)
     _store[(triton.cdiv(qkv.numel() // size, block),)](
-        qkv, rotation, rows, cache.keys, cache.values, layer.query_norm,
+        qkv, rotation, rows, cache.keys, cache.values, cache.key_scales, cache.value_scales,
+        layer.query_norm,
         layer.key_norm if layer.stores else layer.query_norm, layer.value_norm, layer.query_gain,
         layer.epsilon, len(rows), cache.plane, layer.growth, layer.period,
         layer.query_heads, heads, layer.stores, cache.keys.stride(0), size // 2,
-        0 if rotation is None else rotation.shape[1] // 2, block, lanes, launch_pdl=overlaps(),
+        0 if rotation is None else rotation.shape[1] // 2, block, lanes,
+        cache.is_fp8, cache.scale_stride, launch_pdl=overlaps(),
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["count", "plane"])
 def _store(
     qkv: tl.tensor, rotation: tl.tensor, rows: tl.tensor, keys: tl.tensor, values: tl.tensor,
+    key_scales: tl.tensor, value_scales: tl.tensor,
     query_norm: tl.tensor, key_norm: tl.tensor, value_norm: tl.tensor, query_gain: tl.tensor,
     epsilon: tl.tensor, count: tl.tensor, plane: tl.tensor,
     GROWTH: tl.constexpr, PERIOD: tl.constexpr,
     QUERIES: tl.constexpr, HEADS: tl.constexpr, STORES: tl.constexpr, STRIDE: tl.constexpr,
     HALF: tl.constexpr, TURNED: tl.constexpr, BLOCK: tl.constexpr, LANES: tl.constexpr,
+    FP8: tl.constexpr, SCALE_STRIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
     row = index // (QUERIES + 2 * HEADS * STORES)
@@ -67,6 +72,9 @@ def _store(
         weight = tl.where(is_query, query_norm, key_norm)
         a = a * scale * tl.load(weight + first, inside, 0.0)
         b = b * scale * tl.load(weight + second, inside, 0.0)
+    if key_scales is not None:
+        scale_at = slot * SCALE_STRIDE + (head - QUERIES) % HEADS
+        value_a, value_b = _encode(value_a, value_b, value_scales + scale_at, real & is_value, FP8)
     tl.store(values + at + first, value_a, real & is_value)
     tl.store(values + at + second, value_b, real & is_value)
     if rotation is not None:
@@ -78,6 +86,26 @@ def _store(
         periods = tl.load(rows + row * WORDS + POSITION, (row < count) & is_query, 0) // PERIOD
         growth = 1 + GROWTH * tl.log(1 + periods.to(tl.float32))
         a, b = a * growth, b * growth
-    target = tl.where(is_query, source, keys + at)
-    tl.store(target + first, a, real & ~is_value)
-    tl.store(target + second, b, real & ~is_value)
+    tl.store(source + first, a, real & is_query)
+    tl.store(source + second, b, real & is_query)
+    is_key = real & ~is_query & ~is_value
+    if key_scales is not None:
+        a, b = _encode(a, b, key_scales + scale_at, is_key, FP8)
+    tl.store(keys + at + first, a, is_key)
+    tl.store(keys + at + second, b, is_key)
+
+
+@triton.jit
+def _encode(
+    a: tl.tensor, b: tl.tensor, scale_at: tl.tensor, wanted: tl.tensor, FP8: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Store each head's scale, which also carries any NaN, and return its codes."""
+    peak = tl.max(tl.maximum(tl.abs(a), tl.abs(b)), 1)[:, None]
+    scale = tl.maximum(peak, 1e-30) / (448.0 if FP8 else 127.0)
+    is_wanted = tl.max(wanted.to(tl.int32), 1)[:, None] > 0
+    tl.store(scale_at, scale + tl.sum(a * 0.0 + b * 0.0, 1)[:, None], is_wanted)
+    if FP8:
+        first, second = to_fp8(a / scale), to_fp8(b / scale)
+    else:
+        first, second = nearest_integer(a / scale), nearest_integer(b / scale)
+    return first.to(tl.int8), second.to(tl.int8)

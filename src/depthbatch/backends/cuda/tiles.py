@@ -55,6 +55,14 @@ def choose_tile(rows: int, outputs: int, inputs: int, dtype: torch.dtype, proces
     return _on_any_gpu(rows, outputs, processors)
 
 
+def quantized_tile(rows: int, dtype: torch.dtype) -> Tile:
+    """The decoded weights are the left operand, which may stay in registers."""
+    if dtype == torch.float32:
+        return Tile(32, MMA_ROWS, 32, 4, 3)
+    high = min(128, max(16, triton.next_power_of_2(rows)))
+    return Tile(high, MMA_ROWS, 128 if high < 128 else 64, 4, 3)
+
+
 def _on_hopper(rows: int, outputs: int, processors: int) -> Tile:
     """The smallest that needs one wave of programs, or else one that covers the rows."""
 

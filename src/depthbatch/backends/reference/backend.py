@@ -12,19 +12,26 @@ from depthbatch.backends.reference.ops import Cache, Matrix, Ops, Stack
 from depthbatch.backends.reference.sampler import sample
 from depthbatch.core.arrays import Floats, Ints
 from depthbatch.core.groups import Banks, CacheGroup, whole_layers
+from depthbatch.weights.formats import Quantized
 from depthbatch.weights.weight import Weight, concat
 
 
 class ReferenceBackend:
     sample = staticmethod(sample)
 
-    def __init__(self, dtype: str) -> None:
+    def __init__(self, dtype: str, cache_type: str | None = None) -> None:
         self.dtype: torch.dtype = getattr(torch, dtype)
+        # What an 8-bit cache would give back is kept as floats.
+        self._cache_type, self._cache_dtype = (
+            cache_type,
+            torch.float32 if cache_type else self.dtype,
+        )
 
     def matrix(
         self, weight: Weight, bias: Weight | None = None, gain: Gain = None, precise: bool = False
     ) -> Matrix:
-        rounded = self.vector(weight).to(self.dtype).float()
+        is_quantized = bool(weight.parts) or isinstance(weight.format, Quantized)
+        rounded = self.vector(weight).to(torch.float32 if is_quantized else self.dtype).float()
         gains = None if gain is None else torch.tensor(gain, dtype=torch.float32)
         return Matrix(rounded, None if bias is None else self.vector(bias), gains)
 
@@ -46,7 +53,7 @@ class ReferenceBackend:
 
     def slot_bytes(self, groups: Sequence[CacheGroup]) -> int:
         banks = Banks(groups, whole_layers)
-        return banks.count * banks.size * self.dtype.itemsize
+        return banks.count * banks.size * self._cache_dtype.itemsize
 
     def allocate_cache(
         self,
@@ -56,8 +63,9 @@ class ReferenceBackend:
         states: tuple[int, int] = (1, 0),
     ) -> None:
         banks = Banks(groups, whole_layers)
-        data = torch.empty(banks.count, slots, banks.size, dtype=self.dtype)
-        self.cache = Cache(banks, data, table, torch.from_numpy(np.zeros(states, np.float32)))
+        data = torch.empty(banks.count, slots, banks.size, dtype=self._cache_dtype)
+        zeros = torch.from_numpy(np.zeros(states, np.float32))
+        self.cache = Cache(banks, data, table, zeros, self._cache_type)
 
     def compile(
         self, stage: Callable[..., Sequence[Tensor]], input_widths: Sequence[int], max_rows: int

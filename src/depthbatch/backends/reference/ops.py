@@ -9,6 +9,7 @@ from torch.nn import functional
 from depthbatch.backends.interface import SILU, Activation, Attention, DeltaRule, Experts, Rotary
 from depthbatch.core.arrays import Ints
 from depthbatch.core.groups import Banks
+from depthbatch.weights.formats import FP8_LARGEST
 
 
 class Matrix(NamedTuple):
@@ -33,6 +34,18 @@ class Cache(NamedTuple):
     data: Tensor
     table: Ints
     states: Tensor
+    coding: str | None = None
+
+    def stored(self, x: Tensor) -> Tensor:
+        """Each head's key or value, as the cache gives it back."""
+        if not self.coding:
+            return x.to(self.data.dtype)
+        largest = 127 if self.coding == "int8" else FP8_LARGEST
+        scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / largest
+        codes = (
+            (x / scale).round() if self.coding == "int8" else (x / scale).to(torch.float8_e4m3fn)
+        )
+        return codes.float() * scale
 
 
 class Ops:
@@ -71,7 +84,7 @@ class Ops:
         return _plus((_activate(x, activation) if activation else x) * by, add)
 
     def attention(self, qkv: Tensor, rotation: Tensor | None, layer: Attention) -> Tensor:
-        banks, data, table, _ = self._cache
+        banks, data, table, *_ = self._cache
         (heads, size, window, _), plane, *_ = banks.layers[layer.cache_layer]
         keys, values = (
             data[banks.find(layer.cache_layer, cell)].unflatten(1, (heads, size)) for cell in (0, 1)
@@ -88,8 +101,8 @@ class Ops:
         if layer.stores:
             k, v = parts[:, layer.query_heads :].chunk(2, 1)
             written = lines[self._planes, self._positions]
-            keys[written] = _rotate(prepare(k, layer.key_norm), rotation).to(keys.dtype)
-            values[written] = prepare(v, layer.value_norm).to(values.dtype)
+            keys[written] = self._cache.stored(_rotate(prepare(k, layer.key_norm), rotation))
+            values[written] = self._cache.stored(prepare(v, layer.value_norm))
 
         out = torch.empty_like(q)
         for line in self._planes.unique():

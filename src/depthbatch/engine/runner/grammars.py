@@ -9,6 +9,7 @@ import numpy as np
 
 from depthbatch.core.arrays import Ints
 from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.core.errors import ConfigError
 from depthbatch.core.protocol import Request
 from depthbatch.core.sampling import FAILED, SamplingTable
 from depthbatch.engine.runner.digits import MAX_DIGITS, DigitCap
@@ -23,20 +24,22 @@ class Grammars:
     """A matcher belongs to its request, not to a seat, so it outlasts a preemption."""
 
     def __init__(self, checkpoint: Checkpoint, vocabulary: int, eos_tokens: Sequence[int]) -> None:
-        self._path, self._vocabulary = checkpoint.folder / "tokenizer.json", vocabulary
+        self._checkpoint, self._vocabulary = checkpoint, vocabulary
         self._eos = next((token for token in eos_tokens if token < vocabulary), None)
         self._matchers: dict[int, LLMatcher] = {}
         self._digit_runs: dict[int, int] = {}  # by request: the digits that its reply ends with
         self._seated: dict[int, Request] = {}
         # Now, since building it stops every thread. If it fails, so does each grammar.
-        with contextlib.suppress(ImportError, OSError, ValueError):
+        with contextlib.suppress(ImportError, ConfigError, ValueError):
             _ = self._digit_cap
 
     @functools.cached_property
     def _tokenizer(self) -> "LLTokenizer":
         from llguidance import LLTokenizer
 
-        return LLTokenizer(self._path.read_text(encoding="utf-8"), self._vocabulary, self._eos)
+        if (data := self._checkpoint.read("tokenizer.json")) is None:
+            raise ValueError("this model has no tokenizer.json")
+        return LLTokenizer(data.decode(), self._vocabulary, self._eos)
 
     @functools.cached_property
     def _digit_cap(self) -> DigitCap:

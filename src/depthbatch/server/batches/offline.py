@@ -34,6 +34,8 @@ _ANSWER_OPTIONS = (
     "revision",
     "dtype",
     "quantization",
+    "kv_cache_dtype",
+    "tokenizer",
     "depth",
     "exit_criterion",
     "exit_threshold",

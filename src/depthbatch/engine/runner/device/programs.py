@@ -64,7 +64,7 @@ class Programs:
         )
         self.cache = Cache(
             layout.groups, layout.slots + 1, slots, backend.dtype, backend.device.processors,
-            states=(layout.states + 1, model.cache.state_floats),
+            states=(layout.states + 1, model.cache.state_floats), coding=backend.cache_type,
         )  # fmt: skip
         self.pool = reals(model.carried, hidden, model.width)
         self.for_head = reals(hidden, model.width) if layout.outer_planes else self.pool[0]

@@ -1,0 +1,1 @@
+"""GGUF, llama.cpp's format. A file is presented as the Hugging Face checkpoint it came from."""
