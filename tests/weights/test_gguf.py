@@ -11,8 +11,8 @@ import pytest
 import tokenizers
 
 from depthbatch import LLM, SamplingParams
-from depthbatch.core.errors import ConfigError
 from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.core.errors import ConfigError
 from depthbatch.core.options import EngineOptions
 from depthbatch.frontend.tokenizer import Tokenizer
 from depthbatch.weights.gguf.blocks import _TYPES, weight_of

@@ -186,5 +186,11 @@ def _key(matrices: Sequence[PackedMatrix]) -> str | None:
         return None
     sources = [Path(__file__), Path(inspect.getfile(StripLayout))]
     sources += sorted(Path(inspect.getfile(Weight)).parent.rglob("*.py"))
-    version = [source.read_bytes() for source in sources], LANES, BFLOAT16_DOT, BYTE_DOT, LARGEST_WEIGHT
+    version = (
+        [source.read_bytes() for source in sources],
+        LANES,
+        BFLOAT16_DOT,
+        BYTE_DOT,
+        LARGEST_WEIGHT,
+    )
     return repr([version, *((m.dtype, [part.origin for part in m.parts]) for m in matrices)])

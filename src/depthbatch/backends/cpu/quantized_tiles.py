@@ -32,6 +32,7 @@ from depthbatch.backends.cpu.vectors import (
 from depthbatch.weights.formats import UNIT, numpy_type
 
 _HEIGHT = 4  # rows that share each load of a weight
+_AHEAD_BYTES = 4096
 _engines: list[Any] = []  # they own the machine code
 
 
@@ -147,8 +148,10 @@ def _emit_product(
     def start(strip: int, unit: ir.Value) -> tuple[_Unit, ir.Value]:
         layout = layouts[strip]
         unit_bytes = -(-layout.block_type.itemsize // layout.block_units)
-        # The same place in the next panel, which is most likely this thread's next task.
-        ahead = b.add(b.add(strips[strip], b.add(*sizes)), b.mul(unit, I64(unit_bytes)))
+        # Past its end, go on in the next panel, which is most likely this thread's next task.
+        lead = _at(b, b.mul(unit, I64(unit_bytes)), _AHEAD_BYTES)
+        skipped = b.select(b.icmp_signed("<", lead, sizes[strip]), I64(0), sizes[1 - strip])
+        ahead = b.add(strips[strip], b.add(lead, skipped))
         for line in range(0, unit_bytes, CACHE_LINE):
             emit_prefetch(b, _at(b, ahead, line))
         inputs = b.add(x, b.mul(unit, I64(4 * unit_words(layout.input_bits))))
@@ -270,7 +273,9 @@ def _emit_column(
     with cgutils.for_range(b, units) as loop:
         unit, start = _Unit(b, layout, strip, loop.index), b.mul(loop.index, I64(4 * UNIT))
         pairs = [(unit.fields(group, 0), unit.fields(group, 1)) for group in range(layout.groups)]
-        groups = [{name: own(first[name], second[name]) for name in first} for first, second in pairs]
+        groups = [
+            {name: own(first[name], second[name]) for name in first} for first, second in pairs
+        ]
         for step in range(bits):
             word, count = own(unit.levels(step, 0), unit.levels(step, 1)), 32 // bits
             group, none = groups[step * layout.groups // bits], ir.FloatType()(0.0)
