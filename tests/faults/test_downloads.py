@@ -12,8 +12,11 @@ from huggingface_hub import constants
 
 from depthbatch.core.checkpoint import WEIGHTS, Checkpoint
 from depthbatch.core.errors import ConfigError
+from depthbatch.weights.gguf.checkpoint import find_gguf
 
 OLD, NEW = "a" * 40, "b" * 40
+GGUF_FILES = ["m-Q4_K_M.gguf", "m-Q4_K_S.gguf", "mmproj-Q8_0.gguf", "m-F16.gguf", "m-UD-F16.gguf"]
+GGUF_FILES += [f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
 
 
 def files_of(commit):
@@ -24,6 +27,7 @@ def files_of(commit):
         "additional_chat_templates/tool_use.jinja": b"",
         "modeling.py": b"raise SystemExit",
         "pytorch_model.bin": b"a pickle",
+        **dict.fromkeys(GGUF_FILES, b"GGUF"),
     }
 
 
@@ -112,6 +116,17 @@ def test_only_data_is_fetched_and_all_of_it_from_one_commit(hub):
     assert weights(checkpoint) == files_of(OLD)[WEIGHTS]
     assert hub.fetched == small | {WEIGHTS}
     assert Checkpoint.open("ours/model").read_json("config.json") == {"commit": NEW}
+
+
+def test_a_gguf_type_fetches_its_own_files_alone_and_then_needs_no_hub(hub, monkeypatch):
+    path = find_gguf("ours/model", "q4_k_m", None)
+    assert hub.fetched == {path.name} == {GGUF_FILES[0]}
+    assert find_gguf("ours/model", "Q8_0", None).read_bytes() == b"GGUF"
+    assert hub.fetched == {path.name, *GGUF_FILES[-2:]}
+    with pytest.raises(ConfigError, match="Name one: m-F16, m-UD-F16"):
+        find_gguf("ours/model", "F16", None)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert find_gguf("ours/model", "Q4_K_M", None) == path
 
 
 @pytest.mark.parametrize("fault", ["offline", "down", "silent"])

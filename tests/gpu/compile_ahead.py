@@ -47,7 +47,7 @@ class AbsentWeights:
 
     def take(self, name, *shape):
         shape = as_matrix(shape)
-        return Weight("float32", shape, lambda start, stop: np.zeros((stop - start, *shape[1:])))
+        return Weight("float32", shape, lambda start, stop: np.zeros((stop - start, *shape[1:]), 'f'))
 
 
 def pretend_gpu(capability):

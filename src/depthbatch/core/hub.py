@@ -13,7 +13,7 @@ def list_files(name: str, revision: str | None) -> list[str]:
     try:
         info = HfApi().model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     except Exception:  # `download` names the cause
-        folder = download(name, revision, ["config.json"])
+        folder = download(name, revision, [])
         return [str(path.relative_to(folder)) for path in folder.rglob("*")]
     return [file.rfilename for file in info.siblings or ()]
 

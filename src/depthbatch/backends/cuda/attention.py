@@ -105,6 +105,7 @@ def attend(
     if width > WIDEST_TALL_HEAD:
         launch = launch._replace(stages=2)  # or it would not fit in shared memory
     transposed = launch.transposed and not has_tcgen05()  # as in `Tiling.of`
+    transposed &= cache.key_scales is None  # decoded keys meet that fault of ptxas too
     _attend[(heads * tiling.tiles, parts)](
         qkv, rows, keys, values, cache.key_scales, cache.value_scales,
         slots, out, partial, arrivals, layer.sinks,
