@@ -47,7 +47,9 @@ class AbsentWeights:
 
     def take(self, name, *shape):
         shape = as_matrix(shape)
-        return Weight("float32", shape, lambda start, stop: np.zeros((stop - start, *shape[1:]), 'f'))
+        return Weight(
+            "float32", shape, lambda start, stop: np.zeros((stop - start, *shape[1:]), "f")
+        )
 
 
 def pretend_gpu(capability):

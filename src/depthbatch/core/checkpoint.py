@@ -45,7 +45,7 @@ class Checkpoint:
     hub_name: str | None = None
     gguf: Path | None = None  # if this file is all of it, and the folder is none of it
     # What stands in for the folder's small files. None hides one.
-    files: Mapping[str, bytes | None] = field(default_factory=dict, repr=False)
+    files: Mapping[str, bytes | None] = field(default_factory=dict, repr=False, hash=False)
 
     @classmethod
     def open(cls, model: str | Path, revision: str | None = None) -> "Checkpoint":
