@@ -3,6 +3,7 @@
 import re
 import shlex
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -26,9 +27,10 @@ def serve(monkeypatch):
 
     def parse(line):
         started = []
+        monkeypatch.setattr("depthbatch.frontend.client.EngineProcess", mock.MagicMock())
         monkeypatch.setattr(run, "serve", lambda *arguments: started.extend(arguments))
         run_command("serve", *shlex.split(line))
-        model, settings = started
+        model, settings, _ = started
         return {"model": model, **vars(settings.engine), **vars(settings.server)}
 
     return parse
@@ -72,7 +74,7 @@ def test_flags_are_honoured(serve, line, changes):
     ("flags", "advice"),
     [
         ("-tp 2", "--tensor-parallel-size is not implemented, except as 1: .*--replicas"),
-        ("--kv_cache_dtype=fp8", "--kv-cache-dtype .*--dtype"),
+        ("--tokenizer_revision=a", "--tokenizer-revision .*--tokenizer"),
         ("--reasoning-parser granite", "<think>"),
         ("--enable-lora", "merge the adapter"),
         ("--lora-modules a=b c=d", "merge the adapter"),

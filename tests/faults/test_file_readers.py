@@ -20,7 +20,8 @@ from depthbatch.frontend.tokenizer import Tokenizer
 from depthbatch.models.config import Config
 from depthbatch.models.families import model_for
 from depthbatch.server.access import Access
-from depthbatch.weights.safetensors import SafetensorsReader
+from depthbatch.weights.safetensors import read_safetensors
+from depthbatch.weights.stored import StoredWeights
 from tests.support import DATA, GOLDEN, edited_copy
 
 ODD = [None, True, -1, 0, 7, 1.5, "", "x", "\ud83d", "\0", [], [None], [[]], {}, {"x": None}]
@@ -110,7 +111,7 @@ def test_no_code_or_pickle_of_a_checkpoint_runs(tmp_path):
 
 def test_a_model_that_is_too_large_is_refused_before_it_is_read(monkeypatch):
     monkeypatch.setattr(host, "free_memory", lambda: 100_000)
-    monkeypatch.delattr(SafetensorsReader, "take")
+    monkeypatch.delattr(StoredWeights, "take")
     with pytest.raises(ConfigError, match="too large: its weights take 0 MiB in bfloat16"):
         LLM(GOLDEN / "ouro")
     with pytest.raises(ConfigError, match="too large"):
@@ -137,7 +138,7 @@ def test_damage_to_the_head_of_a_weights_file(tmp_path, edits):
     path = tmp_path / "model.safetensors"
     path.write_bytes(damaged((GOLDEN / "ouro/model.safetensors").read_bytes(), edits))
     with contextlib.suppress(ConfigError):
-        embedding = SafetensorsReader([path]).take("model.embed_tokens.weight", 320, 64)
+        embedding = read_safetensors([path]).take("model.embed_tokens.weight", 320, 64)
         assert embedding.floats().shape == (320, 64)
 
 

@@ -36,7 +36,7 @@ def with_tensors(folder, change, family="ouro", **config):
         ("ouro", {"hidden_act": "gelu"}, "gelu"),
         ("ouro", {"mlp_bias": True}, "mlp_bias"),
         ("ouro", {"use_sliding_window": True}, "use_sliding_window"),
-        ("ouro", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ("ouro", {"quantization_config": {"quant_method": "hqq"}}, "quantization_config"),
         ("ouro", {"early_exit_threshold": 0.5}, "early_exit_threshold"),
         ("ouro", {"early_exit_step": 0}, "early_exit_step"),
         ("ouro", {"hidden_size": None}, "hidden_size is missing"),
@@ -146,11 +146,11 @@ def test_huginn_may_leave_out_its_tied_head(tmp_path):
     assert answer(next(results)) == answer(next(results))
 
 
-def test_quantized_tensors_are_refused(tmp_path):
+def test_integers_without_scales_are_refused(tmp_path):
     def quantize(tensors):
         tensors["lm_head.weight"] = tensors["lm_head.weight"].to(torch.int8)
 
-    with pytest.raises(ConfigError, match=r"lm_head\.weight is stored as I8"):
+    with pytest.raises(ConfigError, match=r"lm_head\.weight is stored as int8"):
         LLM(with_tensors(tmp_path, quantize))
 
 

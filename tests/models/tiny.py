@@ -50,6 +50,7 @@ DELTA = {
 }
 WINDOWS = ["sliding_attention", "full_attention"] * 3
 GEMMA = {"num_hidden_layers": 6, "head_dim": 20, "sliding_window": 21, "layer_types": WINDOWS}
+DORY = GEMMA | {"initializer_range": 0.15, "ngpt_alpha_init": 0.4}
 GEMMA4 = GEMMA | {"global_head_dim": 72, "hidden_size_per_layer_input": 0}
 
 
@@ -133,6 +134,21 @@ CASES = {
     "qwen3_5_moe": (
         "qwen3_5_moe_text",
         DELTA | QWEN_EXPERTS | {"shared_expert_intermediate_size": 30},
+    ),
+    "dory": ("dory", DORY | {"n_input_layers": 2, "n_output_layers": 1}),
+    "dory-switched": (
+        "dory",
+        DORY
+        | {
+            "n_input_layers": 0,
+            "n_output_layers": 0,
+            "n_recurrent_loops": 3,
+            "layer_types": None,
+            "attention_bias": True,
+            "mlp_bias": True,
+            "tie_word_embeddings": True,
+            "ngpt_alpha_init": 0.2,
+        },
     ),
     "gemma3": ("gemma3_text", GEMMA | {"query_pre_attn_scalar": 30, "rope_scaling": LINEAR_ROPE}),
     "gemma3-switched": (

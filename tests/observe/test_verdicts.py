@@ -172,7 +172,7 @@ def test_a_client_that_reads_slowly(server):
         reader.recv(1)
         wait_for(lambda: server.load()["running"])
         server.wait_until_idle()
-        outlast(began, times=2)
+        outlast(began, times=4)
         while reader.recv(1 << 20):
             pass
     assert check(server, id, "client", False, "the client")["record"]["status"] == "ok"

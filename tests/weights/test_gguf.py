@@ -9,6 +9,7 @@ import gguf
 import numpy as np
 import pytest
 import tokenizers
+from safetensors.torch import load_file, save_file
 
 from depthbatch import LLM, SamplingParams
 from depthbatch.core.checkpoint import Checkpoint
@@ -18,7 +19,7 @@ from depthbatch.frontend.tokenizer import Tokenizer
 from depthbatch.weights.gguf.blocks import _TYPES, weight_of
 from depthbatch.weights.gguf.header import read_header
 from depthbatch.weights.opening import open_checkpoint
-from tests.support import DATA, HI, SMOLLM2, answer, run
+from tests.support import DATA, GOLDEN, HI, SMOLLM2, answer, edited_copy, run
 
 CONVERTED = DATA / "gguf"
 EXPECTED = json.loads((CONVERTED / "expected.json").read_text())
@@ -178,6 +179,8 @@ def test_a_split_file_opens_by_any_part_or_by_its_type(tmp_path):
         ({"metadata": {"general.architecture": "mamba"}}, "'mamba'.*qwen3"),
         ({"metadata": {"qwen2.attention.clamp_kqv": 8.0}}, "qwen2.attention.clamp_kqv"),
         ({"metadata": {"qwen2.attention.head_count": "four"}}, "metadata"),
+        ({"metadata": {"qwen2.block_count": 2**31 - 1}}, "block_count is more than"),
+        ({"metadata": {"qwen2.attention.key_length": 2**30}}, "key_length is more than"),
         ({"metadata": {"general.sampling.mirostat": 2}}, "mirostat"),
         ({"tensors": {"blk.0.novel.weight": np.ones(4, np.float32)}}, "blk.0.novel.weight"),
         ({"tensors": {"blk.0.ffn_up.weight": np.ones((24, 32), np.int32)}}, "ffn_up.*I32"),
@@ -186,6 +189,12 @@ def test_a_split_file_opens_by_any_part_or_by_its_type(tmp_path):
 def test_what_is_not_implemented_is_refused_by_name(changes, named, tmp_path):
     with pytest.raises(ConfigError, match=named):
         LLM(edited(tmp_path / "a.gguf", **changes))
+
+
+def test_a_tower_and_keys_that_change_nothing_are_passed_over(tmp_path):
+    metadata = {"qwen2.vision.block_count": 9, "qwen2.rope.scaling.attn_factor": 1.0}
+    path = edited(tmp_path / "blob", "qwen2", metadata, {"v.a.weight": np.ones(4, np.int32)})
+    np.testing.assert_allclose(scores(path), EXPECTED["qwen2"], atol=1e-3)
 
 
 def test_a_file_cut_anywhere_is_refused(tmp_path):
@@ -205,3 +214,10 @@ def test_a_huge_number_anywhere_in_a_header_is_refused_or_harmless(tmp_path):
         except ConfigError:
             refused += 1
     assert refused > 1000
+
+
+def test_a_converted_looped_model_gives_what_the_original_does(tmp_path):
+    path = edited_copy(GOLDEN / "nanbeige", tmp_path) / "model.safetensors"
+    tensors = load_file(path).items()
+    save_file({name: x.bfloat16() if x.ndim > 1 else x for name, x in tensors}, path)
+    assert scores(CONVERTED / "nanbeige.gguf") == scores(tmp_path)

@@ -3,6 +3,7 @@
 from depthbatch.core.errors import ConfigError
 from depthbatch.models.base import Model
 from depthbatch.models.config import Config
+from depthbatch.models.dory import Dory
 from depthbatch.models.gemma3 import Gemma3
 from depthbatch.models.gemma4 import Gemma4
 from depthbatch.models.gpt_oss import GptOss
@@ -19,6 +20,7 @@ from depthbatch.models.qwen3_5 import Qwen35, Qwen35Moe
 from depthbatch.models.smollm3 import SmolLM3
 
 FAMILIES: dict[str, type[Model]] = {
+    "dory": Dory,
     "gemma3_text": Gemma3,
     "gemma4_text": Gemma4,
     "gpt_oss": GptOss,

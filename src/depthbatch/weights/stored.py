@@ -70,7 +70,9 @@ class StoredWeights:
                 f"{name} has shape {list(weight.shape)}, but config.json implies {list(shape)}"
             )
         if isinstance(weight.format, str) and weight.format not in FLOAT_TYPES:
-            raise ConfigError(f"{name} is stored as {weight.format}, and has no scales beside it")
+            raise ConfigError(
+                f"{name} is stored as {weight.format}, without scales in a layout that we implement"
+            )
         self._unused.discard(name)
         return replace(weight, shape=as_matrix(shape))
 

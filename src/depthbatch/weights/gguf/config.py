@@ -1,6 +1,7 @@
 """A GGUF file's metadata, as the config.json and generation_config.json that it came from."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -63,8 +64,16 @@ _NO_EFFECT = (
     "vocab_size", "attention.value_length", "attention.value_length_swa", "rope.dimension_sections",
     "rope.dimension_count_swa", "pooling_type", "tensor_data_layout", "use_parallel_residual",
 )  # fmt: skip
+_NO_EFFECT_AT_ONE = (
+    "rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor", "expert_group_count",
+    "expert_group_used_count", "expert_gating_func", "expert_weights_scale",
+)  # fmt: skip
+_TOWERS = "vision.", "audio.", "mm."  # some converters keep them in the model's file
+_SIZE = re.compile(r"(?<!context)_(length|count|size|rank|kernel)")
 _FULL, _SLIDING = "full_attention", "sliding_attention"
+_PATTERN = "attention.sliding_window_pattern"
 _GEMMA3_27B_LAYERS = 62
+_SLACK = 64  # a size that no tensor has, such as an unused MLP's, may pass all that do
 
 
 class _Keys:
@@ -72,11 +81,22 @@ class _Keys:
 
     def __init__(self, header: Header, architecture: str) -> None:
         self.header, self._prefix = header, f"{architecture}."
-        self.left = {
+        own = {
             key.removeprefix(self._prefix): value
             for key, value in header.metadata.items()
-            if key.startswith(self._prefix) and key.removeprefix(self._prefix) not in _NO_EFFECT
+            if key.startswith(self._prefix)
         }
+        self.left = {
+            k: v for k, v in own.items() if k not in _NO_EFFECT and not k.startswith(_TOWERS)
+        }
+        # A model builds lists and tables of these sizes before it asks for any tensor.
+        most = max(len(header.tensors), *(max(entry.shape) for entry in header.tensors.values()))
+        for key, value in self.left.items():
+            sizes = value if isinstance(value, list) else [value]
+            if _SIZE.search(key) and any(
+                type(size) is int and size > _SLACK * most for size in sizes
+            ):
+                raise ConfigError(f"{self._prefix}{key} is more than {header.path} can hold")
 
     def take(self, key: str, default: Any = None) -> Any:
         return self.left.pop(key, default)
@@ -125,7 +145,7 @@ def model_config(header: Header) -> Values:
     except (TypeError, ValueError, LookupError, ArithmeticError) as error:
         raise ConfigError(f"the metadata of {header.path} is not valid: {error!r}") from None
     for key, value in keys.left.items():
-        if value:
+        if value and not (value == 1 and key in _NO_EFFECT_AT_ONE):
             keys.refuse(key)
     return config
 
@@ -226,6 +246,12 @@ def _windowed(keys: _Keys, config: Values) -> Values:
     return {"sliding_window": keys.take("attention.sliding_window") or None}
 
 
+def _gpt_oss(keys: _Keys, config: Values) -> Values:
+    """Older files leave out `truncate`."""
+    rope = {"truncate": False} | config["rope_parameters"]
+    return _windowed(keys, config) | {"rope_parameters": rope}
+
+
 def _phi3(keys: _Keys, config: Values) -> Values:
     trained = config["rope_parameters"]["original_max_position_embeddings"]
     return _windowed(keys, config) | {"original_max_position_embeddings": trained}
@@ -248,11 +274,13 @@ def _gemma3(keys: _Keys, config: Values) -> Values:
     is_27b = config["num_hidden_layers"] == _GEMMA3_27B_LAYERS
     size = config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
     own = _gemma(keys, config) | {"query_pre_attn_scalar": size}
-    return own | ({} if own["sliding_window"] else {"sliding_window_pattern": 1})
+    if isinstance(keys.left.get(_PATTERN), list):
+        return own | {"layer_types": keys.each_layer(_PATTERN, _SLIDING, _FULL)}
+    return own | {"sliding_window_pattern": keys.take(_PATTERN) if own["sliding_window"] else 1}
 
 
 def _gemma4(keys: _Keys, config: Values) -> Values:
-    kinds = keys.each_layer("attention.sliding_window_pattern", _SLIDING, _FULL) or []
+    kinds = keys.each_layer(_PATTERN, _SLIDING, _FULL) or []
     heads, inner = (
         value if isinstance(value, list) else [value] * len(kinds)
         for value in (config["num_key_value_heads"], config["intermediate_size"])
@@ -290,7 +318,7 @@ _FAMILIES: dict[str, Callable[[_Keys, Values], Values]] = {
     "qwen3_5_moe_text": _qwen3_5,
     "granite": _granite,
     "granitemoe": _granite,
-    "gpt_oss": _windowed,
+    "gpt_oss": _gpt_oss,
     "phi3": _phi3,
     "smollm3": _smollm3,
     "gemma3_text": _gemma3,

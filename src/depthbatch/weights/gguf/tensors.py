@@ -75,6 +75,7 @@ _BY_ARCHITECTURE = {
 _EXPERTS_UNDER = {"gemma4": "experts", "granitemoe": "block_sparse_moe.experts"}
 _TURN_NEIGHBOURS = "llama", "mistral3", "granite", "granitemoe", "smollm3", "nanbeige"
 _NORMS_PLUS_ONE = "gemma3", "qwen35", "qwen35moe"
+_TOWERS = "v.", "a.", "mm."
 _LAYER = re.compile(r"blk\.(\d{1,9})\.(.*)")
 
 
@@ -86,6 +87,8 @@ def read_gguf(header: Header, config: Values) -> StoredWeights:
     translate = _Translator(header.metadata["general.architecture"], config)
     weights: dict[str, Weight] = {}
     for name, entry in header.tensors.items():
+        if name.startswith(_TOWERS):
+            continue
         weight = weight_of(name, entry)
         try:
             weights.update(translate(name, weight))
@@ -144,7 +147,7 @@ class _Translator:
         if stem.endswith("norm") and stem != "ssm_norm" and self._architecture in _NORMS_PLUS_ONE:
             return weight.mapped("less one", lambda values: values - 1)
         if stem == "ffn_gate_inp_shexp" and len(weight.shape) == 1:
-            return Weight.of(weight.floats()[None])
+            return replace(Weight.of(weight.floats()[None]), origin=weight.origin)
         is_recurrent = self._names.get(stem, self._names.get(name, "")).startswith("linear_attn")
         return self._in_head_order(stem, weight) if is_recurrent and stem != "ssm_norm" else weight
 

@@ -44,6 +44,7 @@ _STOPS = {
     "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>",
     "<|return|>", "<|call|>", "<end_of_turn>", "<turn|>", "<eos>",
 }  # fmt: skip
+_LONGEST_PIECE = 512  # SentencePiece's own limit
 _SPECIAL = TokenType.CONTROL, TokenType.UNKNOWN
 
 
@@ -130,7 +131,7 @@ class Vocabulary:
         return [
             (token[:at], token[at:])
             for token in plain
-            for at in range(len(token) - 1, 0, -1)
+            for at in range(min(len(token), _LONGEST_PIECE) - 1, 0, -1)
             if token[:at] in known and token[at:] in known
         ]
 
