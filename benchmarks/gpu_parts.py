@@ -40,7 +40,7 @@ TINY = {"vocab_size": 64, "intermediate_size": 16, "hidden_size": 16, "n_embd": 
 TINY |= {"total_ut_steps": 2, "mean_recurrence": 2}
 TINY |= dict.fromkeys(["num_hidden_layers", "num_attention_heads", "num_key_value_heads"], 1)
 TINY |= {f"n_layers_in_{part}": 1 for part in ("prelude", "recurrent_block", "coda")}
-TINY |= {"n_heads": 1}
+TINY |= {"n_heads": 1, "num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
 _ids = itertools.count()
 
 
@@ -80,7 +80,7 @@ def read_meters(loaded: LoadedEngine) -> dict:
 
 
 def since(before: dict, after: dict) -> dict:
-    counters = ("passes", "rows", "seconds")
+    counters = ("passes", "rows", "seconds", "expert_bytes")
     return {s: {key: after[s][key] - before[s][key] for key in counters} for s in after}
 
 
@@ -112,6 +112,7 @@ def burst(loaded: LoadedEngine, streams: int, inputs: int, outputs: int, **sampl
     if len(marks) == 2:
         (t0, n0, m0), (t1, n1, m1) = marks
         figures |= {"decoding_tokens_per_s": (n1 - n0) / (t1 - t0), "decoding": since(m0, m1)}
+        figures["decoding_tokens"] = n1 - n0
     return figures
 
 
@@ -182,17 +183,51 @@ def llama() -> None:
     report(work="a step at 16,000 tokens over a short one", ratio=one[speed] / long[speed])
 
 
-def int8() -> None:
-    sizes = {"max_num_seqs": 32, "kv_cache_tokens": 32 * 656}
-    engines = [load("llama-3.1-8b", quantization=kind, **sizes) for kind in (None, "int8")]
-    for count in (1, 32):
+def quantized(kind: str, targets: dict[int, float]) -> None:
+    sizes = {"max_num_seqs": max(targets), "kv_cache_tokens": max(targets) * 656}
+    engines = [load("llama-3.1-8b", quantization=each, **sizes) for each in (None, kind)]
+    for count, target in targets.items():
         wide, narrow = interleaved(*(partial(burst, each, count, 512, 128) for each in engines))
         report(
-            work="llama-3.1-8b in int8, 512 in, 128 out",
+            work=f"llama-3.1-8b in {kind}, 512 in, 128 out",
             streams=count,
             tokens_per_s=narrow["tokens_per_s"],
             over_bfloat16=narrow["tokens_per_s"] / wide["tokens_per_s"],
+            target=target,
             details=[wide, narrow],
+        )
+
+
+def int8() -> None:
+    quantized("int8", {1: 1.0, 32: 1.0})
+
+
+def fp8() -> None:
+    quantized("fp8", {1: 1.5, 128: 1.3})
+
+
+def int4() -> None:
+    quantized("int4", {1: 2.2})
+
+
+def experts() -> None:
+    """The limit counts weights alone, so the contexts are short."""
+    loaded = load("qwen3-30b-a3b", max_num_seqs=64, kv_cache_tokens=64 * 96)
+    bandwidth = copy_bandwidth(open_device(), 1 << (16 if SMOKE else 30))
+    for count in (1, 64):
+        [run] = interleaved(partial(burst, loaded, count, 8, 64))
+        stages, meters = run["decoding"], loaded.stages.meters
+        read = sum(
+            s["passes"] * meters[n].weight_bytes + s["expert_bytes"] for n, s in stages.items()
+        )
+        seconds = run["decoding_tokens"] / run["decoding_tokens_per_s"]
+        report(
+            work="qwen3-30b-a3b, 8 in, 64 out",
+            streams=count,
+            tokens_per_s=run["decoding_tokens_per_s"],
+            share_of_limit=read / bandwidth / seconds,
+            target=0.7,
+            details=[run],
         )
 
 
@@ -275,7 +310,7 @@ def tests() -> None:
     sys.exit(code)
 
 
-PARTS = machine, tests, ouro, llama, exits, drafts, memory, int8
+PARTS = machine, tests, ouro, llama, exits, drafts, memory, int8, experts, fp8, int4
 
 if __name__ == "__main__":
     {part.__name__: part for part in PARTS}[sys.argv[1]]()

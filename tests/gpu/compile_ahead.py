@@ -76,7 +76,7 @@ def compile_engine(capability, shape, settings):
     loader = (
         QuantizingBackend(backend, options.quantization, model.vocabulary) if rounds else backend
     )
-    with mock.patch.object(Weight, "slices", lambda weight: [(0, weight.read(0, 1))] * rounds):
+    with mock.patch.object(Weight, "slice_bounds", return_value=[(0, 1)] * rounds):
         model.load_from(AbsentWeights(), loader)
     sizes = options.max_num_seqs, options.max_num_batched_tokens, 64, model.loops
     with mock.patch.object(triton.JITFunction, "run", only_compile):

@@ -59,9 +59,12 @@ class Weight:
 
     def slices(self, unit: int = 1) -> Iterator[tuple[int, NDArray[Any]]]:
         """All of it in bounded slices, each with its first row, a multiple of `unit`."""
+        return ((start, self.read(start, stop)) for start, stop in self.slice_bounds(unit))
+
+    def slice_bounds(self, unit: int = 1) -> list[tuple[int, int]]:
+        rows = self.shape[0]
         step = unit * max(1, _SLICE_NUMBERS // (unit * math.prod(self.shape[1:])))
-        for start in range(0, self.shape[0], step):
-            yield start, self.read(start, min(start + step, self.shape[0]))
+        return [(start, min(start + step, rows)) for start in range(0, rows, step)]
 
     def equals(self, other: "Weight") -> bool:
         return (self.format, self.shape) == (other.format, other.shape) and all(

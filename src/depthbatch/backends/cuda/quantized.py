@@ -4,8 +4,10 @@ A row of codes is its planes, one after another. Decoded weights meet activation
 own type, so nothing about a row depends on its batch.
 """
 
+import functools
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
+from depthbatch.core.host import usable_cores
 from depthbatch.weights.formats import Quantized, to_bfloat16, to_floats
 from depthbatch.weights.weight import Weight
 
@@ -44,17 +47,23 @@ def load_codes(
 ) -> dict[str, Tensor]:
     """The tensors of a `Matrix`, with the parts' rows in turns."""
     tensors: dict[str, Tensor] = {}
-    for index, part in enumerate(parts):
-        for start, rows in part.slices():
-            fields = {"weight": torch.from_numpy(_planes(format, rows["codes"]))}
-            for name, kinds in ("groups", format.group_fields), ("blocks", format.block_fields):
-                if kinds:
-                    fields[name] = _side_by_side(rows, kinds)
-            for name, values in fields.items():
-                if name not in tensors:
-                    shape = part.shape[0], len(parts), values.shape[1]
-                    tensors[name] = torch.empty(shape, dtype=values.dtype, device=place)
-                tensors[name][start : start + len(rows), index] = values.to(place)
+
+    def pack(part: Weight, bounds: tuple[int, int]) -> tuple[slice, dict[str, Tensor]]:
+        rows = part.read(*bounds)
+        fields = {"weight": torch.from_numpy(_planes(format, rows["codes"]))}
+        for name, kinds in ("groups", format.group_fields), ("blocks", format.block_fields):
+            if kinds:
+                fields[name] = _side_by_side(rows, kinds)
+        return slice(*bounds), fields
+
+    with ThreadPoolExecutor(usable_cores()) as pool:  # rounding at load takes the host a while
+        for index, part in enumerate(parts):
+            for rows, fields in pool.map(functools.partial(pack, part), part.slice_bounds()):
+                for name, values in fields.items():
+                    if name not in tensors:
+                        shape = part.shape[0], len(parts), values.shape[1]
+                        tensors[name] = torch.empty(shape, dtype=values.dtype, device=place)
+                    tensors[name][rows, index] = values.to(place)
     tensors = {name: tensor.flatten(0, 1) for name, tensor in tensors.items()}
     if format.table:
         tensors["table"] = torch.tensor(format.table, dtype=torch.float32, device=place)
