@@ -15,6 +15,7 @@ from depthbatch import LLM, SamplingParams
 from depthbatch.core.checkpoint import Checkpoint
 from depthbatch.core.errors import ConfigError
 from depthbatch.core.options import EngineOptions
+from depthbatch.frontend.template import ChatTemplate
 from depthbatch.frontend.tokenizer import Tokenizer
 from depthbatch.weights.gguf.blocks import _TYPES, weight_of
 from depthbatch.weights.gguf.header import read_header
@@ -149,6 +150,41 @@ def test_sentencepiece_joins_the_best_pair_first_and_falls_back_on_bytes(tmp_pat
     assert tokenizer.decode(encoded.ids) == "abcé"
 
 
+def test_keys_of_the_tokenizer_are_honoured_or_refused(tmp_path):
+    def opened(**more):
+        text = {"model": "llama", "tokens": ["<s>", "▁", "é", "<|tool_response>"]}
+        text |= {"scores": [0.0] * 4, "token_type": [3, 1, 1, 4], **more}
+        metadata = {f"tokenizer.ggml.{key}": value for key, value in text.items()}
+        return open_checkpoint(edited(tmp_path / "a.gguf", metadata=metadata), EngineOptions())
+
+    checkpoint = opened(**{"normalizer.nfc": True, "metaspace.prepend_scheme": "first"})
+    assert Tokenizer(checkpoint).encode("e\u0301<s>é", False, "") == [1, 2, 0, 2]
+    assert checkpoint.read_json("config.json")["eos_token_id"] == [3]
+    with pytest.raises(ConfigError, match="lowercase"):
+        opened(**{"normalizer.lowercase": True})
+
+
+def test_a_bare_tokenizer_leaves_the_model_its_template_and_special_tokens(mixed, tmp_path):
+    bare = shutil.copy(Checkpoint.open(SMOLLM2).folder / "tokenizer.json", tmp_path / "own.json")
+    for model in mixed, SMOLLM2:
+        template = ChatTemplate(open_checkpoint(model, EngineOptions(tokenizer=bare)))
+        assert template.special_tokens["eos_token"] == "<|im_end|>"
+        assert "<|im_start|>" in template.source
+    bare.write_text("garbage")
+    with pytest.raises(ConfigError, match=r"tokenizer\.json .* cannot be read"):
+        LLM(mixed, tokenizer=bare)
+
+
+def test_rope_scaling_is_linear_by_default_and_joins_stored_frequencies(tmp_path):
+    scaled = {"llama.rope.scaling.factor": 2.0}
+    divisors = weight_of(
+        "", read_header(CONVERTED / "llama3-rope.gguf").tensors["rope_freqs.weight"]
+    )
+    halved = {"rope_freqs.weight": divisors.floats() / 2}
+    path = edited(tmp_path / "a.gguf", "llama3-rope", scaled, halved)
+    np.testing.assert_allclose(scores(path), EXPECTED["llama3-rope"], atol=1e-3)
+
+
 def test_an_unknown_tokenizer_is_refused_unless_another_is_named(tmp_path):
     text = {"model": "gpt2", "pre": "novel", "tokens": ["a"]}
     metadata = {f"tokenizer.ggml.{key}": value for key, value in text.items()}
@@ -181,6 +217,9 @@ def test_a_split_file_opens_by_any_part_or_by_its_type(tmp_path):
         ({"metadata": {"qwen2.attention.head_count": "four"}}, "metadata"),
         ({"metadata": {"qwen2.block_count": 2**31 - 1}}, "block_count is more than"),
         ({"metadata": {"qwen2.attention.key_length": 2**30}}, "key_length is more than"),
+        ({"metadata": {"qwen2.block_count": 1}}, r"layers\.1\."),
+        ({"metadata": {"qwen2.expert_weights_norm": False}}, "expert_weights_norm"),
+        ({"metadata": {"tokenizer.ggml.suppress_tokens": [3]}}, "suppress_tokens"),
         ({"metadata": {"general.sampling.mirostat": 2}}, "mirostat"),
         ({"tensors": {"blk.0.novel.weight": np.ones(4, np.float32)}}, "blk.0.novel.weight"),
         ({"tensors": {"blk.0.ffn_up.weight": np.ones((24, 32), np.int32)}}, "ffn_up.*I32"),

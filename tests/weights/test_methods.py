@@ -60,7 +60,7 @@ def gptq(bits, group, shuffled, less_one):
         if less_one:
             stored -= words(torch.ones_like(zeros.T), bits)
         packed = {"qweight": words(codes, bits).T, "qzeros": stored}
-        return packed | {"scales": scales.T, "g_idx": groups}, values
+        return packed | {"scales": scales.T, "g_idx": groups, "bias": torch.zeros(outputs)}, values
 
     return write
 
@@ -108,7 +108,8 @@ def fp4(codes_name, factor_name=None, factor=1.0):
 
 def compressed(format, **weights):
     groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
-    return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups}
+    named = {"quant_method": "compressed-tensors", "quantization_status": "frozen"}
+    return named | {"format": format, "config_groups": groups}
 
 
 GPTQ, FP8, WHOLE = {"quant_method": "gptq", "bits": 4}, torch.float8_e4m3fn, 1 << 20
@@ -132,7 +133,7 @@ METHODS = {
         fp4("weight_packed", "weight_global_scale", 64.0),
         compressed("nvfp4-pack-quantized"),
     ),
-    "modelopt": (fp4("weight", "weight_scale_2", 1 / 64), {"quant_method": "modelopt"}),
+    "modelopt": (fp4("weight", "weight_scale_2", 1 / 64), {"quant_algo": "NVFP4"}),
     "mxfp4": (fp4("weight_packed"), compressed("mxfp4-pack-quantized")),
 }
 
@@ -201,8 +202,10 @@ def test_gpt_oss_as_it_ships(tmp_path):
         tensors[f"{name}_blocks"] = parts["codes"].reshape(count, outputs, -1, 16)
         tensors[f"{name}_scales"] = parts["weight_scale"].reshape(count, outputs, -1)
     check_against_floats(tmp_path / "plain", tmp_path, tensors, values, {"quant_method": "mxfp4"})
-    with pytest.raises(ConfigError, match="quantized already"):
-        LLM(tmp_path / "small", quantization="int4")
+    LLM(tmp_path / "small", quantization="mxfp4")
+    for flag in "int4", "fp8", "awq":
+        with pytest.raises(ConfigError, match="quantized already: mxfp4"):
+            LLM(tmp_path / "small", quantization=flag)
 
 
 @pytest.mark.parametrize(

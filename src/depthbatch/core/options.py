@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -20,11 +21,16 @@ Speculation = Literal["auto", "on", "off"]
 WHOLE_BATCH_POLICIES = ("none", "static", "dynamic")  # a freed place waits for the batch to end
 ROUNDED_AT_LOAD = {"int8": 8, "int4": 4.625, "fp8": 8}  # and their bits for a weight
 
-# vLLM's names for what a checkpoint says itself.
-_STORED_METHODS = (
-    "gguf", "awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "compressed-tensors",
-    "fbgemm_fp8", "mxfp4", "modelopt", "modelopt_fp4",
-)  # fmt: skip
+# For each way in which a checkpoint may be quantized, what vLLM's users pass as `--quantization`.
+STORED_METHODS = {
+    "gguf": ("gguf",),
+    "awq": ("awq", "awq_marlin", "moe_wna16"),
+    "gptq": ("gptq", "gptq_marlin", "moe_wna16"),
+    "compressed-tensors": ("compressed-tensors",),
+    "fp8": ("fp8", "fbgemm_fp8"),
+    "mxfp4": ("mxfp4",),
+    "modelopt": ("modelopt", "modelopt_fp4"),
+}
 _BY_DEVICE: Any = None
 _BATCH_SIZES = {
     "cpu": {"max_num_seqs": 64, "max_num_batched_tokens": 256},
@@ -84,7 +90,7 @@ class EngineOptions:
             if (value := getattr(self, name)) not in get_args(literal):
                 known = ", ".join(get_args(literal))
                 raise ConfigError(f"{name} {value!r} is not implemented; choose from {known}")
-        if self.quantization not in (None, *ROUNDED_AT_LOAD, *_STORED_METHODS):
+        if self.quantization not in (None, *ROUNDED_AT_LOAD, *chain(*STORED_METHODS.values())):
             raise ConfigError(
                 f"quantization {self.quantization!r} is not implemented; choose from"
                 f" {', '.join(ROUNDED_AT_LOAD)}. A quantized checkpoint needs no flag"

@@ -14,12 +14,12 @@ from depthbatch.backends.quantizing import QuantizingBackend
 from depthbatch.core import host
 from depthbatch.core.checkpoint import Checkpoint
 from depthbatch.core.errors import ConfigError
-from depthbatch.core.options import ROUNDED_AT_LOAD, EngineOptions
+from depthbatch.core.options import ROUNDED_AT_LOAD, STORED_METHODS, EngineOptions
 from depthbatch.models.base import Model
 from depthbatch.models.config import Config
 from depthbatch.models.quantization import read_method
 from depthbatch.weights.cache import WeightCache
-from depthbatch.weights.formats import numpy_type
+from depthbatch.weights.formats import Quantized, numpy_type
 from depthbatch.weights.methods import Method
 from depthbatch.weights.safetensors import read_safetensors
 from depthbatch.weights.stored import FLOAT_TYPES, StoredWeights
@@ -56,9 +56,10 @@ def load_model(
     stored = None if options.random_weights else _read_weights(checkpoint, config, method)
     declared = config.get("dtype", config.get("torch_dtype"))
     dtype = _choose_dtype(options, model, stored.main_format if stored else declared)
-    stored_as = (method.name or "its stored types") if stored and stored.is_quantized else None
-    rounding = _rounding(flag, stored_as, method)
-    kind, int8 = stored_as or rounding or dtype, rounding == "int8"
+    formats = stored.quantized if stored else set()
+    stored_as = "gguf" if checkpoint.gguf else (method.name or "quantized form") if formats else ""
+    rounding = _rounding(flag, stored_as, formats)
+    kind, int8 = stored_as if formats else rounding or dtype, rounding == "int8"
     float_bytes = _bits(rounding or dtype) / 8
     size = stored.size(float_bytes) if stored else _Census(model).parameters * float_bytes
     _check_room(size, options, kind)
@@ -110,15 +111,18 @@ def _read_weights(checkpoint: Checkpoint, config: Config, method: Method) -> Sto
     return tensors.read_gguf(header.read_header(checkpoint.gguf), config.values)
 
 
-def _rounding(flag: str | None, stored_as: str | None, method: Method) -> str | None:
+def _rounding(flag: str | None, method: str, formats: set[Quantized]) -> str | None:
     """What `--quantization` leaves us to do. vLLM's users name a checkpoint's own method there."""
-    if not stored_as:
-        if flag and flag not in ROUNDED_AT_LOAD:
-            raise ConfigError(f"quantization is {flag}, but the checkpoint is not quantized")
-        return flag
-    if flag in ROUNDED_AT_LOAD and not (flag == "fp8" and method.bits == 8):
-        raise ConfigError(f"quantization is {flag}, but the checkpoint is quantized already")
-    return None
+    is_fp8 = flag == "fp8" and any(format.is_fp8 for format in formats)
+    if not flag or is_fp8 or flag in STORED_METHODS.get(method, ()):
+        return None
+    if formats:
+        raise ConfigError(
+            f"quantization is {flag}, but the checkpoint is quantized already: {method}"
+        )
+    if flag not in ROUNDED_AT_LOAD:
+        raise ConfigError(f"quantization is {flag}, but the checkpoint is not quantized")
+    return flag
 
 
 def _bits(kind: str) -> float:

@@ -24,7 +24,8 @@ def read_method(config: Config) -> Method:
         "mxfp4": lambda _: Method("mxfp4", 4),
         "modelopt": _modelopt,
     }
-    if (read := readers.get(str(section.get("quant_method")).lower())) is None:
+    name = section.get("quant_method", "modelopt" if section.get("quant_algo") else None)
+    if (read := readers.get(str(name).lower())) is None:
         section.refuse("quant_method", f"; these are: {', '.join(readers)}")
     return read(section)
 
@@ -67,7 +68,7 @@ def _block(section: Config, key: str) -> tuple[int, int]:
 
 def _compressed_tensors(section: Config) -> Method:
     section.only("format", *_COMPRESSED_FORMATS)
-    section.only("quantization_status", "compressed")  # others store floats, to be rounded later
+    section.only("quantization_status", "compressed", "frozen")
     section.unset("transform_config")
     section.section("sparsity_config").only("format", "dense")
     groups, method = section.section("config_groups"), Method("compressed-tensors", 16)

@@ -1,5 +1,6 @@
 """Turns what a user names as the model into a `Checkpoint`."""
 
+import json
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -10,12 +11,14 @@ from depthbatch.core.options import EngineOptions
 
 
 def open_checkpoint(model: str | Path, options: EngineOptions) -> Checkpoint:
-    checkpoint = _gguf(model, options.revision, with_tokenizer=not options.tokenizer)
+    checkpoint = _gguf(
+        model, options.revision, with_model=True, with_tokenizer=not options.tokenizer
+    )
     checkpoint = checkpoint or Checkpoint.open(model, options.revision)
     return _with_tokenizer(checkpoint, options.tokenizer) if options.tokenizer else checkpoint
 
 
-def _gguf(model: str | Path, revision: str | None, with_tokenizer: bool) -> Checkpoint | None:
+def _gguf(model: str | Path, revision: str | None, **wanted_parts: bool) -> Checkpoint | None:
     path = Path(os.path.expanduser(model))
     place, _, wanted = str(model).rpartition(":")
     is_tagged = bool(place) and not os.path.exists(path)
@@ -23,7 +26,7 @@ def _gguf(model: str | Path, revision: str | None, with_tokenizer: bool) -> Chec
         return None
     from depthbatch.weights.gguf.checkpoint import find_gguf, open_gguf  # slow to import
 
-    return open_gguf(find_gguf(place, wanted, revision) if is_tagged else path, with_tokenizer)
+    return open_gguf(find_gguf(place, wanted, revision) if is_tagged else path, **wanted_parts)
 
 
 def _is_gguf(path: Path) -> bool:
@@ -35,13 +38,21 @@ def _is_gguf(path: Path) -> bool:
 
 
 def _with_tokenizer(checkpoint: Checkpoint, name: str) -> Checkpoint:
-    """The model keeps its chat template and its generation_config.json if the other has none."""
-    other = _gguf(name, None, with_tokenizer=True) or Checkpoint.find(name, None)
-    files = {file: other.read(file) for file in (*TEXT_FILES, "generation_config.json")}
-    if files["tokenizer.json"] is None:
+    """What the other lacks stays the model's: its template, special tokens and defaults."""
+    other = _gguf(name, None, with_model=False, with_tokenizer=True) or Checkpoint.find(name, None)
+    named = other.config_name if other.config_name != "config.json" else "tokenizer.json"
+    if (tokenizer := other.read(named)) is None:
         raise ConfigError(f"--tokenizer {name} has no tokenizer.json")
-    kept = ["generation_config.json"]
-    if not other.read_json("tokenizer_config.json").get("chat_template"):
-        kept.append("chat_template.jinja")
-    files = {file: data for file, data in files.items() if data or file not in kept}
+    ours, theirs = (
+        each.read_json("special_tokens_map.json") | each.read_json("tokenizer_config.json")
+        for each in (checkpoint, other)
+    )
+    ours.pop("added_tokens_decoder", None)  # its ids are the old vocabulary's
+    files: dict[str, bytes | None] = {"tokenizer.json": tokenizer}
+    files["tokenizer_config.json"] = json.dumps(ours | theirs).encode()
+    templates = {file: other.read(file) for file in TEXT_FILES if "chat_template" in file}
+    if theirs.get("chat_template") or any(templates.values()):
+        files |= templates
+    if defaults := other.read("generation_config.json"):
+        files["generation_config.json"] = defaults
     return replace(checkpoint, files={**checkpoint.files, **files})

@@ -51,12 +51,12 @@ class StoredWeights:
 
     def __init__(self, weights: dict[str, Weight]) -> None:
         self._weights = weights
+        self.quantized = {w.format for w in weights.values() if isinstance(w.format, Quantized)}
         self._unused = {name for name in weights if not name.endswith(_DERIVED)}
         counts: Counter[str] = Counter()
         for weight in weights.values():
             kind = weight.format if isinstance(weight.format, str) else "quantized"
             counts[kind] += math.prod(weight.shape)
-        self.is_quantized = "quantized" in counts
         self.main_format = max(counts, key=counts.__getitem__, default="bfloat16")
 
     def __contains__(self, name: str) -> bool:
@@ -80,6 +80,9 @@ class StoredWeights:
         self._unused = {name for name in self._unused if not name.startswith(prefix)}
 
     def check_all_used(self) -> None:
+        # AutoGPTQ stores a bias of zeros for each layer that has none.
+        biases = [name for name in self._unused if name.endswith(".bias")]
+        self._unused -= {name for name in biases if not self._weights[name].floats().any()}
         if self._unused:
             raise ConfigError(
                 f"the checkpoint has {len(self._unused)} tensors that config.json does not explain"

@@ -16,14 +16,13 @@ from depthbatch.weights.gguf.vocabulary import Vocabulary
 _ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
 
 
-def open_gguf(path: Path, with_tokenizer: bool) -> Checkpoint:
+def open_gguf(path: Path, with_model: bool, with_tokenizer: bool) -> Checkpoint:
     header = read_header(path)
-    config, vocabulary = model_config(header), Vocabulary(header)
-    documents = {
-        "config.json": config | {"eos_token_id": vocabulary.stop_tokens()},
-        "generation_config.json": generation_config(header),
-        "tokenizer_config.json": vocabulary.settings(),
-    }
+    config, vocabulary = model_config(header) if with_model else None, Vocabulary(header)
+    documents = {"tokenizer_config.json": vocabulary.settings()}
+    if config:
+        documents["config.json"] = config | {"eos_token_id": vocabulary.stop_tokens()}
+        documents["generation_config.json"] = generation_config(header)
     if with_tokenizer and vocabulary.tokens:
         documents["tokenizer.json"] = vocabulary.tokenizer()
     texts = {name: json.dumps(value, ensure_ascii=False) for name, value in documents.items()}

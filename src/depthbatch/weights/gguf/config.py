@@ -145,7 +145,9 @@ def model_config(header: Header) -> Values:
     except (TypeError, ValueError, LookupError, ArithmeticError) as error:
         raise ConfigError(f"the metadata of {header.path} is not valid: {error!r}") from None
     for key, value in keys.left.items():
-        if value and not (value == 1 and key in _NO_EFFECT_AT_ONE):
+        # Zero leaves a feature off, or a number at its default. This one switch is usually on.
+        is_usual = value == 1 if key == "expert_weights_norm" else not value
+        if not is_usual and not (value == 1 and key in _NO_EFFECT_AT_ONE):
             keys.refuse(key)
     return config
 
@@ -155,7 +157,8 @@ def generation_config(header: Header) -> Values:
     for key in ("xtc_probability", "mirostat"):
         if header.metadata.get(prefix + key):
             raise ConfigError(f"{header.path} sets {prefix}{key}, which is not implemented")
-    return {ours: header.metadata.get(prefix + key) for key, ours in _SAMPLING.items()}
+    banned = {"suppress_tokens": header.metadata.get("tokenizer.ggml.suppress_tokens")}
+    return banned | {ours: header.metadata.get(prefix + key) for key, ours in _SAMPLING.items()}
 
 
 def _common(keys: _Keys) -> Values:
@@ -177,7 +180,8 @@ def _common(keys: _Keys) -> Values:
 
 
 def _rope(keys: _Keys) -> Values:
-    kind = keys.take("rope.scaling.type", "none")
+    is_scaled = keys.left.get("rope.scaling.factor") not in (None, 0, 1)
+    kind = keys.take("rope.scaling.type", "linear" if is_scaled else "none")
     rope = {
         "rope_type": "default" if kind == "none" else kind,
         "rope_theta": keys.take("rope.freq_base", 10_000),
@@ -187,14 +191,22 @@ def _rope(keys: _Keys) -> Values:
     if not keys.take("rope.scaling.finetuned", True) and "embedding_scale" in keys.left:
         keys.refuse("rope.scaling.finetuned")  # to Granite it means that nothing turns
     divisors, short, long = ROPE_TENSORS
+    if keys.has(divisors):
+        if kind not in ("none", "linear") or keys.has(long):
+            raise ConfigError(
+                f"{keys.header.path} has {divisors} and {kind} scaling: not implemented"
+            )
+        factor = rope["factor"] if kind == "linear" and is_scaled else 1
+        return rope | {
+            "rope_type": "divided",
+            "divisors": [factor * x for x in keys.numbers(divisors)],
+        }
     if kind == "yarn":
         return rope | keys.renamed(_YARN) | {"mscale": 1}
     if keys.has(long):
         factors = {"short_factor": keys.numbers(short), "long_factor": keys.numbers(long)}
         scale = keys.take("rope.scaling.attn_factor", 1)
         return rope | factors | {"rope_type": "longrope", "attention_factor": scale}
-    if keys.has(divisors) and kind == "none":
-        return rope | {"rope_type": "divided", "divisors": keys.numbers(divisors)}
     return rope
 
 
@@ -210,7 +222,7 @@ def _ministral3(keys: _Keys, config: Values) -> Values:
 
 
 def _qwen3_moe(keys: _Keys, config: Values) -> Values:
-    return {"norm_topk_prob": True}
+    return {"norm_topk_prob": keys.take("expert_weights_norm", True)}
 
 
 def _qwen3_5(keys: _Keys, config: Values) -> Values:

@@ -84,10 +84,15 @@ def read_gguf(header: Header, config: Values) -> StoredWeights:
         logging.getLogger("depthbatch").warning(
             "We have no kernels for %s, so those tensors are widened to 8 bits.", ", ".join(widened)
         )
-    translate = _Translator(header.metadata["general.architecture"], config)
+    architecture = header.metadata["general.architecture"]
+    guessing_heads = range(
+        config["num_hidden_layers"], header.metadata[f"{architecture}.block_count"]
+    )
+    translate = _Translator(architecture, config)
     weights: dict[str, Weight] = {}
     for name, entry in header.tensors.items():
-        if name.startswith(_TOWERS):
+        layer = _LAYER.fullmatch(name)
+        if name.startswith(_TOWERS) or (layer and int(layer[1]) in guessing_heads):
             continue
         weight = weight_of(name, entry)
         try:
@@ -109,7 +114,7 @@ class _Translator:
         if not (layer := _LAYER.fullmatch(name)):
             if name not in ROPE_TENSORS:
                 yield _renamed(name, _OUTSIDE_LAYERS) or name, self._restored(name, weight)
-        elif int(layer[1]) < self._config["num_hidden_layers"]:
+        else:
             for own, part in self._in_layer(layer[2], weight):
                 yield f"model.layers.{layer[1]}.{own}" if own else name, part
 

@@ -1,6 +1,6 @@
 """A GGUF file's vocabulary, as the tokenizer's files that it came from."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from gguf import TokenType
 
@@ -26,7 +26,7 @@ def _cased_words(ending: str, digits: int) -> str:
     return rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
 
-# A file only names how its text is cut into words. These are the publishers' patterns.
+# A file only names how its text is cut into words. These patterns cut it as llama.cpp does.
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LLAMA3 = "llama3", "llama-v3", "llama-bpe", "falcon3"
 _TEKKEN = "tekken", "pixtral"
@@ -42,8 +42,15 @@ _PATTERNS = {
 # A file has room for three stop tokens, and converters often fill in one.
 _STOPS = {
     "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>",
-    "<|return|>", "<|call|>", "<end_of_turn>", "<turn|>", "<eos>",
+    "<|return|>", "<|call|>", "<end_of_turn>", "<turn|>", "<eos>", "<|tool_response>",
 }  # fmt: skip
+# We honour these, or they change no token of a prompt. So do the ids of named tokens.
+_KNOWN_KEYS = {
+    "model", "pre", "tokens", "token_type", "token_type_count", "scores", "merges", "add_bos_token",
+    "add_eos_token", "add_sep_token", "add_space_prefix", "clean_spaces", "suppress_tokens",
+    "normalizer.nfc", "metaspace.prepend_scheme",
+}  # fmt: skip
+_PREFIX = "tokenizer.ggml."
 _LONGEST_PIECE = 512  # SentencePiece's own limit
 _SPECIAL = TokenType.CONTROL, TokenType.UNKNOWN
 
@@ -59,7 +66,7 @@ class Vocabulary:
     def stop_tokens(self) -> list[int]:
         # In gpt-oss's format, <|end|> only ends one message of a reply.
         names = _STOPS - ({"<|end|>"} if "<|return|>" in self.tokens else set())
-        named = [i for i in self._added() if self._types[i] in _SPECIAL and self.tokens[i] in names]
+        named = [i for i in self._added() if self.tokens[i] in names]
         declared = [self._id(name) for name in ("eos", "eot", "eom")]
         return sorted({id for id in declared + named if id is not None})
 
@@ -77,10 +84,13 @@ class Vocabulary:
         elif kind in ("llama", "gemma4"):
             parts = self._sentencepiece(kind)
         else:
-            raise ConfigError(
-                f"the tokenizer of {self._path} is not implemented (tokenizer.ggml.model is"
-                f" {kind!r} and pre is {cutter!r}): name the original model with --tokenizer"
-            )
+            self._refuse(f"{_PREFIX}model is {kind!r} and pre is {cutter!r}")
+        for key, value in self._metadata.items():
+            is_known = key.removeprefix(_PREFIX) in _KNOWN_KEYS or key.endswith("_token_id")
+            if key.startswith(_PREFIX) and value and not is_known:
+                self._refuse(f"it sets {key}")
+        steps = [{"type": "NFC"}] * bool(self._get("normalizer.nfc")) + parts.pop("normalizers", [])
+        parts["normalizer"] = {"type": "Sequence", "normalizers": steps} if steps else None
         vocabulary = {token: id for id, token in enumerate(self.tokens)}
         parts["model"] |= {"type": "BPE", "vocab": vocabulary}
         adds_start = kind != "gpt2" or cutter in _LLAMA3 + _TEKKEN
@@ -105,17 +115,30 @@ class Vocabulary:
         }
 
     def _sentencepiece(self, kind: str) -> _Json:
-        normalizers: list[_Json] = [_replace(" ", _SPACE)]
         decoders = [_replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
-        if self._get("add_space_prefix", kind == "llama"):
-            normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
+        parts: _Json = {"normalizers": [_replace(" ", _SPACE)]}
+        adds_space = self._get("add_space_prefix", kind == "llama")
+        if scheme := self._get("metaspace.prepend_scheme"):
+            settings = {"replacement": _SPACE, "prepend_scheme": scheme, "split": False}
+            parts, adds_space = (
+                {"pre_tokenizer": {"type": "Metaspace"} | settings},
+                scheme != "never",
+            )
+        elif adds_space:
+            parts["normalizers"].insert(0, {"type": "Prepend", "prepend": _SPACE})
+        if adds_space:
             decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         merges = self._merges() if kind == "gemma4" else self._merges_by_score()
-        return {
-            "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        return parts | {
             "decoder": {"type": "Sequence", "decoders": decoders},
             "model": {"merges": merges, "byte_fallback": True},
         }
+
+    def _refuse(self, cause: str) -> NoReturn:
+        raise ConfigError(
+            f"the tokenizer of {self._path} is not implemented ({cause}): name the original model"
+            " with --tokenizer"
+        )
 
     def _merges(self) -> list[tuple[str, str]]:
         cut = ((merge, merge.find(" ", 1)) for merge in self._list("merges", str))
@@ -167,7 +190,7 @@ class Vocabulary:
         }
 
     def _get(self, key: str, default: Any = None) -> Any:
-        return self._metadata.get(f"tokenizer.ggml.{key}", default)
+        return self._metadata.get(_PREFIX + key, default)
 
     def _id(self, name: str) -> int | None:
         id = self._get(f"{name}_token_id")
