@@ -87,8 +87,9 @@ def test_a_model_that_is_stuck_on_a_digit_still_ends(mini, value, liked):
 )
 def test_digits_in_a_string_have_no_cap(mini, rule):
     schema, bias = {"type": "string", **rule}, {token(mini, "7"): 100}
-    [choice] = chat(mini, format_of(schema), logit_bias=bias).choices
-    assert json.loads(choice.message.content).endswith("7" * 39)
+    [choice] = chat(mini, format_of(schema), logit_bias=bias, seed=1).choices
+    # The token that opens the string may hold a few characters more.
+    assert json.loads(choice.message.content).endswith("7" * (MAX_DIGITS + 2))
 
 
 def test_a_forced_call_invents_no_keys(mini):
