@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from depthbatch.core.arrays import Floats, Ints
+from depthbatch.core.arrays import Floats, Ints, round_up
 from depthbatch.core.errors import ConfigError
 from depthbatch.core.groups import CacheGroup
 from depthbatch.core.sampling import Samples, SamplingTable
@@ -106,11 +106,11 @@ class DeltaRule:
     @property
     def history_floats(self) -> int:
         """Its state begins with the convolution's last inputs. A matrix for each head follows."""
-        return -(-(self.taps - 1) * self.channels // STATE_UNIT) * STATE_UNIT
+        return round_up((self.taps - 1) * self.channels, STATE_UNIT)
 
     @property
     def matrix_floats(self) -> int:
-        return self.key_size * -(-self.value_size // STATE_UNIT) * STATE_UNIT
+        return self.key_size * round_up(self.value_size, STATE_UNIT)
 
 
 class Ops(Protocol):
@@ -221,6 +221,22 @@ class HostBackend(Backend, Protocol):
 
     def sample(self, logits: Floats, table: SamplingTable, seats: Ints, positions: Ints) -> Samples:
         """Draw the token at each position of each seat, from the first rows of `logits`."""
+
+
+class Stack(list[Matrix]):
+    """For back ends: a matrix for each expert."""
+
+    @property
+    def nbytes(self) -> int:
+        return int(self[0].nbytes)
+
+
+class Segments(list[Matrix]):
+    """For back ends: runs of a matrix's outputs that have different formats."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(matrix.nbytes for matrix in self)
 
 
 def segments(

@@ -17,3 +17,7 @@ def ranges(starts: Ints, counts: Ints) -> Ints:
     offsets = np.cumsum(counts) - counts
     joined: Ints = np.repeat(starts - offsets, counts) + np.arange(counts.sum())
     return joined
+
+
+def round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit

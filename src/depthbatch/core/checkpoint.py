@@ -98,6 +98,10 @@ class Checkpoint:
             raise ConfigError(f"{self.describe(name)} must hold a JSON object")
         return content
 
+    def tokenizer_settings(self) -> dict[str, Any]:
+        """Older checkpoints keep their special tokens in a file of their own."""
+        return self.read_json("special_tokens_map.json") | self.read_json("tokenizer_config.json")
+
     def weight_files(self) -> list[Path]:
         """The index's shards, or the single file. Merging shards often leaves the index behind."""
         places = self.read_json(WEIGHT_INDEX).get("weight_map", {})

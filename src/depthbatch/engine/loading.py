@@ -1,6 +1,7 @@
 """Puts a model's weights on a back end. Torch is imported only where it is needed."""
 
 import copy
+import functools
 import logging
 import math
 from collections.abc import Callable
@@ -50,9 +51,10 @@ def load_model(
     model: Model, checkpoint: Checkpoint, config: Config, options: EngineOptions
 ) -> LoadedModel:
     method, flag = read_method(config), options.quantization
+    parameters = functools.cache(lambda: _Census(model).parameters)
     if not checkpoint.gguf:  # before any download, in the narrowest type that it may get
         kind = flag or method.name or _choose_dtype(options, model, None)
-        _check_room(_Census(model).parameters * (method.bits or _bits(kind)) / 8, options, kind)
+        _check_room(parameters() * (method.bits or _bits(kind)) / 8, options, kind)
     stored = None if options.random_weights else _read_weights(checkpoint, config, method)
     declared = config.get("dtype", config.get("torch_dtype"))
     dtype = _choose_dtype(options, model, stored.main_format if stored else declared)
@@ -61,7 +63,7 @@ def load_model(
     rounding = _rounding(flag, stored_as, formats)
     kind, int8 = stored_as if formats else rounding or dtype, rounding == "int8"
     float_bytes = _bits(rounding or dtype) / 8
-    size = stored.size(float_bytes) if stored else _Census(model).parameters * float_bytes
+    size = stored.size(float_bytes) if stored else parameters() * float_bytes
     _check_room(size, options, kind)
     reader: Reader
     if stored:

@@ -67,8 +67,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 class ChatTemplate:
     def __init__(self, checkpoint: Checkpoint, override: Path | None = None) -> None:
-        settings = checkpoint.read_json("special_tokens_map.json")
-        settings |= checkpoint.read_json("tokenizer_config.json")
+        settings = checkpoint.tokenizer_settings()
         tokens = {
             name: value.get("content") if isinstance(value, dict) else value
             for name, value in settings.items()

@@ -5,6 +5,7 @@ a visible angle, so we round wherever torch does.
 """
 
 import math
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -45,6 +46,14 @@ class Angles(dict[Rope | None, Value]):
 
     def __missing__(self, rope: Rope) -> Value:
         return self.setdefault(rope, self._ops.rotation(rope.rotary))
+
+
+def run_layers(ops: Ops, layers: Iterable[Callable[..., Value]], x: Value) -> Value:
+    """One after another, with the same angles."""
+    angles = Angles(ops)
+    for layer in layers:
+        x = layer(ops, x, angles)
+    return x
 
 
 def plain_frequencies(base: float, head_size: int) -> Floats:

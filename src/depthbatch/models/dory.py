@@ -13,7 +13,7 @@ from depthbatch.core.arrays import Floats
 from depthbatch.layers.attention import SelfAttention
 from depthbatch.layers.basic import Embedding, Linear, RMSNorm, Scope
 from depthbatch.layers.mlp import MLPWeights
-from depthbatch.layers.rope import Angles, Rope, RopeSpec
+from depthbatch.layers.rope import Angles, Rope, RopeSpec, run_layers
 from depthbatch.models.config import Config
 from depthbatch.models.llama import FULL, SLIDING, Llama
 from depthbatch.models.rope import read_rope
@@ -134,21 +134,15 @@ class Dory(Llama):
         ).with_gate(Linear.load(gate, width, inner, gain=squared("s_gate", width**0.25)))
 
     def prelude(self, ops: Ops) -> Sequence[Value]:
-        x = self._run(ops, 0, self.before, self.embedding(ops))
+        x = run_layers(ops, self.layers[: self.before], self.embedding(ops))
         return [x, self.unit(ops, x)]
 
     def core(self, ops: Ops, state: Value, *fed: Value) -> Sequence[Value]:
         x = self.unit(ops, state, add=fed[0])
-        return [self._run(ops, self.before, self.depth - self.after, x)]
+        return [run_layers(ops, self.layers[self.before : self.depth - self.after], x)]
 
     def coda(self, ops: Ops, state: Value) -> Sequence[Value]:
-        return [self._run(ops, self.depth - self.after, self.depth, state)]
+        return [run_layers(ops, self.layers[self.depth - self.after :], state)]
 
     def head(self, ops: Ops, state: Value) -> Sequence[Value]:
         return [ops.multiply(self.embedding.lm_head(ops, self.unit(ops, state)), self.logit_gain)]
-
-    def _run(self, ops: Ops, first: int, end: int, x: Value) -> Value:
-        angles = Angles(ops)
-        for layer in self.layers[first:end]:
-            x = layer(ops, x, angles)
-        return x

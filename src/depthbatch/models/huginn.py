@@ -11,7 +11,7 @@ from depthbatch.core.groups import KVShape
 from depthbatch.layers.attention import SelfAttention
 from depthbatch.layers.basic import Embedding, Linear, RMSNorm, Scope
 from depthbatch.layers.mlp import GatedMLP, MLPWeights
-from depthbatch.layers.rope import Angles, Rope, RopeSpec, plain_frequencies
+from depthbatch.layers.rope import Angles, Rope, RopeSpec, plain_frequencies, run_layers
 from depthbatch.models.base import Model
 from depthbatch.models.config import Config
 from depthbatch.weights.weight import Weight
@@ -83,15 +83,15 @@ class Huginn(Model):
         )
 
     def prelude(self, ops: Ops) -> Sequence[Value]:
-        x = self._run(ops, self.prelude_blocks, self.embedding(ops, math.sqrt(self.width)))
+        x = run_layers(ops, self.prelude_blocks, self.embedding(ops, math.sqrt(self.width)))
         # The token's half of the adapter is the same at every loop, so it is applied once.
         return [self.from_token(ops, x)]
 
     def core(self, ops: Ops, state: Value, *fed: Value) -> Sequence[Value]:
-        return [self._run(ops, self.core_blocks, self.from_state(ops, state, add=fed[0]))]
+        return [run_layers(ops, self.core_blocks, self.from_state(ops, state, add=fed[0]))]
 
     def coda(self, ops: Ops, state: Value) -> Sequence[Value]:
-        return [self._run(ops, self.coda_blocks, self.final_norm(ops, state))]
+        return [run_layers(ops, self.coda_blocks, self.final_norm(ops, state))]
 
     def head(self, ops: Ops, state: Value) -> Sequence[Value]:
         return [self.embedding.lm_head(ops, self.final_norm(ops, state))]
@@ -103,12 +103,6 @@ class Huginn(Model):
         while (wide := np.abs(noise) > _STATE_CUT).any():
             noise[wide] = generator.standard_normal(np.count_nonzero(wide))
         return _STATE_DEVIATION * noise
-
-    def _run(self, ops: Ops, blocks: list[SandwichBlock], x: Value) -> Value:
-        angles = Angles(ops)
-        for block in blocks:
-            x = block(ops, x, angles)
-        return x
 
 
 def _attention(scope: Scope, model: Huginn) -> SelfAttention:

@@ -8,7 +8,7 @@ from depthbatch.core.groups import KVShape
 from depthbatch.layers.attention import SelfAttention, joined, projections
 from depthbatch.layers.basic import Embedding, Linear, RMSNorm, Scope
 from depthbatch.layers.mlp import GatedMLP, MLPWeights
-from depthbatch.layers.rope import Angles, Rope, RopeSpec
+from depthbatch.layers.rope import Angles, Rope, RopeSpec, run_layers
 from depthbatch.models.base import Model
 from depthbatch.models.config import Config
 from depthbatch.models.rope import read_rope, rope_section
@@ -132,10 +132,7 @@ class Llama(Model):
         return [self.embedding(ops, self.embedding_scale)]
 
     def core(self, ops: Ops, state: Value, *fed: Value) -> Sequence[Value]:
-        angles = Angles(ops)
-        for layer in self.layers:
-            state = layer(ops, state, angles)
-        return [state]
+        return [run_layers(ops, self.layers, state)]
 
     def head(self, ops: Ops, state: Value) -> Sequence[Value]:
         return [self.embedding.lm_head(ops, self.final_norm(ops, state))]

@@ -43,10 +43,7 @@ def _with_tokenizer(checkpoint: Checkpoint, name: str) -> Checkpoint:
     named = other.config_name if other.config_name != "config.json" else "tokenizer.json"
     if (tokenizer := other.read(named)) is None:
         raise ConfigError(f"--tokenizer {name} has no tokenizer.json")
-    ours, theirs = (
-        each.read_json("special_tokens_map.json") | each.read_json("tokenizer_config.json")
-        for each in (checkpoint, other)
-    )
+    ours, theirs = checkpoint.tokenizer_settings(), other.tokenizer_settings()
     ours.pop("added_tokens_decoder", None)  # its ids are the old vocabulary's
     files: dict[str, bytes | None] = {"tokenizer.json": tokenizer}
     files["tokenizer_config.json"] = json.dumps(ours | theirs).encode()

@@ -9,13 +9,22 @@ from typing import Any
 import numpy as np
 
 from depthbatch.backends.cpu import program, sampler
-from depthbatch.backends.cpu.packing import PackedMatrix, QuantizedMatrix, Segments, Stack, pack
+from depthbatch.backends.cpu.packing import PackedMatrix, QuantizedMatrix, pack
 from depthbatch.backends.cpu.recorder import Cache, Recorder
 from depthbatch.backends.cpu.slots import cell_bytes
 from depthbatch.backends.cpu.stage import Batch, Buffer, RecordedStage
 from depthbatch.backends.cpu.target import PANEL
 from depthbatch.backends.cpu.threads import ThreadPool
-from depthbatch.backends.interface import SILU, Activation, Gain, Stage, check_alike, segments
+from depthbatch.backends.interface import (
+    SILU,
+    Activation,
+    Gain,
+    Segments,
+    Stack,
+    Stage,
+    check_alike,
+    segments,
+)
 from depthbatch.core.arrays import Floats, Ints
 from depthbatch.core.groups import Banks, CacheGroup
 from depthbatch.core.host import lazy_zeros
@@ -37,6 +46,7 @@ class CpuBackend:
     def matrix(
         self, weight: Weight, bias: Weight | None = None, gain: Gain = None, precise: bool = False
     ) -> PackedMatrix | Segments:
+        # Products write whole panels, so each segment must start at one.
         if weight.parts and not any(part.shape[0] % PANEL for part in weight.parts[:-1]):
             pieces = segments(weight, bias, gain)
             return Segments(self._add([part], self._packed_type, *rest) for part, *rest in pieces)

@@ -3,7 +3,7 @@
 import numpy as np
 from llvmlite import ir
 
-from depthbatch.backends.cpu.integers import LEAST_PEAK
+from depthbatch.backends.cpu.integers import find_peak
 from depthbatch.backends.cpu.jit import I8, INT, VOID, Pointer, floats, instruction, kernel
 from depthbatch.backends.cpu.narrowing import store_bytes
 from depthbatch.backends.cpu.quantized import LARGEST_BYTE
@@ -13,16 +13,12 @@ from depthbatch.backends.cpu.vectors import (
     ROUNDER,
     VECTOR,
     WORDS,
-    ZERO,
     emit_address,
     emit_fma,
     emit_numbers,
     emit_store,
-    fma,
-    lane_max,
     lane_sum,
     load,
-    maximum,
     splat,
     store,
 )
@@ -50,12 +46,8 @@ def _store_fp8(b: ir.IRBuilder, address: ir.Value, x: ir.Value) -> None:
 
 @kernel
 def encode(coding: int, x: Pointer, size: int, cell: int) -> None:
-    peaks, faults = splat(LEAST_PEAK), splat(ZERO)
-    for i in range(0, size, LANES):
-        values = load(x, i)
-        peaks = maximum(peaks, maximum(values, splat(ZERO) - values))
-        faults = fma(values, splat(ZERO), faults)  # the scale carries a NaN
-    scale = lane_max(peaks) / np.float32(FP8_LARGEST if coding == _FP8 else LARGEST_BYTE)
+    peak, faults = find_peak(x, 0, size)
+    scale = peak / np.float32(FP8_LARGEST if coding == _FP8 else LARGEST_BYTE)
     for i in range(0, size, LANES):
         if coding == _FP8:
             _store_fp8(cell + i, load(x, i) / splat(scale))

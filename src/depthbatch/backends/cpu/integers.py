@@ -5,6 +5,7 @@ Inputs go in pairs, since one instruction multiplies both and adds them.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -15,6 +16,7 @@ from depthbatch.backends.cpu.jit import (
     I32,
     INT,
     VOID,
+    Pointer,
     Record,
     call,
     floats,
@@ -44,7 +46,7 @@ from depthbatch.backends.cpu.vectors import (
 LARGEST_WEIGHT = 127
 LARGEST_INPUT = np.float32(32767)
 SUM_PAIRS = 256  # 2 * 256 * 127 * 32767 just fits in 31 bits; then a sum goes on as a float
-LEAST_PEAK = np.float32(1e-30)
+_LEAST_PEAK = np.float32(1e-30)
 
 _BYTES = ir.VectorType(I8, 4 * LANES)
 
@@ -95,6 +97,20 @@ def store_shorts(b: ir.IRBuilder, address: ir.Value, x: ir.Value) -> None:
     emit_store_rounded(b, address, x, I16)
 
 
+@kernel
+def find_peak(x: Pointer, first: int, end: int) -> tuple[float, Any]:
+    """The largest size in whole vectors, and a vector of zeros that has a NaN if they have a fault.
+
+    Integers cannot carry a NaN, so their scale must.
+    """
+    peaks, faults = splat(_LEAST_PEAK), splat(ZERO)
+    for i in range(first, end, LANES):
+        values = load(x, i)
+        peaks = maximum(peaks, maximum(values, splat(ZERO) - values))
+        faults = fma(values, splat(ZERO), faults)
+    return lane_max(peaks), faults
+
+
 def quantized_width(inputs: int) -> int:
     """In words: the inputs, then their scale."""
     return paired_width(inputs) + 1
@@ -106,12 +122,8 @@ def run_quantize(op: Record, task: int) -> None:
     whole = op.width - op.width % LANES
     for row in task_rows(op, task):
         x, out = floats(op.x, row * op.x_stride), op.out + 4 * row * op.stride
-        peaks, faults = splat(LEAST_PEAK), splat(ZERO)
-        for i in range(0, whole, LANES):
-            values = load(x, i)
-            peaks = maximum(peaks, maximum(values, splat(ZERO) - values))
-            faults = fma(values, splat(ZERO), faults)  # integers cannot carry a NaN: the scale does
-        peak, fault = lane_max(peaks), lane_sum(faults)
+        peak, faults = find_peak(x, 0, whole)
+        fault = lane_sum(faults)
         for i in range(whole, op.width):
             peak, fault = max(peak, abs(x[i])), fault + x[i] * ZERO
         factor = splat(LARGEST_INPUT / peak)

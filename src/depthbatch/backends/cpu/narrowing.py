@@ -3,7 +3,7 @@
 import numpy as np
 from llvmlite import ir
 
-from depthbatch.backends.cpu.integers import LARGEST_INPUT, LEAST_PEAK, store_shorts
+from depthbatch.backends.cpu.integers import LARGEST_INPUT, find_peak, store_shorts
 from depthbatch.backends.cpu.jit import (
     I8,
     INT,
@@ -25,11 +25,8 @@ from depthbatch.backends.cpu.vectors import (
     VECTOR,
     ZERO,
     emit_store_rounded,
-    fma,
-    lane_max,
     lane_sum,
     load,
-    maximum,
     rounded,
     splat,
 )
@@ -57,12 +54,8 @@ def run_narrowing(op: Record, task: int, scratch: int) -> None:
                 ordered[i] = x[order[i]]
             x = ordered
         for first in range(0, op.width, UNIT):
-            peaks, faults = splat(LEAST_PEAK), splat(ZERO)
-            for i in range(0, UNIT, LANES):
-                values = load(x, first + i)
-                peaks = maximum(peaks, maximum(values, splat(ZERO) - values))
-                faults = fma(values, splat(ZERO), faults)  # the scale carries a NaN
-            scale = lane_max(peaks) / largest
+            peak, faults = find_peak(x, first, first + UNIT)
+            scale = peak / largest
             factor, low, high = splat(np.float32(1) / scale), splat(ZERO), faults
             for i in range(0, UNIT, LANES):
                 values = rounded(load(x, first + i) * factor)

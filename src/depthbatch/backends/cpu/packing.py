@@ -15,17 +15,13 @@ from depthbatch.backends.cpu.integers import LARGEST_WEIGHT
 from depthbatch.backends.cpu.quantized import StripLayout, input_bits
 from depthbatch.backends.cpu.target import BFLOAT16_DOT, BYTE_DOT, LANES, PANEL, STRIP
 from depthbatch.backends.interface import Activation, Gain
-from depthbatch.core.arrays import Floats
+from depthbatch.core.arrays import Floats, round_up
 from depthbatch.core.host import lazy_zeros
 from depthbatch.weights.cache import BLOCK_BYTES, Bytes, WeightCache
 from depthbatch.weights.formats import Quantized, numpy_type, to_bfloat16, to_floats
 from depthbatch.weights.weight import Weight
 
 _MOST_THREADS = 4  # each holds a slice, and memory is soon the limit
-
-
-def round_up(count: int, unit: int) -> int:
-    return -(-count // unit) * unit
 
 
 class PackedMatrix:
@@ -118,8 +114,8 @@ class QuantizedMatrix(PackedMatrix):
             StripLayout(replace(format, order=b""), self.input_bits)
             for format in (formats[0], formats[-1])
         )
-        self.layouts, self._first_bytes = (first, second), first.strip_bytes(self.inputs)
-        self._shape = self.panels, self._first_bytes + second.strip_bytes(self.inputs)
+        self.layouts = first, second
+        self._shape = self.panels, first.strip_bytes(self.inputs) + second.strip_bytes(self.inputs)
         self.nbytes = math.prod(self._shape)
         self.size = round_up(self.nbytes, 64)
 
@@ -130,29 +126,15 @@ class QuantizedMatrix(PackedMatrix):
         return len(formats) == len(parts) and len({(f.order, f.is_fp8) for f in formats}) == 1
 
     def fill(self) -> None:
-        places = [self.data.reshape(2 * self.panels, -1)] if len(self.parts) == 1 else None
-        places = places or np.hsplit(self.data, [self._first_bytes])
+        if len(self.parts) == 1:
+            places = [self.data.reshape(2 * self.panels, -1)]
+        else:
+            places = np.hsplit(self.data, [self.layouts[0].strip_bytes(self.inputs)])
         for part, layout, strips in zip(self.parts, self.layouts, places, strict=False):
             for start, rows in part.slices(STRIP):
                 if missing := -len(rows) % STRIP:
                     rows = np.concatenate([rows, np.zeros(missing, rows.dtype)])
                 layout.write(strips[start // STRIP : (start + len(rows)) // STRIP], rows)
-
-
-class Segments(list[PackedMatrix]):
-    """Runs of a matrix's outputs in different formats. All but the last fill their panels."""
-
-    @property
-    def nbytes(self) -> int:
-        return sum(matrix.nbytes for matrix in self)
-
-
-class Stack(list[PackedMatrix]):
-    """A matrix for each expert."""
-
-    @property
-    def nbytes(self) -> int:
-        return self[0].nbytes
 
 
 def pack(matrices: Sequence[PackedMatrix], threads: int, cache: WeightCache | None) -> int:

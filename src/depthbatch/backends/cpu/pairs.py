@@ -20,6 +20,7 @@ from depthbatch.backends.cpu.vectors import (
     emit_widen,
     load,
 )
+from depthbatch.core.arrays import round_up
 
 
 class _BFloat16(ir.Type):  # type: ignore[misc]
@@ -70,7 +71,7 @@ def in_pairs(item_size: int) -> bool:
 
 def paired_width(inputs: int) -> int:
     """In words: whole vectors of 16-bit inputs."""
-    return -(-inputs // LANES) * LANES // 2
+    return round_up(inputs, LANES) // 2
 
 
 @kernel

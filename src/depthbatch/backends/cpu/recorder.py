@@ -11,13 +11,21 @@ from numpy.typing import NDArray
 from depthbatch.backends.cpu import attention, delta, integers, linear, pairs, program
 from depthbatch.backends.cpu.activations import activation_arguments
 from depthbatch.backends.cpu.cache_codes import CODINGS
-from depthbatch.backends.cpu.packing import PackedMatrix, QuantizedMatrix, Segments, Stack, round_up
+from depthbatch.backends.cpu.packing import PackedMatrix, QuantizedMatrix
 from depthbatch.backends.cpu.quantized import unit_words
 from depthbatch.backends.cpu.quantized_tiles import column_tile, product_tile
 from depthbatch.backends.cpu.stage import Batch, Buffer, Recording
 from depthbatch.backends.cpu.target import STRIP
-from depthbatch.backends.interface import Activation, Attention, DeltaRule, Experts, Rotary
-from depthbatch.core.arrays import Floats, Ints
+from depthbatch.backends.interface import (
+    Activation,
+    Attention,
+    DeltaRule,
+    Experts,
+    Rotary,
+    Segments,
+    Stack,
+)
+from depthbatch.core.arrays import Floats, Ints, round_up
 from depthbatch.core.errors import ConfigError
 from depthbatch.core.groups import Banks
 from depthbatch.core.host import lazy_zeros

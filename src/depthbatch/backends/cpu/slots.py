@@ -43,6 +43,7 @@ from depthbatch.backends.cpu.vectors import (
     prefetch,
     store_bfloat16,
 )
+from depthbatch.core.arrays import round_up
 from depthbatch.weights.formats import numpy_type
 
 ATTENTION = arguments(
@@ -58,7 +59,7 @@ _LARGEST_VALUE = np.float32(1e38)
 
 
 def cell_bytes(head_size: int, kind: str) -> int:
-    padded = -(-head_size // STRIP) * STRIP
+    padded = round_up(head_size, STRIP)
     return padded + 4 if kind in CODINGS else padded * numpy_type(kind).itemsize
 
 

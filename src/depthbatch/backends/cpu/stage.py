@@ -9,11 +9,10 @@ import numpy as np
 
 from depthbatch.backends.cpu import linear, program
 from depthbatch.backends.cpu.jit import BATCH
-from depthbatch.backends.cpu.packing import round_up
 from depthbatch.backends.cpu.target import PANEL
 from depthbatch.backends.cpu.threads import ThreadPool
 from depthbatch.backends.interface import Rows, Stage
-from depthbatch.core.arrays import Floats
+from depthbatch.core.arrays import Floats, round_up
 from depthbatch.core.host import lazy_zeros
 
 

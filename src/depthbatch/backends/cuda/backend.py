@@ -17,7 +17,7 @@ from depthbatch.backends.cuda.cache import Cache, slot_bytes
 from depthbatch.backends.cuda.delta import delta_rule
 from depthbatch.backends.cuda.device import Device
 from depthbatch.backends.cuda.experts import mix_experts
-from depthbatch.backends.cuda.matrix import Matrix, Segments
+from depthbatch.backends.cuda.matrix import Matrix
 from depthbatch.backends.cuda.overlap import is_hopper
 from depthbatch.backends.cuda.product import product
 from depthbatch.backends.cuda.rows import TOKEN, indices
@@ -32,6 +32,7 @@ from depthbatch.backends.interface import (
     Experts,
     Gain,
     Rotary,
+    Segments,
     segments,
 )
 from depthbatch.core.arrays import Floats

@@ -98,11 +98,3 @@ class Matrix:
             return rows if self.order is None else rows.index_select(1, self.order.argsort())
         rows = self.weight.index_select(0, indices).float()
         return rows if self.scales is None else rows * self.scales.index_select(0, indices)[:, None]
-
-
-class Segments(list[Matrix]):
-    """Runs of a matrix's outputs that have different formats."""
-
-    @property
-    def nbytes(self) -> int:
-        return sum(matrix.nbytes for matrix in self)

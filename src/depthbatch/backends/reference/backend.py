@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from depthbatch.backends.interface import SILU, Activation, Gain, Rows, Stage
-from depthbatch.backends.reference.ops import Cache, Matrix, Ops, Stack
+from depthbatch.backends.interface import SILU, Activation, Gain, Rows, Stack, Stage
+from depthbatch.backends.reference.ops import Cache, Matrix, Ops
 from depthbatch.backends.reference.sampler import sample
 from depthbatch.core.arrays import Floats, Ints
 from depthbatch.core.groups import Banks, CacheGroup, whole_layers

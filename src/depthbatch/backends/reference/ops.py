@@ -23,12 +23,6 @@ class Matrix(NamedTuple):
         return self.weight.nbytes
 
 
-class Stack(list[Matrix]):
-    @property
-    def nbytes(self) -> int:
-        return self[0].nbytes
-
-
 class Cache(NamedTuple):
     banks: Banks
     data: Tensor
