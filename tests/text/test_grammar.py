@@ -7,10 +7,11 @@ from llguidance import LLMatcher, LLTokenizer
 
 from depthbatch.core.checkpoint import Checkpoint
 from depthbatch.frontend.constraints import read_constraint
+from depthbatch.frontend.formats.known import HERMES, LLAMA
 from depthbatch.frontend.grammar import write_grammar
 from depthbatch.frontend.reasoning import Thinking
 from depthbatch.frontend.tokenizer import Tokenizer
-from depthbatch.frontend.tools import HERMES, LLAMA, read_tools
+from depthbatch.frontend.tools import read_tools
 from depthbatch.frontend.turn import TurnShape
 from tests.support import OURO_MINI
 from tests.text.templates import with_tag_tokens

@@ -10,10 +10,11 @@ import pytest
 from depthbatch.core.checkpoint import Checkpoint
 from depthbatch.core.errors import ConfigError, RequestError
 from depthbatch.frontend.conversation import Conversation, read_messages
+from depthbatch.frontend.formats.known import HERMES, LLAMA
 from depthbatch.frontend.prompt import PromptWriter
 from depthbatch.frontend.template import ChatTemplate
 from depthbatch.frontend.tokenizer import Tokenizer
-from depthbatch.frontend.tools import HERMES, LLAMA, read_tools
+from depthbatch.frontend.tools import read_tools
 from tests.support import DATA, HI
 from tests.text.templates import HERMES_LIKE, LLAMA_LIKE, XML_LIKE, call, calling, result, say, tool
 
@@ -183,9 +184,9 @@ def test_turns_for_a_template_that_is_strict_about_order(writer, roles, prompt):
 def test_calls_are_shown_in_the_format_that_is_read(writer, name, format, by_the_template):
     writer = writer(name)
     prompt = text(writer, [*HI, calling(call("1", "f", '{"x":"é"}')), result("1", "?")], [TIDE])
-    assert (writer.call_format, prompt.startswith("Tools: ")) == (format, by_the_template)
+    assert (writer.formats.calls, prompt.startswith("Tools: ")) == (format, by_the_template)
     assert prompt.count('"tide"') == 1
-    assert f'{{"name": "f", "{format.arguments_key}": {{"x": "é"}}}}' in prompt
+    assert f'{{"name": "f", "{format.syntax.arguments_key}": {{"x": "é"}}}}' in prompt
 
 
 def test_the_turns_that_a_plain_template_gets(writer):

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from depthbatch import SamplingParams
 from depthbatch.frontend.events import gather
+from depthbatch.frontend.formats.known import HERMES, LLAMA
 from depthbatch.frontend.reasoning import Thinking
-from depthbatch.frontend.tools import HERMES, LLAMA, read_tools
+from depthbatch.frontend.tools import read_tools
 from depthbatch.frontend.turn import TurnReader, TurnShape
 
 TOOLS = read_tools([{"type": "function", "function": {"name": n}} for n in "fg"], None, None)
@@ -57,7 +58,7 @@ def read(text, format=HERMES, thinking=Thinking.OFF, sizes=(10**6,), tools=TOOLS
         (HERMES, '<tool_call>{"arguments": {"x":1}, "name": "f"}</tool_call>', "", CALLED),
         (HERMES, '<tool_call>{"name": "f", "arguments": "{\\"x\\": 1}"}</tool_call>', "", CALLED),
         (HERMES, '<tool_call>{"name": "g"}</tool_call>', "", [("g", "{}")]),
-        (HERMES, f"<tool_call>{{oops <tool_call>{F}", "<tool_call>{oops ", CALLED),
+        (HERMES, f"<tool_call>{{oops <tool_call>{F}", "<tool_call>{oops", CALLED),
         (LLAMA, ' {"type": "function", "name": "f", "parameters": {"x": 1}}', "", CALLED),
         (LLAMA, f"{F}; {F}", "", CALLED * 2),
     ],
@@ -132,8 +133,9 @@ def test_without_a_call_the_text_is_whole(text, format, sizes):
 @seeded
 @given(st.lists(calls, min_size=1, max_size=3), formats, st.sampled_from([None, 2]), cuts)
 def test_any_arguments_come_back(made, format, indent, sizes):
-    objects = [json.dumps({"name": n, format.arguments_key: a}, indent=indent) for n, a in made]
-    text = "\n".join(f"{format.opening}\n{call}\n{format.closing}" for call in objects)
+    key = format.syntax.arguments_key
+    objects = [json.dumps({"name": n, key: a}, indent=indent) for n, a in made]
+    text = "\n".join(format.spelling.call.replace("$arguments", call) for call in objects)
     reasoning, content, found, reason = read(f"Hm</think>{text}", format, Thinking.BEGUN, sizes)
     assert (reasoning, content, reason) == ("Hm", "", "tool_calls")
     assert [(name, json.loads(arguments)) for name, arguments in found] == made

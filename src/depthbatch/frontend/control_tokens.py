@@ -18,9 +18,9 @@ from typing import Any
 import tokenizers
 
 from depthbatch.frontend.conversation import Conversation, Message
+from depthbatch.frontend.formats.known import HERMES, THINK
 from depthbatch.frontend.template import ChatTemplate
 from depthbatch.frontend.tokenizer import Tokenizer
-from depthbatch.frontend.tools import HERMES
 
 _TAG = re.compile(r"[^\w\s].*\w.*[^\w\s]")
 _ALWAYS_CONTROL = re.compile(r"<[|\uff5c].*>|</?(think|tool_call|tool_response)>")
@@ -54,7 +54,7 @@ class ControlTokens:
         }
         texts = set(self._texts.values())
         # The model wrote these in its past turns, and templates look for them there.
-        own = {"<think>", "</think>", HERMES.opening, HERMES.closing}
+        own = {*THINK.tags, *HERMES.tags}
         own |= {text for text in texts if "think" in text.lower()}
         own |= texts.intersection(_SPLIT_ON.findall(template.all_sources))
         # A system message may teach the tags of the format, if they are not special tokens.

@@ -2,17 +2,20 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from depthbatch.core.errors import RequestError
 from depthbatch.core.params import check_text
+from depthbatch.frontend.argument_grammar import Unspellable, arguments_rule
 from depthbatch.frontend.constraints import Constraint
+from depthbatch.frontend.formats.description import CallFormat, JsonCall, Literals, Tagged
 from depthbatch.frontend.grammar_check import check_grammar
-from depthbatch.frontend.reasoning import END_THINK, THINK, Thinking
+from depthbatch.frontend.lark import Rules
 from depthbatch.frontend.tokenizer import Tokenizer
-from depthbatch.frontend.tools import CallFormat, Function, Tools
+from depthbatch.frontend.tools import Function
 from depthbatch.frontend.turn import TurnShape
+from depthbatch.frontend.turn_grammar import write_turn
 
 MAX_SCHEMA_CHARACTERS = 256 << 10  # of all the schemas in one grammar, as compact JSON
 
@@ -22,8 +25,6 @@ _WHITESPACE = r" |\n[ \t]{0,40}"
 _PLACE = re.compile(r"at (\d+)\(\d+\): (failed to compile JSON schema: )?")
 _QUOTATION = re.compile(r"\n *\d+ \| ")
 _JSON = "%json "
-_LLAMA_CALL_TOKEN = "<|python_tag|>"
-_TERMINALS = ["TEXT: /(?s:.+)/", r"NOT_AN_OBJECT: /[^{\s](?s:.*)/", r"GAP: /\n{1,2}/"]
 
 
 class _Part(NamedTuple):
@@ -58,15 +59,31 @@ def write_grammar(
     parts = _with_schemas_rewritten(parts, param)
     _check(parts, param)
 
-    rules = [*_thought(shape.thinking, tokenizer), *_TERMINALS]
-    if tools:
-        rules.append("call: " + " | ".join(part.rule for part in parts[: len(tools.functions)]))
-        rules += _answer(tools, shape.format, bool(constraint), tokenizer)
-    else:
-        rules.append("answer: formatted")
-    if constraint:
-        rules.append(f"formatted: {parts[-1].rule}")
-    return "\n".join(rules)
+    if tools and isinstance(shape.format.syntax, Tagged | Literals):
+        # Our rules for such arguments follow the client's schema, so they could be too deep too.
+        spelled = _written(Rules(None), parts, shape)
+        if problem := check_grammar(spelled).problem:
+            raise _unusable(parts[: len(tools.functions)], _PLACE.sub("", problem))
+    return _written(Rules(tokenizer), parts, shape)
+
+
+def _written(rules: Rules, parts: Sequence[_Part], shape: TurnShape) -> str:
+    """The parts are those of the functions, and then the constraint's if there is one."""
+    syntax, functions = shape.format.syntax, shape.tools.functions if shape.tools else []
+    arguments = {}
+    for index, (function, part) in enumerate(zip(functions, parts, strict=False)):
+        name = f"arguments_{index}"
+        if not isinstance(syntax, Tagged | Literals):
+            arguments[function.name] = rules.define(name, part.rule)
+            continue
+        schema = json.loads(part.rule.removeprefix(_JSON))
+        try:
+            arguments[function.name] = arguments_rule(rules, syntax, schema, function.strict, name)
+        except Unspellable as error:
+            raise _unusable([part], str(error)) from None
+    text = rules.define("formatted", parts[-1].rule) if parts[len(functions) :] else ""
+    write_turn(rules, shape, arguments, text)
+    return str(rules)
 
 
 def _with_schemas_rewritten(parts: list[_Part], param: str) -> list[_Part]:
@@ -107,57 +124,16 @@ def _unusable(parts: Sequence[_Part], problem: str) -> RequestError:
     return RequestError(f"{name} cannot be used: {problem}", param)
 
 
-def _thought(thinking: Thinking, tokenizer: Tokenizer) -> Iterator[str]:
-    if thinking is Thinking.OFF:
-        yield "start: answer"
-        return
-    yield from _through("thought", END_THINK, tokenizer)
-    if thinking is Thinking.BEGUN:
-        yield "start: thought GAP? answer"
-    elif tokenizer.added_token(THINK) is not None:
-        yield f"start: ({_tag(THINK, tokenizer)} thought GAP?)? answer"
-    else:  # in one piece with its opening, or free text would swallow both
-        yield f"opened[lazy]: {json.dumps(THINK)} TEXT? {json.dumps(END_THINK)}"
-        yield "start: (opened GAP?)? answer"
-
-
-def _answer(
-    tools: Tools, format: CallFormat, formatted: bool, tokenizer: Tokenizer
-) -> Iterator[str]:
-    otherwise = " | formatted" if formatted else ""
-    is_free = not (tools.forced or formatted)
-    if not format.opening:
-        token = tokenizer.added_token(_LLAMA_CALL_TOKEN)
-        lead = "" if token is None else f"<[{token}]>? "
-        yield f"answer: {lead}call" + (" | NOT_AN_OBJECT?" if is_free else otherwise)
-        return
-    opening = _tag(format.opening, tokenizer)
-    yield f'rest: "\\n" call "\\n" {_tag(format.closing, tokenizer)}'
-    if is_free:
-        yield from _through("lead", format.opening, tokenizer)
-        yield "answer: (lead rest)* TEXT?" if tools.parallel else "answer: lead rest | TEXT?"
-    else:
-        more = f' ("\\n" {opening} rest)*' if tools.parallel else ""
-        yield f"answer: {opening} rest{more}{otherwise}"
-
-
-def _through(rule: str, tag: str, tokenizer: Tokenizer) -> Iterator[str]:
-    """Any text, up to and with a tag, which counts when it is spelled out too."""
-    yield f"{rule}_spelled[lazy]: TEXT? {json.dumps(tag)}"
-    token = tokenizer.added_token(tag)
-    yield f"{rule}: {rule}_spelled" + ("" if token is None else f" | TEXT? <[{token}]>")
-
-
-def _tag(tag: str, tokenizer: Tokenizer) -> str:
-    token = tokenizer.added_token(tag)
-    return json.dumps(tag) if token is None else f"<[{token}]>"
-
-
 def _call_schema(function: Function, format: CallFormat) -> Constraint:
+    """Of what stands for `$arguments` in the format."""
+    if not isinstance(syntax := format.syntax, JsonCall):
+        return Constraint("json", dict(function.parameters), "tools", function.strict)
     # With an id of their own, the parameters' references still start from their own root.
     parameters = {"$id": "urn:depthbatch:parameters", **function.parameters}
-    properties = {"name": {"const": function.name}, format.arguments_key: parameters}
+    properties = {syntax.name_key: {"const": function.name}, syntax.arguments_key: parameters}
     call = {"type": "object", "properties": properties, "required": [*properties]}
+    if syntax.id_key:
+        properties[syntax.id_key] = {"type": "string", "maxLength": 64}
     return Constraint("json", call | {"additionalProperties": False}, "tools", function.strict)
 
 

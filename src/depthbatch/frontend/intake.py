@@ -15,9 +15,10 @@ from depthbatch.frontend.choice import Choice
 from depthbatch.frontend.constraints import Constraint, read_constraint
 from depthbatch.frontend.conversation import Conversation, Ending, read_messages
 from depthbatch.frontend.echo import Echo
+from depthbatch.frontend.formats.known import THINK
 from depthbatch.frontend.grammar import write_grammar
 from depthbatch.frontend.prompt import PromptWriter
-from depthbatch.frontend.reasoning import END_THINK, Thinking
+from depthbatch.frontend.reasoning import Thinking
 from depthbatch.frontend.template import ChatTemplate
 from depthbatch.frontend.tokenizer import Tokenizer
 from depthbatch.frontend.turn import TurnShape
@@ -60,10 +61,10 @@ class Intake:
     def __init__(self, info: ModelInfo, tokenizer: Tokenizer, template: ChatTemplate) -> None:
         self.info, self.tokenizer, self.template = info, tokenizer, template
         self.writer = PromptWriter(template, tokenizer)
-        has_tag = tokenizer.added_token(END_THINK) is not None
-        self._thinks = has_tag or END_THINK in (template.source or "")
         self._ids = itertools.count()
         self._turn_ends = turn_end_tokens(info, tokenizer, template)
+        after_calls = map(tokenizer.added_token, self.writer.formats.calls.turn_ends)
+        self._turn_ends += [token for token in after_calls if token is not None]
 
     def prepare(
         self,
@@ -107,8 +108,9 @@ class Intake:
         prompt = self.writer.write(conversation)
         tokens = self._encode(prompt.text, prompt.tokens, params, "messages")
         continued = conversation.messages[-1].content if conversation.ending == "open" else ""
-        thinking = Thinking.after(prompt.text, self._thinks, continued)
-        turn = TurnShape(thinking, conversation.tools, self.writer.call_format, bool(continued))
+        calls, reasoning = self.writer.formats.calls, self.writer.formats.reasoning
+        thinking = Thinking.after(prompt.text, reasoning, continued)
+        turn = TurnShape(thinking, conversation.tools, calls, bool(continued), reasoning or THINK)
         return self._truncated(tokens, params), turn
 
     def _completion_tokens(

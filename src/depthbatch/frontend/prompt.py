@@ -14,10 +14,11 @@ from depthbatch.core.errors import RequestError
 from depthbatch.frontend import rewrites
 from depthbatch.frontend.control_tokens import ControlTokens, new_mark, unmarked
 from depthbatch.frontend.conversation import Call, Conversation, Message
+from depthbatch.frontend.formats.detection import PROBE_CALL, find_formats
 from depthbatch.frontend.rewrites import Rewrite
 from depthbatch.frontend.template import ChatTemplate, Style
 from depthbatch.frontend.tokenizer import Tokenizer
-from depthbatch.frontend.tools import HERMES, LLAMA, CallFormat, read_tools
+from depthbatch.frontend.tools import read_tools
 
 Form = Sequence[Rewrite]  # applied in order
 
@@ -25,10 +26,6 @@ _END = new_mark()  # of a message that is to be continued
 _PLACEHOLDER = re.compile(r"text(\d+)here", re.IGNORECASE)
 _ASK_FOR_JSON = {"tool_call_format": "json"}  # or Nanbeige's template asks for XML
 _REASONING_KEYS = "reasoning_content", "reasoning", "thinking"
-_CALL_SIGNS = {
-    HERMES: re.compile(r'<tool_call>\s*\{[^<]*"probe_argument"'),
-    LLAMA: re.compile(r'\{"name": "probe_call", "parameters": \{'),
-}
 
 
 def _probe_tools(**function: Any) -> Any:
@@ -44,13 +41,13 @@ _SPARSE_TOOLS = (
 
 
 def _exchange(*ids: str | None, content: str = "") -> tuple[Message, ...]:
-    calls = tuple(Call("probe_call", {"probe_argument": 1}, id) for id in ids)
+    calls = tuple(Call(*PROBE_CALL, id) for id in ids)
     results = (Message("tool", "probe_result", call_id=id) for id in ids)
     return Message("assistant", content, calls=calls), *results
 
 
 _SYSTEM, _USER, _REPLY = Message("system", "?"), Message("user", "?"), Message("assistant", "?")
-_WITH_A_CALL = (_USER, *_exchange("123456789"))
+_WITH_A_CALL = rewrites.link_results(Conversation((_USER, *_exchange("123456789")))).messages
 # Each history shows whether a template needs one of the rewrites.
 _PROBES = (
     (_SYSTEM, _USER),
@@ -85,10 +82,12 @@ class PromptWriter:
         self._template = template
         self._control = ControlTokens(tokenizer, template)
         self._style = _find_style(template)
-        own_format = _find_call_format(template, self._style)
-        self.call_format = own_format or HERMES
-        self._takes_tools = own_format is not None
+        sample = _try(template, self._style, _WITH_A_CALL, _TOOLS)
+        self._shows_tools = "probe_tool" in sample
+        self.formats = find_formats(template, tokenizer, sample, self._shows_tools)
+        self._takes_results = "probe_result" in sample and not self.formats.is_fallback
         self._takes_calls_alone = "probe_call" in _try(template, self._style, _WITH_A_CALL)
+        self._stand_ins = self._find_stand_ins()
         self._needed = functools.cache(self._find_needed)
 
     def write(self, conversation: Conversation) -> ChatPrompt:
@@ -110,8 +109,11 @@ class PromptWriter:
 
     def _forms(self, has_tools: bool) -> Iterator[Form]:
         """From the conversation as it is, to a single message."""
-        as_text = functools.partial(rewrites.tools_as_text, self.call_format)
-        if self._takes_tools if has_tools else self._takes_calls_alone:
+        as_text = functools.partial(rewrites.tools_as_text, self.formats.calls)
+        if self._takes_results:
+            yield self._stand_ins
+            yield (*self._stand_ins, *self._needed(rewrites.FOR_TURNS_AND_TOOLS, has_tools, True))
+        elif self._takes_calls_alone and not has_tools:
             yield ()
             yield self._needed(rewrites.FOR_TURNS_AND_TOOLS, has_tools)
         yield (as_text,)
@@ -119,15 +121,24 @@ class PromptWriter:
         yield (as_text, *rewrites.FOR_TURNS)
         yield (as_text, rewrites.transcript)
 
-    def _find_needed(self, form: Form, has_tools: bool) -> Form:
+    def _find_stand_ins(self) -> Form:
+        """For a model that has a format, what its template leaves to its caller."""
+        lacking = {
+            rewrites.describe_tools: not self._shows_tools,
+            rewrites.calls_as_text: not self.formats.writes_calls,
+        }
+        return [functools.partial(f, self.formats.calls) for f, lacks in lacking.items() if lacks]
+
+    def _find_needed(self, form: Form, has_tools: bool, with_stand_ins: bool = False) -> Form:
         """The rewrites without which the template would pass fewer of the probes."""
         chats = [Conversation(messages, _TOOLS if has_tools else None) for messages in _PROBES]
         chats += [Conversation([_USER], tools) for tools in _SPARSE_TOOLS if has_tools]
         outlines = [_Outline(chat) for chat in chats]
+        first = self._stand_ins if with_stand_ins else ()
 
         def passes(outline: _Outline, form: Form) -> bool:
             try:
-                return outline.is_whole_in(self._render(outline.chat, form))
+                return outline.is_whole_in(self._render(outline.chat, (*first, *form)))
             except RequestError:
                 return False
 
@@ -219,20 +230,21 @@ class _Outline:
 
 
 def _find_style(template: ChatTemplate) -> Style:
-    """The first that shows a user's text, with the key under which it shows reasoning."""
+    """The first that shows a user's text, then also tools, arguments and reasoning."""
+
+    def showing(text: str, messages: Sequence[Message], tools: Any, *styles: Style) -> Style:
+        return next((s for s in styles if text in _try(template, s, messages, tools)), styles[0])
+
     styles = [Style(), Style(parts=True), Style(tools_list=True)]
-    chat = [Message("user", "probe_content")]
-    style = next((s for s in styles if "probe_content" in _try(template, s, chat)), styles[0])
+    style = showing("probe_content", [Message("user", "probe_content")], None, *styles)
+    in_system = replace(style, tools_in_system="<|tool|>" in template.all_sources)
+    styles = [style, replace(style, tools_key="xml_tools"), in_system]
+    style = showing("probe_tool", [_USER], _TOOLS, *styles)
+    styles = [style, replace(style, arguments_as_text=True)]
+    style = showing("probe_argument", _WITH_A_CALL, _TOOLS, *styles)
     chat = [_USER, replace(_WITH_A_CALL[1], reasoning="probe_reasoning"), _WITH_A_CALL[2]]
     styles = [replace(style, reasoning_key=key) for key in _REASONING_KEYS]
-    return next((s for s in styles if "probe_reasoning" in _try(template, s, chat, _TOOLS)), style)
-
-
-def _find_call_format(template: ChatTemplate, style: Style) -> CallFormat | None:
-    """The template's own format, if it shows tools and we can read its calls."""
-    text = _try(template, style, _WITH_A_CALL, _TOOLS)
-    shown = "probe_tool" in text and "probe_result" in text
-    return next((f for f, sign in _CALL_SIGNS.items() if shown and sign.search(text)), None)
+    return showing("probe_reasoning", chat, _TOOLS, *styles)
 
 
 def _try(

@@ -7,21 +7,23 @@ conversation's prompt stays a prefix of its next turn's.
 import functools
 import hashlib
 import itertools
-import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from depthbatch.frontend.conversation import Conversation, Message
-from depthbatch.frontend.tools import CallFormat
+from depthbatch.frontend.formats.description import CallFormat, to_json
+from depthbatch.frontend.formats.known import HERMES
 
 Rewrite = Callable[[Conversation], Conversation]
 Messages = Sequence[Message]
 
 _INSTRUCTIONS = "These functions are available to you:\n<tools>\n{}\n</tools>\n\n{}\n{}"
-_HOW_WITH_TAGS = "To use one, write its name and arguments as JSON between tool_call tags:"
-_HOW_WITHOUT_TAGS = "To use one, reply with its name and arguments as JSON, and nothing else:"
+_HOW_IN_HERMES = (
+    "To use one, write its name and arguments as JSON between tool_call tags:",
+    '<tool_call>\n{"name": <function name>, "arguments": <JSON object>}\n</tool_call>',
+)
 
 
 def _of_messages(rewrite: Callable[[Messages], Iterable[Message]]) -> Rewrite:
@@ -159,32 +161,35 @@ def fill_tool_definitions(chat: Conversation) -> Conversation:
     return replace(chat, tools=replace(chat.tools, definitions=definitions))
 
 
+def describe_tools(format: CallFormat, chat: Conversation) -> Conversation:
+    """The tools, and how to call them, become part of the system message."""
+    if not chat.tools:
+        return chat
+    example = format.write([("function_name", {"parameter_name": "value"})])
+    how = _HOW_IN_HERMES if format is HERMES else ("To use one, reply in this form:", example)
+    instructions = _INSTRUCTIONS.format("\n".join(map(to_json, chat.tools.definitions)), *how)
+    first, *others = chat.messages
+    if first.role == "system":
+        messages = [replace(first, content=f"{first.content}\n\n{instructions}"), *others]
+    else:
+        messages = [Message("system", instructions), first, *others]
+    return replace(chat, messages=messages, tools=None)
+
+
+def calls_as_text(format: CallFormat, chat: Conversation) -> Conversation:
+    def written(turn: Message) -> Message:
+        calls = format.write([(call.name, call.arguments) for call in turn.calls])
+        return replace(turn, content="\n".join(filter(None, [turn.content, calls])), calls=())
+
+    return replace(chat, messages=[written(m) if m.calls else m for m in chat.messages])
+
+
 def tools_as_text(format: CallFormat, chat: Conversation) -> Conversation:
     """Tools, calls and results become the text of ordinary messages."""
-
-    def written(name: str, arguments: str) -> str:
-        call = f'{{"name": {name}, "{format.arguments_key}": {arguments}}}'
-        return "\n".join(filter(None, [format.opening, call, format.closing]))
-
-    messages = []
-    for turn, results in _exchanges(chat.messages):
-        if turn:
-            calls = [written(to_json(call.name), to_json(call.arguments)) for call in turn.calls]
-            content = "\n".join(filter(None, [turn.content, *calls]))
-            messages.append(replace(turn, content=content, calls=()))
-        if results:
-            messages.append(_results_as_text(results))
-    if chat.tools:
-        instructions = _INSTRUCTIONS.format(
-            "\n".join(map(to_json, chat.tools.definitions)),
-            _HOW_WITH_TAGS if format.opening else _HOW_WITHOUT_TAGS,
-            written("<function name>", "<JSON object>"),
-        )
-        if (first := messages[0]).role == "system":
-            messages[0] = replace(first, content=f"{first.content}\n\n{instructions}")
-        else:
-            messages.insert(0, Message("system", instructions))
-    return replace(chat, messages=messages, tools=None)
+    messages: list[Message] = []
+    for turn, results in _exchanges(calls_as_text(format, chat).messages):
+        messages += filter(None, [turn, _results_as_text(results) if results else None])
+    return describe_tools(format, replace(chat, messages=messages))
 
 
 @_of_messages
@@ -210,10 +215,6 @@ FOR_TURNS_AND_TOOLS = (
     one_call_a_turn,
     content_before_calls,
 )
-
-
-def to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def _first_systems(messages: Messages) -> int:

@@ -21,10 +21,10 @@ _BRANCHES = ("anyOf", "oneOf", "then", "else", "dependentSchemas")
 _NESTED = (*_BY_NAME, *_ITEMS, *_BRANCHES, "allOf", "additionalProperties")
 # Each allows keys beyond `properties` in so many words, unless it is false.
 _OPENING = ("additionalProperties", "unevaluatedProperties", "patternProperties", "propertyNames")
-_BOUNDS = ("multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+BOUNDS = ("multipleOf", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 # llguidance can enforce only some values of these, and fails on the others even when lenient.
 _PARTLY_SUPPORTED: dict[str, Any] = {"pattern": str, "patternProperties": dict} | dict.fromkeys(
-    _BOUNDS, int | float
+    BOUNDS, int | float
 )
 _NO_REGEX_AT_ALL = re.compile(r"error: un(closed|opened) group")
 
@@ -33,7 +33,7 @@ def drop_unsupported(root: Schema, problem_of: Callable[[Schema], str]) -> None:
     for schema in _Tree(root).schemas:
         for keyword, kind in _PARTLY_SUPPORTED.items():
             value = schema.get(keyword)
-            if not isinstance(value, kind) or (keyword in _BOUNDS and _is_small_whole(value)):
+            if not isinstance(value, kind) or (keyword in BOUNDS and _is_small_whole(value)):
                 continue
             alone = dict.fromkeys(value, True) if kind is dict else value
             problem = problem_of({keyword: alone})
@@ -114,7 +114,7 @@ class _Tree:
             self.schemas.append(schema)
             base = schema if "$id" in schema else base
             stack += [(each, base) for each in _under(schema, *_NESTED)]
-            if (target := _follow(_field(schema, "$ref", str), base)) is not None:
+            if (target := follow(_field(schema, "$ref", str), base)) is not None:
                 self._targets[id(schema)] = target
                 stack.append((target, base))
 
@@ -165,7 +165,7 @@ def _same_values(one: Schema, other: Schema) -> Iterator[tuple[list[Any], list[A
     yield _under(one, *_ITEMS), _under(other, *_ITEMS)
 
 
-def _follow(reference: str, base: Schema) -> Schema | None:
+def follow(reference: str, base: Schema) -> Schema | None:
     """The target of a JSON pointer, such as `#/$defs/City`."""
     start, *steps = unquote(reference).split("/")
     target: Any = base if start == "#" else None

@@ -18,6 +18,7 @@ from depthbatch.core.errors import ConfigError, RequestError
 from depthbatch.frontend.conversation import Call, Conversation, Message
 
 _NAMES = "default", "tool_use"  # no request can choose another of a checkpoint's templates
+_WITH_TOOLS = "You are a helpful assistant with some tools."
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,24 @@ class Style:
     parts: bool = False  # content is a list of text parts, not a string
     tools_list: bool = False  # no tools is an empty list, not None
     reasoning_key: str = "reasoning_content"
+    arguments_as_text: bool = False  # a call's arguments are JSON text, not an object
+    tools_key: str = "tools"  # the variable that holds them
+    tools_in_system: bool = False  # they are JSON text in a field of the system message (Phi)
+
+    def variables(self, chat: Conversation) -> dict[str, Any]:
+        messages = [self.fields(message) for message in chat.messages]
+        tools = chat.tools.definitions if chat.tools else [] if self.tools_list else None
+        if self.tools_in_system:
+            # Such a template makes a token of each role, and that of "tool" opens the definitions.
+            messages = [
+                m | {"role": "tool_response"} if m["role"] == "tool" else m for m in messages
+            ]
+        if self.tools_in_system and tools:
+            if messages[0]["role"] != "system":
+                messages.insert(0, self.fields(Message("system", _WITH_TOOLS)))
+            messages[0]["tools"] = _to_json([tool["function"] for tool in tools])
+        ours = {"messages": messages, "add_generation_prompt": chat.ending == "reply"}
+        return ours | {"tools": tools} | ({self.tools_key: tools} if tools else {})
 
     def fields(self, message: Message) -> dict[str, Any]:
         content = [{"type": "text", "text": message.content}] if self.parts else message.content
@@ -37,14 +56,16 @@ class Style:
         if message.call_id is not None:
             fields["tool_call_id"] = message.call_id
         if message.calls:
-            fields["tool_calls"] = [_call_fields(call) for call in message.calls]
+            fields["tool_calls"] = [self._call_fields(call) for call in message.calls]
         return fields
 
-
-def _call_fields(call: Call) -> dict[str, Any]:
-    function = {**call.sent.get("function", {}), "name": call.name, "arguments": call.arguments}
-    id = {} if call.id is None else {"id": call.id}
-    return {**call.sent, **id, "type": "function", "function": function}
+    def _call_fields(self, call: Call) -> dict[str, Any]:
+        arguments = call.arguments
+        if self.arguments_as_text and not isinstance(arguments, str):
+            arguments = _to_json(arguments)
+        function = {**call.sent.get("function", {}), "name": call.name, "arguments": arguments}
+        id = {} if call.id is None else {"id": call.id}
+        return {**call.sent, **id, "type": "function", "function": function}
 
 
 class _GenerationTag(Extension):
@@ -74,6 +95,10 @@ class ChatTemplate:
             if name.endswith("_token")
         }
         self.special_tokens = {name: text for name, text in tokens.items() if isinstance(text, str)}
+        self.response_template, self.is_overridden = (
+            settings.get("response_template"),
+            bool(override),
+        )
         found = _sources(checkpoint, settings, override)
         sources = {name: found[name] for name in _NAMES if found.get(name)}
         self.source, self.all_sources = sources.get("default"), "\n".join(sources.values())
@@ -101,11 +126,7 @@ class ChatTemplate:
                 "this model has no chat template: send a plain prompt, or set --chat-template",
                 "messages",
             )
-        ours = {
-            "messages": [style.fields(message) for message in chat.messages],
-            "add_generation_prompt": chat.ending == "reply",
-            "tools": chat.tools.definitions if chat.tools else [] if style.tools_list else None,
-        }
+        ours = style.variables(chat)
         if taken := sorted(ours.keys() & chat.variables.keys()):
             message = f"chat_template_kwargs cannot set {taken[0]}"
             raise RequestError(message, "chat_template_kwargs")

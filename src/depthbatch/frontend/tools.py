@@ -15,20 +15,6 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 
 
 @dataclass(frozen=True)
-class CallFormat:
-    """How a model writes a call: a JSON object with the function's name and its arguments."""
-
-    arguments_key: str
-    # Without tags, a call is the whole reply, and the model is trained to make only one.
-    opening: str = ""
-    closing: str = ""
-
-
-HERMES = CallFormat("arguments", "<tool_call>", "</tool_call>")
-LLAMA = CallFormat("parameters")
-
-
-@dataclass(frozen=True)
 class Function:
     name: str
     parameters: Mapping[str, Any]

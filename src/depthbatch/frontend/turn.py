@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from depthbatch.core.params import SamplingParams
 from depthbatch.frontend.calls import CallReader
 from depthbatch.frontend.events import Event, Reasoning, Text
-from depthbatch.frontend.reasoning import END_THINK, THINK, ReasoningReader, Thinking
+from depthbatch.frontend.formats.description import CallFormat, ReasoningFormat
+from depthbatch.frontend.formats.known import HERMES, THINK
+from depthbatch.frontend.reasoning import ReasoningReader, Thinking
 from depthbatch.frontend.stops import StopFilter
-from depthbatch.frontend.tools import HERMES, CallFormat, Tools
+from depthbatch.frontend.tools import Tools
 
 
 @dataclass(frozen=True)
@@ -18,25 +20,25 @@ class TurnShape:
     tools: Tools | None = None
     format: CallFormat = HERMES
     continues: bool = False  # the prompt ends in text, so a space that opens the reply counts
+    reasoning: ReasoningFormat = THINK
 
     @property
     def tags(self) -> list[str]:
-        tags = [] if self.thinking is Thinking.OFF else [THINK, END_THINK]
-        if self.tools and self.format.opening:
-            tags += [self.format.opening, self.format.closing]
-        return tags
+        """What the reader must see, even if it is a special token."""
+        thinks = self.thinking is not Thinking.OFF or self.reasoning.answer
+        return [*(self.reasoning.tags if thinks else ()), *(self.format.tags if self.tools else ())]
 
 
 class TurnReader:
     """However the text is cut, its events add up to the same turn."""
 
     def __init__(self, shape: TurnShape, params: SamplingParams) -> None:
-        self.reasoning = ReasoningReader(shape.thinking, shape.continues)
+        self.reasoning = ReasoningReader(shape.reasoning, shape.thinking, shape.continues)
         self._calls = None
         if shape.tools:
-            self._calls = CallReader(shape.format, {f.name for f in shape.tools.functions})
+            self._calls = CallReader(shape.format, shape.tools.functions)
         # Stops apply to the answer alone, except those that name a tag of the reasoning.
-        tags = () if shape.thinking is Thinking.OFF else (THINK, END_THINK)
+        tags = () if shape.thinking is Thinking.OFF else shape.reasoning.tags
         at_tags = [stop for stop in params.stop_strings if any(tag in stop for tag in tags)]
         others = [stop for stop in params.stop_strings if stop not in at_tags]
         self._tag_stops = StopFilter(at_tags, params.include_stop_str_in_output)
