@@ -254,6 +254,12 @@ def test_what_a_template_leaves_to_its_caller_is_added(name, shown):
     assert shown in text(model(name).intake.writer, chat, TOOLS)
 
 
+def test_tools_under_smollm3s_name_for_them():
+    made = Model(template(start="{% if xml_tools %}Use <tool_call>: {{ xml_tools }}{% endif %}"))
+    assert (made.formats.calls.name, made.formats.is_fallback) == ("Hermes", False)
+    assert text(made.intake.writer, [say("user", "Hi")], TOOLS).startswith("Use <tool_call>: [{")
+
+
 def test_the_log_names_the_format_and_warns_of_the_fallback(caplog):
     with caplog.at_level(logging.INFO, "depthbatch"):
         Model(TEMPLATES["Gemma 4"])

@@ -66,6 +66,17 @@ def test_a_format_that_only_the_checkpoint_knows(calls, reply):
     assert parsed(read(choice.turn, made.reply(TOOLS, CALLS)))[2] == CALLS
 
 
+def test_one_that_leaves_out_a_closing_tag():
+    opening = r"<tool_call>\s*<function=(?P<name>\w+)>"
+    tags = {"tag_pattern": r"<parameter=(?P<key>\w+)>\s*(?P<value>.*?)\s*</parameter>"}
+    calls = {"open_pattern": opening, "close": "</tool_call>", "content_args": tags}
+    own = described(calls | {"content": "xml-inline"})
+    known = Model(TEMPLATES["Qwen XML"], response_template=own)
+    assert known.formats.calls.name == "Qwen XML"
+    shape = Model(template(), response_template=own).choice(TOOLS).turn
+    assert parsed(read(shape, known.reply(TOOLS, CALLS)))[2] == CALLS
+
+
 def test_an_answer_with_tags_of_its_own():
     own = described(NAMED | {"content": "json"}, content={"open": "<say>", "close": "</say>"})
     shape = Model(template(), response_template=own).choice().turn

@@ -59,7 +59,9 @@ def read_tagged(
             if (key := (yield from scanner.attempt(head))) is not None:
                 break
         else:
-            raise Mismatch
+            if (yield from scanner.attempt("</$id>")) is None:
+                raise Mismatch
+            continue  # a stray closing tag, or one that a response template does not mention
         write(f"{before}{to_json(key)}: ")
         before = ", "
         if not syntax.not_a_string:

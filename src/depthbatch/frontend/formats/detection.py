@@ -1,6 +1,5 @@
 """Finds the formats of a checkpoint, from its response template or from what its chat writes."""
 
-import json
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,13 +8,14 @@ from typing import Any, TypeVar
 from depthbatch.frontend.calls import CallReader
 from depthbatch.frontend.events import gather
 from depthbatch.frontend.formats import response_template
-from depthbatch.frontend.formats.description import CallFormat, ReasoningFormat
+from depthbatch.frontend.formats.description import CallFormat, ReasoningFormat, to_json
 from depthbatch.frontend.formats.known import CALL_FORMATS, HERMES, REASONING_FORMATS
 from depthbatch.frontend.template import ChatTemplate
 from depthbatch.frontend.tokenizer import Tokenizer
 from depthbatch.frontend.tools import Function
 
 PROBE_CALL = "probe_call", {"probe_argument": 1}
+_AS_WRITTEN = PROBE_CALL[1], {"probe_argument": "1"}  # some templates quote every value
 _T = TypeVar("_T")
 
 logger = logging.getLogger("depthbatch.formats")
@@ -43,7 +43,7 @@ def find_formats(
         calls = next((f for f in CALL_FORMATS if f.signs and all(map(has, f.signs))), None)
     # If they agree, ours is kept: it also knows the format's whitespace and its variants.
     own = _own(response_template.read_calls, template, "tool calls")
-    if own and not (calls and (template.is_overridden or _reads(calls, own.write([PROBE_CALL])))):
+    if own and not (calls and (template.is_overridden or _agree(calls, own))):
         calls = own
 
     signed = [f for f in REASONING_FORMATS if has(f.sign or f.closing)]
@@ -53,7 +53,7 @@ def find_formats(
     if its and not (reasoning and (template.is_overridden or reasoning.opening == its.opening)):
         reasoning = its
 
-    writes_calls = bool(calls and (_reads(calls, sample) or calls.write([PROBE_CALL]) in sample))
+    writes_calls = bool(calls and (_reads(calls, sample) or _is_exactly_in(calls, sample)))
     formats = Formats(calls or HERMES, reasoning, not calls, writes_calls)
     if template.all_sources:
         _log(formats)
@@ -61,18 +61,28 @@ def find_formats(
 
 
 def _written_in(sample: str) -> CallFormat | None:
-    exact = [format for format in CALL_FORMATS if format.write([PROBE_CALL]) in sample]
+    exact = [format for format in CALL_FORMATS if _is_exactly_in(format, sample)]
     # A format that has no tag of its own is part of many others, so it comes last.
     tagged = [f for f in CALL_FORMATS if f.spelling.trigger and _reads(f, sample)]
     return next(iter([format for format in tagged if format in exact] + tagged + exact), None)
 
 
+def _is_exactly_in(format: CallFormat, text: str) -> bool:
+    return any(format.write([(PROBE_CALL[0], arguments)]) in text for arguments in _AS_WRITTEN)
+
+
 def _reads(format: CallFormat, text: str) -> bool:
-    name, arguments = PROBE_CALL
-    reader = CallReader(format, [Function(name, {}, strict=False)])
+    reader = CallReader(format, [Function(PROBE_CALL[0], {}, strict=False)])
     calls = gather(0, reader.feed(text, last=True)).tool_calls
-    wanted = json.dumps(arguments).replace(" ", "")
-    return any(call.arguments.replace(" ", "") == wanted for call in calls)
+    wanted = ["".join(to_json(arguments).split()) for arguments in _AS_WRITTEN]
+    return any("".join(call.arguments.split()) in wanted for call in calls)
+
+
+def _agree(known: CallFormat, own: CallFormat) -> bool:
+    """A response template may leave out a tag that its parser passes over, such as </function>."""
+    text = own.write([PROBE_CALL])
+    tail = known.spelling.call.partition("$arguments")[2]
+    return _reads(known, text) or _reads(known, text.rpartition("<")[0] + tail)
 
 
 def _own(read: Callable[[Any], _T], template: ChatTemplate, part: str) -> _T | None:

@@ -86,7 +86,7 @@ CALL_FORMATS = (
     ),
     _glm("GLM 4.5", "\n"),
     _glm("GLM 4.7", ""),
-    CallFormat("Mistral v3", JsonCall(id_key="id"), _list("[TOOL_CALLS]")),
+    CallFormat("Mistral v3", JsonCall(id_key="id"), _list("[TOOL_CALLS]$gap")),
     CallFormat(
         "Mistral v11",
         Json(),
