@@ -8,8 +8,10 @@ import torch
 from depthbatch.backends.interface import (
     GELU_TANH,
     SIGMOID,
+    SILU,
     Activation,
     Attention,
+    Convolution,
     DeltaRule,
     Experts,
 )
@@ -92,11 +94,15 @@ def attention(query_heads, size, extras):
     return define
 
 
-DELTA_WIDTHS, DELTA_STATE = [2 * 2 * 20 + 4 * 70, 8, 4 * 70], 64 + 1088 + 4 * 20 * 128
+DELTA_WIDTHS, DELTA_STATE = [2 * 2 * 20 + 4 * 70, 8, 4 * 70, 3 * 4], 1088 + 4 * 20 * 128
 
 
 def delta_rule(backend):
-    vectors = noise(4, 360) / 2, -noise(4, seed=1).abs() / 4, noise(4, seed=2), noise(70, seed=3)
-    layer = DeltaRule(2, 4, 20, 70, 4, *map(backend.vector, vectors), 1e-6, state_offset=64)
-    assert 64 + layer.history_floats + 4 * layer.matrix_floats == DELTA_STATE
-    return lambda ops, qkv, gates, z: [ops.delta_rule(qkv, gates, z, layer)]
+    """After a convolution whose weights each row adds to."""
+    convolution = Convolution(360, 4, backend.vector(noise(4, 360) / 2), SILU)
+    vectors = -noise(4, seed=1).abs() / 4, noise(4, seed=2), noise(70, seed=3)
+    layer = DeltaRule(2, 4, 20, 70, *map(backend.vector, vectors), 1e-6, convolution.state_floats)
+    assert layer.state_offset + 4 * layer.matrix_floats == DELTA_STATE
+    return lambda ops, qkv, gates, z, extra: [
+        ops.delta_rule(ops.convolve(qkv, convolution, extra), gates, z, layer)
+    ]

@@ -40,6 +40,14 @@ def test_the_kernels_compile_for_tensor_cores_and_fit(capability, shape, shared_
             assert kernel["stack_bytes"] == 0, kernel
 
 
+INKLING = {
+    "num_hidden_layers": 2,
+    "layer_types": ["hybrid_sliding", "hybrid"],
+    "n_layers_per_attn_res_block": 1,
+    "loop_layer_index_start": 1,
+    "loop_layer_index_end": 2,
+    "n_routed_experts": 8,
+}
 GEMMA4 = {
     "model_type": "gemma4_text",
     "final_logit_softcapping": 30,
@@ -52,6 +60,7 @@ GEMMA4 = {
     [
         (90, "qwen3-30b-a3b", {}, {"route", "sort", "expert_product", "combine"}),
         (80, "qwen3.5-0.8b", {"full_attention_interval": 2}, {"convolve", "delta", "multiply"}),
+        (90, "inkling-2-mini", INKLING, {"convolve", "blend", "clip", "biases", "attend"}),
         (80, "gemma-3-1b", GEMMA4, {"attend", "multiply"}),
     ],
 )

@@ -28,6 +28,7 @@ def plain_rows(count):
         np.arange(count) * 41,
         *[np.zeros(count, int)] * 3,
         np.arange(count) % 2,
+        np.arange(count) % 3,
     )
 
 

@@ -51,6 +51,31 @@ DELTA = {
 WINDOWS = ["sliding_attention", "full_attention"] * 3
 GEMMA = {"num_hidden_layers": 6, "head_dim": 20, "sliding_window": 21, "layer_types": WINDOWS}
 DORY = GEMMA | {"initializer_range": 0.15, "ngpt_alpha_init": 0.4}
+INKLING = {
+    "unpadded_vocab_size": VOCABULARY,
+    "vocab_size": VOCABULARY + 13,
+    "intermediate_size": 32,
+    "num_hidden_layers": 8,
+    "n_layers_per_attn_res_block": 2,
+    "loop_config": {"core_start": 2, "core_end": 6, "num_passes": 3, "gate_rank": 8},
+    "layer_types": ["hybrid_sliding", "hybrid"] * 4,
+    "head_dim": 16,
+    "swa_head_dim": 12,
+    "swa_num_attention_heads": 6,
+    "swa_num_key_value_heads": 2,
+    "sliding_window_size": 12,
+    "d_rel": 3,
+    "rel_extent": 70,
+    "log_scaling_n_floor": 9,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+    "route_scale": 1.5,
+    "qk_l2_clip_threshold": 2.0,
+    "rel_l2_clip_threshold": 0.5,
+    "mlp_gate_softcap": 1.5,
+    "mlp_up_softcap": 2.0,
+    "final_logit_softcapping": 5.0,
+}
 GEMMA4 = GEMMA | {"global_head_dim": 72, "hidden_size_per_layer_input": 0}
 
 
@@ -148,6 +173,21 @@ CASES = {
             "mlp_bias": True,
             "tie_word_embeddings": True,
             "ngpt_alpha_init": 0.2,
+        },
+    ),
+    "inkling": ("inkling2_loop_text", INKLING),
+    "inkling-switched": (
+        "inkling2_loop_text",
+        INKLING
+        | {
+            "num_hidden_layers": 3,
+            "n_layers_per_attn_res_block": 1,
+            "loop_config": {"core_start": 2, "core_end": 3, "num_passes": 2},
+            "layer_types": ["hybrid", "hybrid", "hybrid_sliding"],
+            "conv_kernel_size": 2,
+            "rms_norm_eps": 0.1,
+            "log_scaling_alpha": 0.5,
+            "qk_l2_clip_threshold": 20.0,
         },
     ),
     "gemma3": ("gemma3_text", GEMMA | {"query_pre_attn_scalar": 30, "rope_scaling": LINEAR_ROPE}),

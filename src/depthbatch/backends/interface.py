@@ -31,6 +31,7 @@ class Rows(NamedTuple):
     sources: Ints | int = 0  # the recurrent state that each row reads
     targets: Ints | int = 0  # and the one that it writes
     long_context: Ints | int = 0
+    loops: Ints | int = 0  # run so far
 
 
 class Activation(NamedTuple):
@@ -43,6 +44,9 @@ class Activation(NamedTuple):
     # sides, and then shifted.
     limit: float = math.inf
     shift: float = 0.0
+    # Or both are bent softly, as `cap * tanh(x / cap)`. The sigmoid still sees the gate unbent.
+    gate_cap: float = 0.0
+    up_cap: float = 0.0
 
 
 SILU, SIGMOID = Activation(), Activation("sigmoid")
@@ -73,6 +77,26 @@ class Attention:
     period: int = 1
     sinks: Vector | None = None  # for each head, the score of a key that has no value
     stores: bool = True  # if not, it is given queries alone, and reads another layer's cache
+    # [feature, distance], for `ScoreBias`. Keys that are farther back get no bias.
+    distances: Vector | None = None
+
+
+class ScoreBias(NamedTuple):
+    """What each row adds to its attention's scores."""
+
+    relative: Value  # features for each head, whose product with `distances` is a key's bias
+    sinks: Value  # in place of the layer's
+
+
+@dataclass(frozen=True)
+class HeadClip:
+    """Shortens each head that is longer than `length`."""
+
+    size: int
+    length: float
+    # It is then multiplied by 1 + growth * log(max(1, (position + 1) / floor)).
+    growth: float = 0.0
+    floor: int = 1
 
 
 @dataclass(frozen=True)
@@ -81,6 +105,23 @@ class Experts:
     down: Matrix
     top_k: int
     renormalize: bool = True  # whether the softmax is over the chosen experts alone
+    # With this, sigmoids take the softmax's place. It is added to them to choose, but not to weigh.
+    choice_bias: Vector | None = None
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """A short one over time, for each channel apart. Its state is its last inputs."""
+
+    channels: int
+    taps: int
+    weights: Vector  # [tap, channel], the oldest first
+    activation: Activation | None = None
+    state_offset: int = 0
+
+    @property
+    def state_floats(self) -> int:
+        return round_up((self.taps - 1) * self.channels, STATE_UNIT)
 
 
 @dataclass(frozen=True)
@@ -91,8 +132,6 @@ class DeltaRule:
     value_heads: int
     key_size: int
     value_size: int
-    taps: int  # of the convolution
-    convolution: Vector  # [tap, channel], the oldest first
     decay_rates: Vector  # by value head, and negative
     decay_biases: Vector
     norm: Vector
@@ -100,16 +139,8 @@ class DeltaRule:
     state_offset: int = 0
 
     @property
-    def channels(self) -> int:
-        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
-
-    @property
-    def history_floats(self) -> int:
-        """Its state begins with the convolution's last inputs. A matrix for each head follows."""
-        return round_up((self.taps - 1) * self.channels, STATE_UNIT)
-
-    @property
     def matrix_floats(self) -> int:
+        """Its state is a matrix for each value head."""
         return self.key_size * round_up(self.value_size, STATE_UNIT)
 
 
@@ -118,6 +149,20 @@ class Ops(Protocol):
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Value:
         """The table's row for each token, times `scale`."""
+
+    def past_first_loop(self) -> Value:
+        """One number a row: 1 if it has run the core before, and else 0."""
+
+    def concat(self, parts: Sequence[Value]) -> Value:
+        """The parts end to end."""
+
+    def blend(self, values: Sequence[Value], query: Vector) -> Value:
+        """The mean of the values, weighted by the softmax of their products with the query."""
+
+    def clip_heads(self, x: Value, clip: HeadClip) -> Value: ...
+
+    def convolve(self, x: Value, layer: Convolution, extra: Value | None = None) -> Value:
+        """`extra` is added to the weights, as [run of channels, tap], the newest tap first."""
 
     def rotation(self, rotary: Rotary) -> Value:
         """Cosines, then sines, of each row's position times the frequencies."""
@@ -137,7 +182,9 @@ class Ops(Protocol):
     ) -> Value:
         """`activation(x) * by + add`. `x` may be one number a row, and a vector one number."""
 
-    def attention(self, qkv: Value, rotation: Value | None, layer: Attention) -> Value:
+    def attention(
+        self, qkv: Value, rotation: Value | None, layer: Attention, bias: ScoreBias | None = None
+    ) -> Value:
         """Rotate queries and keys, store keys and values, and attend. Consumes `qkv`.
 
         The rotation turns the two halves of as much of a head as it is wide.
@@ -147,7 +194,7 @@ class Ops(Protocol):
         """`add`, plus the experts with the highest logits, weighted, in order of their index."""
 
     def delta_rule(self, qkv: Value, gates: Value, z: Value, layer: DeltaRule) -> Value:
-        """Convolve `qkv` over time, update the state token by token, and read it with the queries.
+        """Update the state token by token, and read it with the queries.
 
         `gates` has the logits of each head's writing strength, and then those of its decay. Each
         head's result is normed, and multiplied by `silu(z)`.

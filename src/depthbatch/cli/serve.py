@@ -112,6 +112,9 @@ def serve(
         str, _in("Batching", "auto, on or off. It never changes an answer.")
     ] = EngineOptions.speculation,
     depth: Annotated[int | None, _in("Looped models", "Loops. Default: the publisher's.")] = None,
+    max_depth: Annotated[
+        int | None, _in("Looped models", "The most loops that a request may ask for.")
+    ] = None,
     exit_criterion: Annotated[
         str | None, _in("Looped models", "gate-cdf, latent-diff or cosine.")
     ] = None,

@@ -52,6 +52,7 @@ _COUNTS = {
     "max_model_len": math.inf,
     "kv_cache_tokens": math.inf,
     "depth": 1024,
+    "max_depth": 1024,
 }
 
 
@@ -77,6 +78,7 @@ class EngineOptions:
     prefix_caching: bool = True
     share_prefixes: bool = False  # between API keys
     depth: int | None = None
+    max_depth: int | None = None
     exit_criterion: str | None = None
     exit_threshold: float | None = None
     min_depth: int | None = None

@@ -64,6 +64,7 @@ class SamplingParams:
     structured_outputs: Mapping[str, Any] | None = None
     logprobs: int | None = None  # how many alternatives to give beside each token's own
     depth: int | None = None
+    reasoning_effort: str | None = None  # picks a depth, if the workload has one for it
     exit_criterion: str | None = None
     exit_threshold: float | None = None
     min_depth: int | None = None
@@ -79,6 +80,8 @@ class SamplingParams:
         for name in _SWITCHES:
             if (value := getattr(self, name)) not in (None, False, True):
                 raise RequestError(f"{name} must be true or false, not {reprlib.repr(value)}", name)
+        if not isinstance(self.reasoning_effort, str | None):
+            raise RequestError("reasoning_effort must be a string", "reasoning_effort")
         salt = self.cache_salt
         if salt is not None and not (isinstance(salt, str) and len(salt) <= MAX_CACHE_SALT):
             message = f"cache_salt must be a string of at most {MAX_CACHE_SALT} characters"

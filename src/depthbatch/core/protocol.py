@@ -61,6 +61,7 @@ class Request:
     forced: tuple[int, ...] = ()  # output that is given, and scored in place of being drawn
     grammar: str | None = None  # in llguidance's format
     overload: tuple[ExitRule, float] | None = None  # its usual rule, and the farthest threshold
+    least_depth: int | None = None  # to which overload may lower it instead
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ class Finished:
     explanation: Explanation = field(default_factory=Explanation)
     exit_threshold: float | None = None
     error: str | None = None
+    lowered_depth: int | None = None  # by overload
 
 
 class PromptScores(NamedTuple):

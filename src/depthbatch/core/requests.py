@@ -40,6 +40,8 @@ def make_request(
 
     name = info.default_workload if params.workload is None else params.workload
     workload = find_workload(name, info.workloads)
+    if params.depth is None and (by_effort := workload.reasoning_depths.get(params.reasoning_effort or "")):
+        params = dataclasses.replace(params, depth=by_effort)
     depth_settings = {key: getattr(workload, key) for key in _DEPTH_SETTINGS}
     sampling = _layered(_layered(info.defaults, depth_settings), vars(params))
     chose_depth = any(getattr(params, key) is not None for key in _DEPTH_SETTINGS)
@@ -61,6 +63,7 @@ def make_request(
         priority=params.priority or 0,
         cache_salt=params.cache_salt or "",
         overload=None if chose_depth else _overload(sampling, workload, info),
+        least_depth=None if chose_depth else _least_depth(depth, sampling, workload),
     )
 
 
@@ -77,6 +80,8 @@ def check_workloads(info: ModelInfo) -> None:
         try:
             make_request(0, [0], SamplingParams(workload=name), info)
             make_request(0, [0], SamplingParams(workload=name, min_depth=workload.min_depth), info)
+            for effort in workload.reasoning_depths:
+                make_request(0, [0], SamplingParams(workload=name, reasoning_effort=effort), info)
         except RequestError as error:
             raise ConfigError(f"workloads.{name}: {error}") from None
 
@@ -119,6 +124,14 @@ def _overload(
         if (farthest < usual.threshold) if is_gate else (farthest > usual.threshold):
             return usual, farthest
     raise RequestError("overload_exit_threshold must let tokens exit sooner than they usually do")
+
+
+def _least_depth(depth: int, params: SamplingParams, workload: Workload) -> int | None:
+    if workload.overload_queue_ms is None or workload.overload_exit_threshold is not None:
+        return None
+    if (least := params.min_depth or 1) >= depth:
+        raise RequestError(f"overload_queue_ms has no depth to give up: requests run {depth} loops")
+    return least
 
 
 def _max_tokens(prompt_length: int, params: SamplingParams, info: ModelInfo) -> int:

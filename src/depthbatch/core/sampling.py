@@ -19,6 +19,7 @@ from depthbatch.core.host import lazy_zeros
 from depthbatch.core.params import MAX_LOGIT_BIAS, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, SamplingParams
 
 GREEDY_BELOW = 1e-5  # temperatures under this take the best token
+MAX_CHAIN = 8  # a token and its drafts
 FAILED = -1  # in place of a token, when the logits are not finite
 _NO_TOKEN = -2
 
@@ -63,8 +64,12 @@ class SamplingTable:
         self.stop_tokens = np.full((seats, MAX_STOP_TOKENS), _NO_TOKEN, np.int32)
         self.bias_tokens = np.zeros((seats, MAX_LOGIT_BIAS), np.int32)
         self.bias_values = np.zeros((seats, MAX_LOGIT_BIAS), np.float32)
-        self.masks = lazy_zeros((seats, -(-vocabulary // 32)), np.uint32)  # a bit a token
-        self.complete = np.zeros(seats, np.bool_)  # its grammar allows nothing more
+        # From a grammar, by seat and by position modulo `MAX_CHAIN`: a bit for each token that it
+        # allows there, and whether it allows nothing after the one that was drawn.
+        self.masks = lazy_zeros((seats, MAX_CHAIN, -(-vocabulary // 32)), np.uint32)
+        self.complete = np.zeros((seats, MAX_CHAIN), np.bool_)
+        # The tokens that it forces next: the first one's position, their count, and they.
+        self.forced = np.zeros((seats, MAX_CHAIN + 1), np.int32)
 
     def seat(
         self, seat: int, params: SamplingParams, seed: int, stops: Sequence[int], prompt_length: int
@@ -86,7 +91,7 @@ class SamplingTable:
             len(bias),
             False,
         )
-        self.complete[seat] = False
+        self.complete[seat] = self.forced[seat] = False
         self.bias_tokens[seat, : len(bias)] = list(bias)
         self.bias_values[seat, : len(bias)] = list(bias.values())
         self.stop_tokens[seat] = _NO_TOKEN

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from depthbatch.core.errors import ConfigError, RequestError
 from depthbatch.core.params import check_number
@@ -39,18 +39,28 @@ class Workload:
     exit_criterion: str | None = None
     exit_threshold: float | None = None
     min_depth: int | None = None
-    overload_queue_ms: float | None = None  # a longer wait moves the exit threshold
-    overload_exit_threshold: float | None = None  # and this is as far as it goes
+    reasoning_depths: Mapping[str, int] = field(default_factory=dict, hash=False)  # by effort
+    overload_queue_ms: float | None = None  # a longer wait lowers the depth, down to `min_depth`
+    overload_exit_threshold: float | None = None  # or moves the exit threshold, as far as this
 
     def __post_init__(self) -> None:
         try:
             for name, (low, high, whole) in _RANGES.items():
                 if (value := getattr(self, name)) is not None:
                     check_number(name, value, low, high, whole)
+            if not isinstance(self.reasoning_depths, Mapping):
+                raise ConfigError("reasoning_depths must be a table, such as {low = 1, high = 4}")
+            for effort, depth in self.reasoning_depths.items():
+                check_number(f"reasoning_depths.{effort}", depth, 1, math.inf, whole=True)
         except RequestError as error:
             raise ConfigError(str(error)) from None
-        if (self.overload_queue_ms is None) != (self.overload_exit_threshold is None):
-            raise ConfigError("overload_queue_ms and overload_exit_threshold go together")
+        if self.overload_queue_ms is None and self.overload_exit_threshold is not None:
+            raise ConfigError("overload_exit_threshold needs overload_queue_ms")
+
+    @property
+    def deepest(self) -> int:
+        """The greatest depth that it names."""
+        return max([self.depth or 0, *self.reasoning_depths.values()])
 
 
 Workloads = Mapping[str, Workload]

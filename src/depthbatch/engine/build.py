@@ -71,11 +71,16 @@ def build_engine(
     config = Config(checkpoint.read_json(checkpoint.config_name))
     generation = Config(checkpoint.read_json("generation_config.json"), "generation_config.json")
     model = loaded.model if loaded else model_for(config)
-    info = _describe(model, config, generation, options)
+    info = _describe(model, config, generation, options, _max_depth(model, options, workloads))
     info = dataclasses.replace(info, workloads=workloads)
     check_workloads(info)
     loaded = loaded or load_model(model, checkpoint, text_config(config), options)
-    grammars = Grammars(checkpoint, info.vocabulary, info.eos_tokens)
+    if options.replay_depths and (model.keeps_last_loop or model.cache.state_floats):
+        raise ConfigError(
+            "replay_depths is not implemented for this model, whose tokens can't exit"
+        )
+    drafts_forced = options.speculation != "off"
+    grammars = Grammars(checkpoint, info.vocabulary, info.eos_tokens, drafts_forced)
     layout = Layout(
         seats=options.max_num_seqs,
         rows=options.max_num_batched_tokens,
@@ -83,6 +88,7 @@ def build_engine(
         loops=info.max_depth,
         groups=model.cache.groups(),
         slots=0,
+        keeps_last_loop=model.keeps_last_loop,
         short_context=model.short_context,
         expert_share=model.top_k / model.experts if model.experts else 1.0,
     )
@@ -92,7 +98,8 @@ def build_engine(
         free, share = gpu.free_memory(model, loaded.backend, layout, options, grammars), 1.0
     else:
         free, share = max(0, host.free_memory() - loaded.mapped_bytes), options.cache_memory_share
-    sizes = UnitBytes(loaded.backend.slot_bytes(layout.groups), 4 * model.cache.state_floats)
+    state_bytes = 4 * model.cache.state_floats * layout.loops
+    sizes = UnitBytes(loaded.backend.slot_bytes(layout.groups), state_bytes)
     layout = size_cache(layout, sizes, options, free, share)
     if layout.max_length < info.context:
         cause = "the size of the cache (--kv-cache-tokens)"
@@ -106,8 +113,17 @@ def build_engine(
     return LoadedEngine(loaded, info, options, layout, stages, summary, sizes)
 
 
+def _max_depth(model: Model, options: EngineOptions, workloads: Workloads) -> int:
+    if not model.usual_max_depth:
+        if (options.max_depth or 0) > model.loops:
+            raise ConfigError(f"max_depth must be at most {model.loops} for this model")
+        return options.max_depth or model.loops
+    named = [options.depth or 0, *(workload.deepest for workload in workloads.values())]
+    return options.max_depth or max(model.loops, model.usual_max_depth, *named)
+
+
 def _describe(
-    model: Model, config: Config, generation: Config, options: EngineOptions
+    model: Model, config: Config, generation: Config, options: EngineOptions, max_depth: int
 ) -> ModelInfo:
     """Check the options against the model, before the wait for its weights."""
     context = options.max_model_len or model.context
@@ -117,12 +133,12 @@ def _describe(
         vocabulary=model.vocabulary,
         context=context,
         context_limited_by="--max-model-len" if context < model.context else None,
-        max_depth=max(model.loops, options.depth or 0) if model.can_loop_further else model.loops,
+        max_depth=max_depth,
         exit_criteria=model.exit_criteria,
         has_initial_state=model.has_initial_state,
         eos_tokens=eos_tokens(config, text_config(config), generation),
         turn_ends=model.turn_ends,
-        defaults=default_params(generation, options, model.loops),
+        defaults=default_params(generation, options, min(model.loops, max_depth)),
         clamps_max_tokens=options.clamp_max_tokens,
     )
     if max(options.replay_depths or [0]) > info.max_depth:

@@ -46,10 +46,11 @@ class GrammarCompiler:
         self._uncompiled.add(request_id)
         self._scheduler.set_compiled(request_id, False)
 
-    def forget(self, request_id: int) -> str | None:
+    def forget(self, request_id: int, failed: bool) -> str | None:
         """Call when a request ends. Says what went wrong with its grammar, if anything did."""
         self._uncompiled.discard(request_id)
-        return self._errors.pop(request_id, None) or self._grammars.remove(request_id)
+        error = self._grammars.remove(request_id)
+        return self._errors.pop(request_id, error if failed else None)
 
     def poll(self) -> None:
         """Start the compiles that are due, and hand out those that are done. It never waits."""
@@ -92,5 +93,5 @@ class GrammarCompiler:
             self._errors[request_id] = str(error)
             self._scheduler.abort(request_id)
         else:
-            self._grammars.add(request_id, compiled.result().deep_copy())
+            self._grammars.add(request_id, compiled.result())
             self._scheduler.set_compiled(request_id, True)

@@ -52,6 +52,7 @@ class Engine:
             self.scheduler.reconcile(report)
         output = self.scheduler.take_output()
         for index, finished in enumerate(output.finished):
-            if self._compiler and (error := self._compiler.forget(finished.id)):
+            failed = finished.reason == "error"
+            if self._compiler and (error := self._compiler.forget(finished.id, failed)):
                 output.finished[index] = dataclasses.replace(finished, reason="error", error=error)
         return output

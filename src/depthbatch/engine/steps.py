@@ -22,7 +22,6 @@ from depthbatch.core.protocol import Request
 from depthbatch.core.sampling import Samples
 
 RUNNING, STOPPED, FULL, BROKEN = range(4)  # a request's state after a token
-MAX_CHAIN = 8  # a token and its drafts
 REPLY_SNAPSHOT_TOKENS = 32  # a reply's recurrent state is kept at the last multiple of this
 _NO_STATES = np.empty(0, np.int32)
 _WINDOW_SLACK = 2 * KEY_BLOCK  # tokens past its window that a sequence may hold between steps
@@ -41,6 +40,9 @@ class Layout:
     states: int = 0  # recurrent ones, numbered from 1: state 0 is the empty one
     short_context: int | None = None  # past this length, LongRoPE computes a sequence anew
     expert_share: float = 1.0  # of a layer's experts, those that one row takes
+    # Whether a reply's tokens read and write the last loop's planes at every loop. A prompt still
+    # uses each loop's own, which are freed at its end.
+    keeps_last_loop: bool = False
 
     @cached_property
     def outer_planes(self) -> int:
@@ -52,6 +54,19 @@ class Layout:
 
     def planes(self, depth: int) -> int:
         return self.outer_planes + depth * self.loop_planes
+
+    @property
+    def can_draft(self) -> bool:
+        """A draft runs loops behind the token before it, and the coda after each of them.
+
+        So it cannot read that token's last loop, nor rerun a coda that updates a recurrent state.
+        """
+        return self.loops == 1 or not (self.keeps_last_loop or self.states)
+
+    @property
+    def state_lines(self) -> int:
+        """A recurrent state has a line for each loop. Layers outside the loop use the first."""
+        return (self.states + 1) * self.loops
 
     @cached_property
     def windowed(self) -> Flags:
@@ -140,6 +155,7 @@ class Writes(NamedTuple):
     planes: Ints
     positions: Ints
     slots: Ints
+    loops: Ints  # from 1 in one write of each row of the core, and 0 in the others
 
 
 class NewTokens(NamedTuple):

@@ -9,7 +9,16 @@ from typing import Self
 
 import numpy as np
 
-from depthbatch.backends.interface import Backend, Gain, Matrix, Ops, Value, Vector
+from depthbatch.backends.interface import (
+    Activation,
+    Backend,
+    Convolution,
+    Gain,
+    Matrix,
+    Ops,
+    Value,
+    Vector,
+)
 from depthbatch.core.arrays import Floats
 from depthbatch.core.groups import CacheSpec
 from depthbatch.weights.weight import Reader, Weight
@@ -47,6 +56,11 @@ class Scope:
 
     def vector(self, values: Floats | float) -> Vector:
         return self.backend.vector(Weight.of(np.array(values, np.float32, ndmin=1)))
+
+    def convolution(self, weights: Floats, activation: Activation | None = None) -> Convolution:
+        """Of `weights` as [tap, channel], the oldest first. It takes room in the state."""
+        layer = Convolution(weights.shape[1], len(weights), self.vector(weights), activation)
+        return replace(layer, state_offset=self.cache.add_state(layer.state_floats))
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from depthbatch.backends.interface import SILU, Activation, Experts, Gain, Matrix, Ops, Value
+from depthbatch.backends.interface import (
+    SILU,
+    Activation,
+    Experts,
+    Gain,
+    Matrix,
+    Ops,
+    Value,
+    Vector,
+)
 from depthbatch.layers.basic import Linear, Scope
 from depthbatch.weights.weight import Weight, concat
 
@@ -68,12 +77,13 @@ class MixtureOfExperts:
         activation: Activation = SILU,
         gains: Sequence[Gain] | None = None,
         renormalize: bool = True,
+        choice_bias: Vector | None = None,
     ) -> Self:
         backend = scope.backend
         gate_up = backend.stack([expert.gate_up(scope, activation) for expert in experts])
         downs = zip(experts, gains or [None] * len(experts), strict=True)
         down = backend.stack([backend.matrix(e.down, e.down_bias, gain) for e, gain in downs])
-        return cls(router, Experts(gate_up, down, top_k, renormalize))
+        return cls(router, Experts(gate_up, down, top_k, renormalize, choice_bias))
 
     def __call__(self, ops: Ops, x: Value, add: Value | None = None) -> Value:
         return ops.experts(x, self.router(ops, x), self.experts, add)

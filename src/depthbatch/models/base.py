@@ -18,15 +18,18 @@ class Model(ABC):
     exit_criteria: ClassVar[tuple[str, ...]] = ()  # the first is the default
     # Tokens that end a chat's reply, beside the declared ones.
     turn_ends: ClassVar[tuple[str, ...]] = ()
-    carried: ClassVar[int] = 1  # vectors that go into each loop: the state, and what it is fed
     has_initial_state: ClassVar[bool] = False  # which takes the place of the prelude's first vector
-    can_loop_further: ClassVar[bool] = False  # whether a request may ask for more than `loops`
+    # If not 0, a request may ask for more than `loops`: this many, or what the operator allows.
+    usual_max_depth: ClassVar[int] = 0
     runs_in_bfloat16: ClassVar[bool] = False  # even if it is stored wider
 
     width: int
     vocabulary: int
     context: int
     loops: int = 1
+    carried: int = 1  # vectors that go into each loop: the state, and what it is fed
+    recurring: int = 1  # how many of those are the state, which each loop makes anew
+    keeps_last_loop: bool = False  # see `Layout`
     experts = top_k = 0
     short_context: int | None = None  # see `RopeSpec`
     cache: CacheSpec  # once it is loaded
@@ -56,7 +59,7 @@ class Model(ABC):
     def core(self, ops: Ops, state: Value, *fed: Value) -> Sequence[Value]:
         """Returns the next state, and then the exit gate's logit if there is a gate."""
 
-    def coda(self, ops: Ops, state: Value) -> Sequence[Value]:
+    def coda(self, ops: Ops, state: Value, *fed: Value) -> Sequence[Value]:
         """The layers after the loop, which every token runs."""
         return [state]
 

@@ -69,10 +69,11 @@ class Dory(Llama):
     architectures = ["DoryForCausalLM"]
     defaults = {"head_dim": 256, "sliding_window": 1024, "n_input_layers": 8, "n_output_layers": 8}
     carried = 2
-    can_loop_further = True
+    usual_max_depth = 4
 
     def __init__(self, config: Config) -> None:
-        config.only("recurrent_kv_cache_mode", "per_loop")
+        config.only("recurrent_kv_cache_mode", "per_loop", "last_loop")
+        self.keeps_last_loop = config.get("recurrent_kv_cache_mode") == "last_loop"
         kinds = config.get("layer_types")
         # The publisher's config counts attention and the MLP as a layer each.
         share = 2 if isinstance(kinds, list) and "mlp" in kinds else 1
@@ -141,7 +142,7 @@ class Dory(Llama):
         x = self.unit(ops, state, add=fed[0])
         return [run_layers(ops, self.layers[self.before : self.depth - self.after], x)]
 
-    def coda(self, ops: Ops, state: Value) -> Sequence[Value]:
+    def coda(self, ops: Ops, state: Value, *fed: Value) -> Sequence[Value]:
         return [run_layers(ops, self.layers[self.depth - self.after :], state)]
 
     def head(self, ops: Ops, state: Value) -> Sequence[Value]:

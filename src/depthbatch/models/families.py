@@ -9,6 +9,7 @@ from depthbatch.models.gemma4 import Gemma4
 from depthbatch.models.gpt_oss import GptOss
 from depthbatch.models.granite import Granite, GraniteMoe
 from depthbatch.models.huginn import Huginn
+from depthbatch.models.inkling import Inkling
 from depthbatch.models.llama import Llama
 from depthbatch.models.mistral import Ministral3, Mistral, Mixtral
 from depthbatch.models.nanbeige import Nanbeige
@@ -27,6 +28,7 @@ FAMILIES: dict[str, type[Model]] = {
     "granite": Granite,
     "granitemoe": GraniteMoe,
     "huginn_raven": Huginn,
+    "inkling2_loop_text": Inkling,
     "llama": Llama,
     "ministral3": Ministral3,
     "mistral": Mistral,
@@ -46,6 +48,7 @@ FAMILIES: dict[str, type[Model]] = {
 _WITH_TOWERS = {
     "gemma3": ("gemma3_text", True),
     "gemma4": ("gemma4_text", True),
+    "inkling2_loop": ("inkling2_loop_text", False),
     "mistral3": ("mistral", True),
     "qwen3_5": ("qwen3_5_text", False),
     "qwen3_5_moe": ("qwen3_5_moe_text", False),

@@ -39,7 +39,8 @@ class Huginn(Model):
     exit_criteria = ("latent-diff", "cosine")
     turn_ends = ("<|end_turn|>", "<|end_text|>", "<|begin_text|>")
     carried = 2
-    has_initial_state = can_loop_further = runs_in_bfloat16 = True
+    has_initial_state = runs_in_bfloat16 = True
+    usual_max_depth = 1
 
     def __init__(self, config: Config) -> None:
         self.width, self.mlp_width = config.count("n_embd"), config.count("intermediate_size")
@@ -90,7 +91,7 @@ class Huginn(Model):
     def core(self, ops: Ops, state: Value, *fed: Value) -> Sequence[Value]:
         return [run_layers(ops, self.core_blocks, self.from_state(ops, state, add=fed[0]))]
 
-    def coda(self, ops: Ops, state: Value) -> Sequence[Value]:
+    def coda(self, ops: Ops, state: Value, *fed: Value) -> Sequence[Value]:
         return [run_layers(ops, self.coda_blocks, self.final_norm(ops, state))]
 
     def head(self, ops: Ops, state: Value) -> Sequence[Value]:

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from depthbatch.core.arrays import Floats
 from depthbatch.core.errors import ConfigError
-from depthbatch.weights.formats import FP4_TABLE, FP4_ZERO, Quantized, unpack_bits
+from depthbatch.weights.formats import FP4_TABLE, FP4_ZERO, Quantized, to_floats, unpack_bits
 from depthbatch.weights.stored import FLOAT_TYPES, Tensor
 from depthbatch.weights.weight import Weight
 
@@ -46,7 +47,7 @@ def gather_weights(tensors: dict[str, Tensor], method: Method) -> dict[str, Weig
         if name in left and (found := _reader(name, left, method)):
             prefix, read = found
             parts = _Parts(prefix, left, method)
-            weights[f"{prefix.rstrip('._')}.weight"] = read(parts)
+            weights[name if read is _inkling else f"{prefix.rstrip('._')}.weight"] = read(parts)
     return {name: tensor.weight() for name, tensor in left.items()} | weights
 
 
@@ -66,6 +67,8 @@ def _reader(
     has_scale = f"{name}_scale" in tensors or f"{name}_scale_inv" in tensors
     if name.endswith(".weight") and has_scale and kind not in FLOAT_TYPES:
         return prefix, _fp4 if kind == "uint8" else _eight_bits
+    if name.endswith("_weight") and has_scale and kind not in FLOAT_TYPES:
+        return name.removesuffix("weight"), _inkling
     return None
 
 
@@ -247,9 +250,37 @@ def _gpt_oss(parts: _Parts) -> Weight:
     return _fp4_weight(parts, codes, scales, (*rows, 2 * groups * size), 1.0)
 
 
+def _inkling(parts: _Parts) -> Weight:
+    """All of a layer's experts: in NVFP4 with a scale for each expert, or else in MXFP8."""
+    if "weight_amax" not in parts:
+        codes = parts.take("weight", "e4m3", axes=3)
+        scales = parts.take("weight_scale", "e8m0", "uint8", axes=3)
+        parts.require((*scales.shape[:2], 32 * scales.shape[2]) == codes.shape, "weight_scale")
+        return parts.weight(
+            Quantized(8, 32, "e8m0", is_fp8=True),
+            codes.shape,
+            codes=lambda start, stop: codes.array()[start:stop],
+            scales=lambda start, stop: scales.array()[start:stop],
+        )
+    codes, scales = (
+        parts.take("weight", "uint8", axes=3),
+        parts.take("weight_scale", "e4m3", axes=3),
+    )
+    experts, rows, size = codes.shape
+    largest, divisor = (
+        parts.take(name, *FLOAT_TYPES) for name in ("weight_amax", "weight_outer_scale_denominator")
+    )
+    parts.require(largest.shape == (experts,), "weight_amax")
+    parts.require(divisor.shape in ((), (1,), (experts,)), "weight_outer_scale_denominator")
+    factors = to_floats(largest.kind, largest.array()) / to_floats(divisor.kind, divisor.array())
+    return _fp4_weight(parts, codes, scales, (experts, rows, 2 * size), factors.repeat(rows))
+
+
 def _fp4_weight(
-    parts: _Parts, codes: Tensor, scales: Tensor, shape: tuple[int, ...], factor: float
+    parts: _Parts, codes: Tensor, scales: Tensor, shape: tuple[int, ...], factor: float | Floats
 ) -> Weight:
+    """`factor` is one for all rows, or one for each."""
+    halves = np.broadcast_to(factor / 2, math.prod(shape[:-1]))
     group, kind = (16, "e4m3") if scales.kind == "e4m3" else (32, "e8m0")
     parts.require((*scales.shape[:-1], scales.shape[-1] * group) == shape, "weight_scale")
     return parts.weight(
@@ -259,7 +290,7 @@ def _fp4_weight(
             codes.array().reshape(-1, shape[-1] // 2)[start:stop], 4
         ),
         scales=lambda start, stop: scales.array()[start:stop],
-        block_scales=lambda start, stop: np.full(stop - start, factor / 2),
+        block_scales=lambda start, stop: halves[start:stop],
     )
 
 

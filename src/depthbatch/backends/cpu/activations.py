@@ -31,12 +31,20 @@ def activate(op: Record, x: Any) -> Any:
         return x
     s = x * (splat(op.slope) + splat(op.cubic) * x * x) if op.cubic else x * splat(op.slope)
     if op.activation == _TANH:
-        return splat(ONE) - splat(ONE + ONE) / (splat(ONE) + exp(s + s))
+        return _tanh(s)
     return (x if op.activation == _SWISH else splat(ONE)) / (splat(ONE) + exp(splat(ZERO) - s))
 
 
 @kernel
+def _tanh(x: Any) -> Any:
+    return splat(ONE) - splat(ONE + ONE) / (splat(ONE) + exp(x + x))
+
+
+@kernel
 def apply_gate(op: Record, gate: Any, up: Any) -> Any:
+    if op.gate_cap:
+        bent = _tanh(gate / splat(op.gate_cap)) * _tanh(up / splat(op.up_cap))
+        return bent * splat(op.gate_cap * op.up_cap) / (splat(ONE) + exp(splat(ZERO) - gate))
     if op.limit < INFINITY:
         zero, lowest = splat(ZERO), splat(-op.limit)
         gate = zero - maximum(lowest, zero - gate)

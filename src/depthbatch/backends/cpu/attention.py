@@ -25,6 +25,7 @@ from depthbatch.backends.cpu.vectors import (
     ONE,
     ZERO,
     exp,
+    fma,
     lane_max,
     lane_sum,
     load,
@@ -33,6 +34,7 @@ from depthbatch.backends.cpu.vectors import (
     store,
     store_bfloat16,
 )
+from depthbatch.core.arrays import Floats
 from depthbatch.core.groups import KEY_BLOCK
 
 BLOCK = KEY_BLOCK  # part of the arithmetic, so changing it changes the last bits of answers
@@ -122,6 +124,9 @@ def run_attention(op: Record, task: int, scratch: int) -> None:
         for row in range(rows):
             after = positions[row] + 1 - start
             for query in range(row * shared, (row + 1) * shared):
+                if op.distances and after - BLOCK < op.extent:
+                    index = head * shared + query - row * shared
+                    _add_bias(op, first + row, index, after, floats(scores, query * BLOCK))
                 _mask(floats(scores, query * BLOCK), after - op.window, after)
         _soften(op, count, scores, peaks, totals, sums)
         _add_values(op, stored, values, slot_bytes, slots, upcoming, length, count, scores, sums)
@@ -131,7 +136,8 @@ def run_attention(op: Record, task: int, scratch: int) -> None:
         out = floats(op.out, (first + row) * op.out_stride + (head * shared + index) * op.size)
         mass = lane_sum(load(totals, query * LANES))
         if op.sinks:
-            mass += np.exp(floats(op.sinks, head * shared + index)[0] - peaks[query])
+            sinks = floats(op.sinks, (first + row) * op.sinks_stride)
+            mass += np.exp(sinks[head * shared + index] - peaks[query])
         total, inverse = floats(sums, query * size), ONE / mass
         for i in range(op.size):
             out[i] = total[i] * inverse
@@ -162,6 +168,24 @@ def _score(op: Record, count: int, queries: int, keys: int, length: int, scores:
                 0,
             )
             query += height
+
+
+def lay_distances(distances: Floats) -> Floats:
+    """Backwards, as keys come, and with zeros where a block reaches past either end."""
+    return np.pad(distances[:, ::-1], [(0, 0), (BLOCK, BLOCK + TASK_QUERIES)])
+
+
+@kernel
+def _add_bias(op: Record, row: int, head: int, after: int, scores: Pointer) -> None:
+    """To a block whose first key is `after - 1` positions back."""
+    features = floats(op.relative, row * op.relative_stride + head * op.features)
+    for i in range(0, BLOCK, LANES):
+        total = load(scores, i)
+        for feature in range(op.features):
+            line = feature * (op.extent + 2 * BLOCK + TASK_QUERIES)
+            biases = floats(op.distances, line + BLOCK + op.extent - after)
+            total = fma(splat(features[feature]), load(biases, i), total)
+        store(scores, i, total)
 
 
 @kernel

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from depthbatch.backends.cpu.convolution import row_states
 from depthbatch.backends.cpu.jit import (
     Pointer,
     Record,
     arguments,
     batch_at,
-    ceil_div,
     floats,
     kernel,
     longs,
@@ -25,55 +25,17 @@ from depthbatch.backends.cpu.target import LANES, PANEL
 from depthbatch.backends.cpu.vectors import ONE, ZERO, exp, fma, lane_sum, load, splat, store
 
 DELTA = arguments(
-    "x x_stride gates gates_stride z out stride states state_stride channels taps weights"
+    "x x_stride gates gates_stride z out stride states state_stride weights"
     " key_heads value_heads key_size value_size matrix_floats decay_rates decay_biases",
     "epsilon",
 )
 delta_at = record_at(DELTA)
 
-_TASK_CHANNELS = 512
 _LENGTH_EPSILON = np.float32(1e-6)
 
 
 def scratch_floats(key_size: int, value_size: int) -> int:
     return 2 * key_size + 2 * (value_size + PANEL)
-
-
-@kernel
-def _states(op: Record, row: int, offset: int) -> tuple[Pointer, Pointer]:
-    batch = batch_at(op.batch)
-    source, target = longs(batch.sources, row)[0], longs(batch.targets, row)[0]
-    return (
-        floats(op.states, source * op.state_stride + offset),
-        floats(op.states, target * op.state_stride + offset),
-    )
-
-
-@kernel
-def convolution_tasks(op: Record) -> int:
-    return ceil_div(op.channels, _TASK_CHANNELS)
-
-
-@kernel
-def run_convolution(op: Record, task: int) -> None:
-    """Some channels of all rows, in order. The state holds the inputs of the last taps."""
-    first = task * _TASK_CHANNELS
-    count = min(_TASK_CHANNELS, op.channels - first)
-    for row in range(batch_at(op.batch).rows):
-        x, out = floats(op.x, row * op.x_stride + first), floats(op.out, row * op.stride + first)
-        for tap in range(op.taps):
-            weights = floats(op.weights, tap * op.channels + first)
-            earlier = _states(op, row, tap * op.channels + first)[0] if tap + 1 < op.taps else x
-            if tap == 0:
-                for i in range(count):
-                    out[i] = weights[i] * earlier[i]
-                continue
-            kept = _states(op, row, (tap - 1) * op.channels + first)[1]
-            for i in range(count):
-                out[i] += weights[i] * earlier[i]
-                kept[i] = earlier[i]
-        for i in range(0, count, LANES):
-            store(out, i, load(out, i) / (splat(ONE) + exp(splat(ZERO) - load(out, i))))
 
 
 @kernel
@@ -115,7 +77,7 @@ def _step(op: Record, row: int, head: int, scratch: int) -> None:
     softplus = max(step, ZERO) + math.log1p(math.exp(-abs(step)))
     decay = math.exp(floats(op.decay_rates, head)[0] * softplus)
     for column in range(0, op.value_size, PANEL):
-        old, new = _states(op, row, head * op.matrix_floats + column * size)
+        old, new = row_states(op, row, head * op.matrix_floats + column * size)
         _update_panel(old, new, query, key, size, value, result, column, strength, decay)
 
     normalize(result, floats(op.weights, 0), op.value_size, op.epsilon, result)

@@ -5,6 +5,9 @@ blocks in one operation, so a layer has as few barriers with 128 experts as with
 """
 
 import math
+from typing import Any
+
+import numpy as np
 
 from depthbatch.backends.cpu.jit import (
     Record,
@@ -20,28 +23,38 @@ from depthbatch.backends.cpu.jit import (
 from depthbatch.backends.cpu.linear import BLOCK_ROWS
 from depthbatch.backends.cpu.rowwise import task_rows
 from depthbatch.backends.cpu.target import LANES, TILE_ROWS
-from depthbatch.backends.cpu.vectors import ZERO, fma, load, splat, store
+from depthbatch.backends.cpu.vectors import ONE, ZERO, fma, load, splat, store
 
 # `picks`, `shares` and `places` are by row and then by choice: the expert, its weight, and where
 # that pair is in the sorted batch. `pairs` is that batch, whose tokens are each pair's row.
 EXPERTS = arguments(
-    "x x_stride count top_k renormalize picks shares places pairs tally width add out stride"
+    "x x_stride count top_k renormalize bias picks shares places pairs tally width add out stride"
 )
 experts_at = record_at(EXPERTS)
+
+_FARTHEST = np.float32(80)
+
+
+@kernel
+def _sigmoid(x: Any) -> Any:
+    """Never quite 0, since the shares are divided by their sum."""
+    return ONE / (ONE + np.exp(min(-x, _FARTHEST)))
 
 
 @kernel
 def run_route(op: Record, task: int, scratch: int) -> None:
     taken = ints(scratch, 0)
     for row in task_rows(op, task):
-        logits = floats(op.x, row * op.x_stride)
+        logits, scores = floats(op.x, row * op.x_stride), floats(scratch, op.count)
         for expert in range(op.count):
-            taken[expert] = 0
+            taken[expert], scores[expert] = 0, logits[expert]
+            if op.bias:
+                scores[expert] = _sigmoid(logits[expert]) + floats(op.bias, 0)[expert]
         peak = ZERO
         for choice in range(op.top_k):
             best = -1  # even logits of NaN must choose distinct experts
             for expert in range(op.count):
-                if not taken[expert] and (best < 0 or logits[expert] > logits[best]):
+                if not taken[expert] and (best < 0 or scores[expert] > scores[best]):
                     best = expert
             taken[best] = 1
             peak = logits[best] if choice == 0 else peak
@@ -50,6 +63,8 @@ def run_route(op: Record, task: int, scratch: int) -> None:
         for expert in range(op.count):
             if taken[expert]:
                 picks[choice], shares[choice] = expert, math.exp(logits[expert] - peak)
+                if op.bias:
+                    shares[choice] = _sigmoid(logits[expert])
                 total += shares[choice]
                 choice += 1
             elif not op.renormalize:

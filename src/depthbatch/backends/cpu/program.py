@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from depthbatch.backends.cpu import (
     activations,
     attention,
+    combining,
+    convolution,
     delta,
     experts,
     integers,
@@ -20,6 +22,8 @@ from depthbatch.backends.cpu import (
     slots,
 )
 from depthbatch.backends.cpu.activations import multiply_at
+from depthbatch.backends.cpu.combining import combining_at
+from depthbatch.backends.cpu.convolution import convolution_at
 from depthbatch.backends.cpu.delta import delta_at
 from depthbatch.backends.cpu.experts import experts_at
 from depthbatch.backends.cpu.jit import batch_at, kernel, longs
@@ -32,17 +36,21 @@ from depthbatch.backends.cpu.slots import attention_at
 END, LINEAR, SAMPLE, GROUPING, CACHE_WRITE, ATTENTION = range(6)
 EMBED, ROTATION, NORM, QUANTIZE, PAIRING, MULTIPLY = range(6, 12)
 ROUTE, SORT, GATHER, COMBINE, CONVOLUTION, DELTA, NARROWING = range(12, 19)
-CELL_BYTES = 320
+CONCAT, BLEND, CLIP, PAST_FIRST_LOOP = range(19, 23)
+CELL_BYTES = 384
 
 _RECORDS = {
     LINEAR: linear.LINEAR,
     SAMPLE: sampler.SAMPLE,
     NARROWING: narrowing.NARROWING,
+    CONVOLUTION: convolution.CONVOLUTION,
+    DELTA: delta.DELTA,
     MULTIPLY: activations.MULTIPLY,
     **dict.fromkeys((EMBED, ROTATION, NORM, QUANTIZE, PAIRING), rowwise.ROWWISE),
+    **dict.fromkeys((CLIP, PAST_FIRST_LOOP), rowwise.ROWWISE),
     **dict.fromkeys((GROUPING, CACHE_WRITE, ATTENTION), slots.ATTENTION),
     **dict.fromkeys((ROUTE, SORT, GATHER, COMBINE), experts.EXPERTS),
-    **dict.fromkeys((CONVOLUTION, DELTA), delta.DELTA),
+    **dict.fromkeys((CONCAT, BLEND), combining.COMBINING),
 }
 
 
@@ -67,7 +75,7 @@ def count_tasks(op: int) -> int:
     if kind == SAMPLE:
         return int(batch_at(sample_at(op).batch).rows)
     if kind == CONVOLUTION:
-        return delta.convolution_tasks(delta_at(op))
+        return convolution.convolution_tasks(convolution_at(op))
     if kind == DELTA:
         return delta.delta_tasks(delta_at(op))
     if kind in (GROUPING, SORT):
@@ -109,7 +117,15 @@ def run_task(op: int, task: int, scratch: int) -> None:
     elif kind == COMBINE:
         experts.run_combine(experts_at(op), task)
     elif kind == CONVOLUTION:
-        delta.run_convolution(delta_at(op), task)
+        convolution.run_convolution(convolution_at(op), task)
+    elif kind == CONCAT:
+        combining.run_concat(combining_at(op), task)
+    elif kind == BLEND:
+        combining.run_blend(combining_at(op), task, scratch)
+    elif kind == CLIP:
+        rowwise.run_clip(rowwise_at(op), task)
+    elif kind == PAST_FIRST_LOOP:
+        rowwise.run_past_first_loop(rowwise_at(op), task)
     elif kind == DELTA:
         delta.run_delta(delta_at(op), task, scratch)
     elif kind == SAMPLE:

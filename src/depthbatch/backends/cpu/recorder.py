@@ -19,9 +19,12 @@ from depthbatch.backends.cpu.target import STRIP
 from depthbatch.backends.interface import (
     Activation,
     Attention,
+    Convolution,
     DeltaRule,
     Experts,
+    HeadClip,
     Rotary,
+    ScoreBias,
     Segments,
     Stack,
 )
@@ -63,6 +66,38 @@ class Recorder(Recording):
             scales=table.scales,
             scale=scale,
         )
+
+    def past_first_loop(self) -> Buffer:
+        return self._rowwise(program.PAST_FIRST_LOOP, 1)
+
+    def concat(self, parts: Sequence[Buffer]) -> Buffer:
+        widths, strides = (
+            np.array([getattr(x, name) for x in parts]) for name in ("width", "stride")
+        )
+        return self._rowwise(
+            program.CONCAT, int(widths.sum()), parts=tuple(parts), count=len(parts), widths=widths,
+            strides=strides,
+        )  # fmt: skip
+
+    def blend(self, values: Sequence[Buffer], query: Floats) -> Buffer:
+        self.reserve_scratch(len(values))
+        return self._rowwise(
+            program.BLEND, len(query), parts=tuple(values), count=len(values), query=query
+        )
+
+    def clip_heads(self, x: Buffer, clip: HeadClip) -> Buffer:
+        return self._rowwise(
+            program.CLIP, x.width, x=x, size=clip.size, scale=clip.length, epsilon=1e-6,
+            growth=clip.growth, floor=clip.floor,
+        )  # fmt: skip
+
+    def convolve(self, x: Buffer, layer: Convolution, extra: Buffer | None = None) -> Buffer:
+        return self._rowwise(
+            program.CONVOLUTION, x.width, x=x, x_stride=x.stride, extra=extra,
+            extra_stride=extra and extra.stride, run=extra and x.width * layer.taps // extra.width,
+            taps=layer.taps, weights=layer.weights, **self._states(layer.state_offset),
+            **activation_arguments(layer.activation),
+        )  # fmt: skip
 
     def rotation(self, rotary: Rotary) -> Buffer:
         return self._rowwise(
@@ -115,7 +150,7 @@ class Recorder(Recording):
         self.reserve_scratch(2 * logits.width)
         self.record(
             program.ROUTE, x=logits, x_stride=logits.stride, renormalize=experts.renormalize,
-            **routing,
+            bias=experts.choice_bias, **routing,
         )  # fmt: skip
         self.record(program.SORT, tally=self.experts_read, **routing)
         is_ordered = _orders(gate_up) is not None  # each expert then wants a row in its own form
@@ -133,12 +168,19 @@ class Recorder(Recording):
             program.COMBINE, out.width, x=out, x_stride=out.stride, add=add, **routing
         )
 
-    def attention(self, qkv: Buffer, rotation: Buffer | None, layer: Attention) -> Buffer:
+    def attention(
+        self, qkv: Buffer, rotation: Buffer | None, layer: Attention, bias: ScoreBias | None = None
+    ) -> Buffer:
         banks, data, table = self._cache.banks, self._cache.data, self._cache.table
         shape, plane, first_cell, cell_bytes = banks.layers[layer.cache_layer]
         padded_size, kind_of_cache = round_up(shape.head_size, STRIP), self._cache.kind
         out, shared = Buffer(layer.query_heads * shape.head_size), layer.query_heads // shape.heads
         kinds = [program.GROUPING] * (shared != self._grouped_for)
+        biases: dict[str, Any] = {"sinks": layer.sinks}
+        if bias and layer.distances is not None:
+            biases = bias._asdict() | {"distances": attention.lay_distances(layer.distances)}
+            biases |= {"relative_stride": bias.relative.stride, "sinks_stride": bias.sinks.stride}
+            biases["features"], biases["extent"] = layer.distances.shape
         for kind in [*kinds, program.CACHE_WRITE, program.ATTENTION]:
             self.record(
                 kind,
@@ -157,7 +199,6 @@ class Recorder(Recording):
                 query_gain=layer.query_gain,
                 growth=layer.growth,
                 period=layer.period,
-                sinks=layer.sinks,
                 stores=layer.stores,
                 query_heads=layer.query_heads,
                 heads=shape.heads,
@@ -174,24 +215,17 @@ class Recorder(Recording):
                 bank_cells=banks.size // cell_bytes,
                 table=table[plane:],
                 table_stride=table.shape[1],
+                **biases,
             )
         self._grouped_for = shared
         self.reserve_scratch(attention.scratch_floats(padded_size, shared))
         return out
 
     def delta_rule(self, qkv: Buffer, gates: Buffer, z: Buffer, layer: DeltaRule) -> Buffer:
-        states = self._cache.states[:, layer.state_offset :]
-        mixed = Buffer(qkv.width)
-        self.record(
-            program.CONVOLUTION, x=qkv, x_stride=qkv.stride, out=mixed, stride=mixed.stride,
-            states=states, state_stride=self._cache.states.shape[1],
-            channels=layer.channels, taps=layer.taps, weights=layer.convolution,
-        )  # fmt: skip
         out = Buffer(z.width)
         self.record(
-            program.DELTA, x=mixed, x_stride=mixed.stride, gates=gates, gates_stride=gates.stride,
-            z=z, out=out, stride=out.stride,
-            states=states[:, layer.history_floats :], state_stride=self._cache.states.shape[1],
+            program.DELTA, x=qkv, x_stride=qkv.stride, gates=gates, gates_stride=gates.stride,
+            z=z, out=out, stride=out.stride, **self._states(layer.state_offset),
             key_heads=layer.key_heads, value_heads=layer.value_heads, key_size=layer.key_size,
             value_size=layer.value_size, matrix_floats=layer.matrix_floats,
             decay_rates=layer.decay_rates, decay_biases=layer.decay_biases,
@@ -199,6 +233,10 @@ class Recorder(Recording):
         )  # fmt: skip
         self.reserve_scratch(delta.scratch_floats(layer.key_size, layer.value_size))
         return out
+
+    def _states(self, offset: int) -> dict[str, Any]:
+        states = self._cache.states
+        return {"states": states[:, offset:], "state_stride": states.shape[1]}
 
     def _product(
         self, x: Buffer, matrices: Sequence[PackedMatrix], out: Buffer, **arguments: Any

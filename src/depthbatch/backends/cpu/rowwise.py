@@ -1,6 +1,7 @@
-"""Operations on one row at a time: embedding, rotation angles and the norm."""
+"""Operations on one row at a time: embedding, rotation angles and norms."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,8 @@ from depthbatch.backends.cpu.vectors import ONE, ZERO, fma, lane_sum, load, spla
 from depthbatch.weights.formats import UNIT
 
 ROWWISE = arguments(
-    "x x_stride weights long_weights item_size tile scales width add out stride", "scale epsilon"
+    "x x_stride weights long_weights item_size tile scales size width add out stride",
+    "scale epsilon growth floor",
 )
 rowwise_at = record_at(ROWWISE)
 
@@ -101,14 +103,40 @@ def run_norm(op: Record, task: int) -> None:
 
 
 @kernel
+def run_past_first_loop(op: Record, task: int) -> None:
+    for row in task_rows(op, task):
+        floats(op.out, row * op.stride)[0] = (
+            ONE if longs(batch_at(op.batch).loops, row)[0] else ZERO
+        )
+
+
+@kernel
+def run_clip(op: Record, task: int) -> None:
+    """`scale` is the greatest length."""
+    for row in task_rows(op, task):
+        length = np.float32(longs(batch_at(op.batch).positions, row)[0] + 1)
+        growth = ONE + op.growth * np.log(max(ONE, length / op.floor))
+        for at in range(row * op.stride, row * op.stride + op.width, op.size):
+            x, out = floats(op.x, at), floats(op.out, at)
+            scale = min(ONE, op.scale / (np.sqrt(dot(x, x, op.size)) + op.epsilon)) * growth
+            for i in range(op.size):
+                out[i] = x[i] * scale
+
+
+@kernel
 def normalize(x: Pointer, weight: Pointer, width: int, epsilon: float, out: Pointer) -> None:
-    whole = width - width % LANES
-    squares = splat(ZERO)
-    for i in range(0, whole, LANES):
-        squares = fma(load(x, i), load(x, i), squares)
-    total = lane_sum(squares)
-    for i in range(whole, width):
-        total += x[i] * x[i]
-    scale = ONE / np.sqrt(total / np.float32(width) + epsilon)
+    scale = ONE / np.sqrt(dot(x, x, width) / np.float32(width) + epsilon)
     for i in range(width):
         out[i] = x[i] * scale * weight[i]
+
+
+@kernel
+def dot(x: Pointer, y: Pointer, width: int) -> Any:
+    whole = width - width % LANES
+    sums = splat(ZERO)
+    for i in range(0, whole, LANES):
+        sums = fma(load(x, i), load(y, i), sums)
+    total = lane_sum(sums)
+    for i in range(whole, width):
+        total += x[i] * y[i]
+    return total

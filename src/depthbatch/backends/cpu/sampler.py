@@ -31,7 +31,14 @@ from depthbatch.backends.cpu.vectors import (
     where_at_least,
 )
 from depthbatch.core.params import MAX_LOGIT_BIAS, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
-from depthbatch.core.sampling import FAILED, GREEDY_BELOW, NOISE_MIX, NOISE_STEP, SETTINGS
+from depthbatch.core.sampling import (
+    FAILED,
+    GREEDY_BELOW,
+    MAX_CHAIN,
+    NOISE_MIX,
+    NOISE_STEP,
+    SETTINGS,
+)
 
 # The batch's planes are seats here.
 SAMPLE = arguments(
@@ -160,7 +167,9 @@ def _adjust(
             if stops[i] >= 0:
                 logits[stops[i]] = -INFINITY
     if settings.masked:
-        mask = ints(op.masks, seat * ceil_div(op.vocabulary, 32))
+        mask = ints(
+            op.masks, (seat * MAX_CHAIN + position % MAX_CHAIN) * ceil_div(op.vocabulary, 32)
+        )
         for token in range(op.vocabulary):
             logits[token] = logits[token] if mask[token >> 5] >> (token & 31) & 1 else -INFINITY
 

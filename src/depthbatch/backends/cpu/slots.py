@@ -48,7 +48,8 @@ from depthbatch.weights.formats import numpy_type
 
 ATTENTION = arguments(
     "qkv qkv_stride rotation rotation_stride pairs out out_stride query_norm key_norm value_norm"
-    " query_gain period sinks stores query_heads heads size padded_size window"
+    " relative relative_stride features distances extent sinks sinks_stride"
+    " query_gain period stores query_heads heads size padded_size window"
     " cache item_size coding cell_bytes bank_bytes slot_bytes first_cell bank_cells"
     " table table_stride",
     "epsilon scale growth",

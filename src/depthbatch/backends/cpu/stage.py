@@ -56,7 +56,7 @@ class Recording:
         self.kept: list[object] = []  # what the operations point at in other ways
 
     def record(self, kind: int, **arguments: Any) -> None:
-        """Arrays, buffers and batches stand for their addresses, and None for zero."""
+        """Arrays, buffers, tuples of those and batches stand for addresses, and None for zero."""
         given = {name: value for name, value in arguments.items() if value is not None}
         self.operations.append({"kind": kind, **given})
 
@@ -102,7 +102,14 @@ class RecordedStage(Stage):
             return value.address
         if isinstance(value, Buffer):
             value = self._memory[value]
+        if isinstance(value, tuple):
+            self._recording.kept.append(value := np.array([*map(self._argument, value)]))
         return value.ctypes.data if isinstance(value, np.ndarray) else value
+
+
+def _buffers(operation: dict[str, Any]) -> list[Buffer]:
+    values = [*operation.values(), *operation.get("parts", ())]
+    return [value for value in values if isinstance(value, Buffer)]
 
 
 def _share_memory(
@@ -113,7 +120,7 @@ def _share_memory(
     def allocate(buffer: Buffer) -> Floats:
         return lazy_zeros((max_rows * buffer.copies, buffer.stride), np.float32)
 
-    uses = [[v for v in operation.values() if isinstance(v, Buffer)] for operation in operations]
+    uses = [*map(_buffers, operations)]
     last_use = {buffer: index for index, used in enumerate(uses) for buffer in used}
     memory = {buffer: allocate(buffer) for buffer in lasting}
     spare: defaultdict[tuple[int, int], list[Floats]] = defaultdict(list)

@@ -19,11 +19,12 @@ import triton.language as tl
 from torch import Tensor
 
 from depthbatch.backends.cuda.cache import LayerCache
+from depthbatch.backends.cuda.mixing import biases_by_distance
 from depthbatch.backends.cuda.overlap import has_tcgen05, overlaps, wait_for_previous
 from depthbatch.backends.cuda.quantized import from_fp8
 from depthbatch.backends.cuda.rows import LINE, POSITION, SEAT, TILE_FIRST, TILE_ROWS, WORDS
 from depthbatch.backends.cuda.tiles import MMA_ROWS
-from depthbatch.backends.interface import Attention
+from depthbatch.backends.interface import Attention, ScoreBias
 from depthbatch.core.arrays import Ints, ranges
 
 WIDEST_TALL_HEAD = 256  # the sums of a wider head fit in registers only with few lanes
@@ -89,6 +90,7 @@ def attend(
     layer: Attention,
     tiling: Tiling,
     arrivals: Tensor,
+    bias: ScoreBias | None = None,
 ) -> Tensor:
     """`arrivals` are zeros, one for each tile and key head, and are left so."""
     (heads, size, window, _), plane, keys, values, *_ = cache
@@ -106,13 +108,17 @@ def attend(
         launch = launch._replace(stages=2)  # or it would not fit in shared memory
     transposed = launch.transposed and not has_tcgen05()  # as in `Tiling.of`
     transposed &= cache.key_scales is None  # decoded keys meet that fault of ptxas too
+    sinks, biases = layer.sinks, None
+    if bias and layer.distances is not None:
+        sinks, biases = bias.sinks, biases_by_distance(bias.relative, layer.distances)
     _attend[(heads * tiling.tiles, parts)](
         qkv, rows, keys, values, cache.key_scales, cache.value_scales,
-        slots, out, partial, arrivals, layer.sinks,
+        slots, out, partial, arrivals, sinks, biases,
         length, plane, min(window or length, length), most_spans,
         math.log2(math.e) * layer.scale if layer.scale else math.log2(math.e) / math.sqrt(size),
         layer.query_heads // heads, heads, size, qkv.shape[1], keys.stride(0),
         tiling.lanes, block, width, transposed, cache.is_fp8, cache.scale_stride,
+        0 if biases is None else biases.shape[1],
         num_warps=launch.warps, num_stages=launch.stages, launch_pdl=overlaps(),
         enable_fp_fusion=False,  # or the two places that merge might round differently
     )  # fmt: skip
@@ -123,12 +129,12 @@ def attend(
 def _attend(
     qkv: tl.tensor, rows: tl.tensor, keys: tl.tensor, values: tl.tensor,
     key_scales: tl.tensor, value_scales: tl.tensor, slots: tl.tensor,
-    out: tl.tensor, partial: tl.tensor, arrivals: tl.tensor, sinks: tl.tensor,
+    out: tl.tensor, partial: tl.tensor, arrivals: tl.tensor, sinks: tl.tensor, biases: tl.tensor,
     length: tl.tensor, plane: tl.tensor, window: tl.tensor, most_spans: tl.tensor, scale: tl.tensor,
     GROUP: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr,
     QKV_STRIDE: tl.constexpr, SLOT_STRIDE: tl.constexpr,
     LANES: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr, TRANSPOSED: tl.constexpr,
-    FP8: tl.constexpr, SCALE_STRIDE: tl.constexpr,
+    FP8: tl.constexpr, SCALE_STRIDE: tl.constexpr, EXTENT: tl.constexpr,
 ) -> None:  # fmt: skip
     job = tl.program_id(0)  # the heads of a tile are neighbours, as they are in a slot
     part = tl.program_id(1)
@@ -155,14 +161,18 @@ def _attend(
     column = (head * GROUP + lane % GROUP)[:, None] * SIZE + across
     query = tl.load(qkv + row[:, None] * QKV_STRIDE + column, inside, 0.0)
 
+    own_head = head * GROUP + lane % GROUP
+    if biases is not None:  # and then each row has its own sinks
+        own_head += tl.where(used, row, first) * (GROUP * HEADS)
+        biases += own_head[:, None] * EXTENT
     sums = partial + (job * most_spans * LANES + lane) * (WIDTH + 4)
     peak, mass, total = _no_sums(LANES, WIDTH)
     for span in range(first_span + part, last_span + 1, parts):
         own_peak, own_mass, own_total = _sum_span(
             query, position, keys + head * SIZE, values + head * SIZE,
-            key_scales, value_scales, head, line,
+            key_scales, value_scales, head, line, biases,
             tl.maximum(start_of(span), low), tl.minimum(start_of(span + 1), end),
-            window, scale, SLOT_STRIDE, SIZE, BLOCK, TRANSPOSED, FP8, SCALE_STRIDE,
+            window, scale, SLOT_STRIDE, SIZE, BLOCK, TRANSPOSED, FP8, SCALE_STRIDE, EXTENT,
         )  # fmt: skip
         if parts == 1:
             peak, mass, total = _merge(peak, mass, total, own_peak, own_mass, own_total)
@@ -188,7 +198,7 @@ def _attend(
                 tl.load(theirs[:, None] + across, used[:, None], 0.0, cache_modifier=".cg"),
             )  # fmt: skip
     if sinks is not None:
-        mass += tl.exp2(tl.load(sinks + head * GROUP + lane % GROUP) * _LOG2_E - peak)
+        mass += tl.exp2(tl.load(sinks + own_head).to(tl.float32) * _LOG2_E - peak)
     tl.store(out + row[:, None] * (GROUP * HEADS * SIZE) + column, total / mass[:, None], inside)
 
 
@@ -196,9 +206,10 @@ def _attend(
 def _sum_span(
     query: tl.tensor, position: tl.tensor, keys: tl.tensor, values: tl.tensor,
     key_scales: tl.tensor, value_scales: tl.tensor, head: tl.tensor, line: tl.tensor,
+    biases: tl.tensor,
     begin: tl.tensor, end: tl.tensor, window: tl.tensor, scale: tl.tensor,
     STRIDE: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, TRANSPOSED: tl.constexpr,
-    FP8: tl.constexpr, SCALE_STRIDE: tl.constexpr,
+    FP8: tl.constexpr, SCALE_STRIDE: tl.constexpr, EXTENT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     across = tl.arange(0, query.shape[1])[None, :]
     peak, mass, total = _no_sums(query.shape[0], query.shape[1])
@@ -218,6 +229,10 @@ def _sum_span(
         scores = _dot(query, key.T, None, TRANSPOSED) * scale
         if key_scales is not None:
             scores *= tl.load(key_scales + scale_at, seen < end, 0.0)[None, :]
+        if biases is not None:
+            scores += (
+                tl.load(biases + distance, (distance >= 0) & (distance < EXTENT), 0.0) * _LOG2_E
+            )
         scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         fade = tl.exp2(peak - higher)

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from depthbatch.backends.cuda import attention, rowwise
+from depthbatch.backends.cuda import attention, mixing, rowwise
 from depthbatch.backends.cuda.attention import Tiling
 from depthbatch.backends.cuda.cache import Cache, slot_bytes
-from depthbatch.backends.cuda.delta import delta_rule
+from depthbatch.backends.cuda.delta import convolve, delta_rule
 from depthbatch.backends.cuda.device import Device
 from depthbatch.backends.cuda.experts import mix_experts
 from depthbatch.backends.cuda.matrix import Matrix
 from depthbatch.backends.cuda.overlap import is_hopper
 from depthbatch.backends.cuda.product import product
-from depthbatch.backends.cuda.rows import TOKEN, indices
+from depthbatch.backends.cuda.rows import LOOP, TOKEN, indices
 from depthbatch.backends.cuda.rowwise import Scale
 from depthbatch.backends.cuda.store import store
 from depthbatch.backends.cuda.tiles import choose_tile, quantized_tile
@@ -28,10 +28,13 @@ from depthbatch.backends.interface import (
     SILU,
     Activation,
     Attention,
+    Convolution,
     DeltaRule,
     Experts,
     Gain,
+    HeadClip,
     Rotary,
+    ScoreBias,
     Segments,
     segments,
 )
@@ -120,6 +123,22 @@ class Ops:
         x = table.rows(indices(self.rows, TOKEN))
         return x if scale == 1 else x * scale
 
+    def past_first_loop(self) -> Tensor:
+        return (indices(self.rows, LOOP) > 0).float()[:, None]
+
+    def concat(self, parts: Sequence[_Value]) -> Tensor:
+        return torch.cat([self.value(part).float() for part in parts], 1)
+
+    def blend(self, values: Sequence[_Value], query: Tensor) -> Tensor:
+        return mixing.blend(self.concat(values).unflatten(1, (len(values), -1)), query)
+
+    def clip_heads(self, x: _Value, clip: HeadClip) -> Tensor:
+        return mixing.clip_heads(self.value(x), self.rows, clip)
+
+    def convolve(self, x: _Value, layer: Convolution, extra: _Value | None = None) -> Tensor:
+        weights = None if extra is None else self.value(extra)
+        return convolve(self.value(x), weights, self.rows, self.cache.states, layer)
+
     def rotation(self, rotary: Rotary) -> Tensor:
         return rowwise.rotation(self.rows, rotary)
 
@@ -155,11 +174,16 @@ class Ops:
         addend = None if add is None else self.value(add)
         return rowwise.multiply(self.value(x), self.value(by), activation, addend)
 
-    def attention(self, qkv: _Value, rotation: Tensor | None, layer: Attention) -> Tensor:
+    def attention(
+        self, qkv: _Value, rotation: Tensor | None, layer: Attention, bias: ScoreBias | None = None
+    ) -> Tensor:
         qkv, rows, cache = self._operand(qkv), self.rows, self.cache
         own = cache[layer.cache_layer]
         store(qkv, rotation, rows, own, layer)
-        return attention.attend(qkv, rows, own, cache.table, layer, self.tiling, cache.arrivals)
+        bias = bias and ScoreBias(*map(self.value, bias))
+        return attention.attend(
+            qkv, rows, own, cache.table, layer, self.tiling, cache.arrivals, bias
+        )
 
     def experts(
         self, x: _Value, logits: _Value, experts: Experts, add: _Value | None = None

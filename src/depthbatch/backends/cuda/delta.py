@@ -1,4 +1,4 @@
-"""Gated DeltaNet, token by token, so that a prompt cut anywhere gives the same bits.
+"""Convolutions and Gated DeltaNet, token by token, so that a prompt may be cut anywhere.
 
 There is a program for each row. That of a sequence's first row goes through all its rows, and the
 others end at once.
@@ -11,22 +11,31 @@ from torch import Tensor
 
 from depthbatch.backends.cuda.overlap import overlaps, wait_for_previous
 from depthbatch.backends.cuda.rows import SEAT, SOURCE, TARGET, WORDS
-from depthbatch.backends.interface import DeltaRule
+from depthbatch.backends.cuda.rowwise import activate, constant
+from depthbatch.backends.interface import Convolution, DeltaRule
 
 _CHANNELS = 128  # of one program
+
+
+def convolve(
+    x: Tensor, extra: Tensor | None, rows: Tensor, states: Tensor, layer: Convolution
+) -> Tensor:
+    out, count = torch.empty_like(x, dtype=torch.float32), len(rows)
+    _convolve[(count, triton.cdiv(layer.channels, _CHANNELS))](
+        x, extra, rows, states[:, layer.state_offset :], layer.weights, out, count,
+        states.stride(0), layer.channels, layer.taps,
+        1 if extra is None else extra.shape[1] // layer.taps, constant(layer.activation),
+        _CHANNELS, launch_pdl=overlaps(),
+    )  # fmt: skip
+    return out
 
 
 def delta_rule(
     qkv: Tensor, gates: Tensor, z: Tensor, rows: Tensor, states: Tensor, layer: DeltaRule
 ) -> Tensor:
-    own, count = states[:, layer.state_offset :], len(rows)
-    mixed, out = torch.empty_like(qkv, dtype=torch.float32), torch.empty_like(z)
-    _convolve[(count, triton.cdiv(layer.channels, _CHANNELS))](
-        qkv, rows, own, layer.convolution, mixed, count,
-        states.stride(0), layer.channels, layer.taps, _CHANNELS, launch_pdl=overlaps(),
-    )  # fmt: skip
+    out, count = torch.empty_like(z), len(rows)
     _delta[(count, layer.value_heads)](
-        mixed, gates, z, rows, own[:, layer.history_floats :], layer.decay_rates,
+        qkv, gates, z, rows, states[:, layer.state_offset :], layer.decay_rates,
         layer.decay_biases, layer.norm, out, layer.epsilon, count,
         states.stride(0), layer.key_heads, layer.value_heads, layer.key_size, layer.value_size,
         triton.next_power_of_2(layer.key_size), triton.next_power_of_2(layer.value_size),
@@ -43,13 +52,16 @@ def _word(rows: tl.tensor, row: tl.tensor, count: tl.tensor, WORD: tl.constexpr)
 
 @triton.jit(do_not_specialize=["count"])
 def _convolve(
-    qkv: tl.tensor, rows: tl.tensor, states: tl.tensor, weights: tl.tensor, out: tl.tensor,
-    count: tl.tensor,
-    STRIDE: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr, BLOCK: tl.constexpr,
+    inputs: tl.tensor, extra: tl.tensor, rows: tl.tensor, states: tl.tensor, weights: tl.tensor,
+    out: tl.tensor, count: tl.tensor,
+    STRIDE: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr, RUNS: tl.constexpr,
+    ACTIVATION: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside, seat = channel < CHANNELS, _word(rows, row, count, SEAT)
     wait_for_previous()
+    if seat < 0:  # padding, which later kernels still compute with
+        tl.store(out + row * CHANNELS + channel, 0.0, inside)
     if (seat < 0) | (_word(rows, row - 1, count, SEAT) == seat):
         return
     while _word(rows, row, count, SEAT) == seat:
@@ -60,11 +72,15 @@ def _convolve(
             if tap + 1 < TAPS:
                 x = tl.load(source + tap * CHANNELS, inside, 0.0)
             else:
-                x = tl.load(qkv + row * CHANNELS + channel, inside, 0.0).to(tl.float32)
-            total += x * tl.load(weights + tap * CHANNELS + channel, inside, 0.0)
+                x = tl.load(inputs + row * CHANNELS + channel, inside, 0.0).to(tl.float32)
+            weight = tl.load(weights + tap * CHANNELS + channel, inside, 0.0)
+            if extra is not None:
+                run = row * RUNS + channel // (CHANNELS // RUNS)
+                weight += tl.load(extra + run * TAPS + TAPS - 1 - tap, inside, 0.0).to(tl.float32)
+            total += x * weight
             if tap > 0:
                 tl.store(target + (tap - 1) * CHANNELS, x, inside)
-        tl.store(out + row * CHANNELS + channel, total / (1 + tl.exp(-total)), inside)
+        tl.store(out + row * CHANNELS + channel, activate(total, ACTIVATION), inside)
         tl.debug_barrier()  # the next row reads what this one wrote
         row += 1
 

@@ -30,7 +30,16 @@ def mix_experts(x: Tensor, logits: Tensor, rows: Tensor, experts: Experts, tally
     lists, lengths = rows.new_empty(total, count), rows.new_empty(total)
     lanes, launch = triton.next_power_of_2(total), {"launch_pdl": overlaps()}
     _route[(count,)](
-        logits, rows, picks, shares, total, top_k, experts.renormalize, lanes, **launch
+        logits,
+        experts.choice_bias,
+        rows,
+        picks,
+        shares,
+        total,
+        top_k,
+        experts.renormalize,
+        lanes,
+        **launch,
     )
     _sort[(total,)](picks, lists, lengths, tally, count, top_k, _BLOCK, **launch)
 
@@ -59,15 +68,19 @@ def mix_experts(x: Tensor, logits: Tensor, rows: Tensor, experts: Experts, tally
 
 @triton.jit
 def _route(
-    logits: tl.tensor, rows: tl.tensor, picks: tl.tensor, shares: tl.tensor,
+    logits: tl.tensor, bias: tl.tensor, rows: tl.tensor, picks: tl.tensor, shares: tl.tensor,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, RENORMALIZE: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write a row's experts in order of index, and their weights. Padding picks -1."""
     row, expert = tl.program_id(0), tl.arange(0, LANES)
     wait_for_previous()
     own = tl.load(logits + row * EXPERTS + expert, expert < EXPERTS, float("-inf"))
+    if bias is not None:
+        weights = 1 / (1 + tl.exp(tl.minimum(-own, 80.0)))  # never 0, since it divides
+        own = weights + tl.load(bias + expert, expert < EXPERTS, 0.0)
     left = tl.where(expert < EXPERTS, tl.where(own > _LOWEST, own, _LOWEST), float("-inf"))
-    weights = tl.exp(own - tl.max(left))
+    if bias is None:
+        weights = tl.exp(own - tl.max(left))
     for _ in range(TOP_K):
         left = tl.where(expert == tl.argmax(left, 0), float("-inf"), left)
     taken = (expert < EXPERTS) & (left == float("-inf"))

@@ -29,6 +29,7 @@ LONG_CONTEXT = tl.constexpr(9)
 LINE = tl.constexpr(10)  # of the slot table, for the stage's first cache group; `resolve` writes it
 TILE_FIRST = tl.constexpr(11)  # record i also describes attention's tile i
 TILE_ROWS = tl.constexpr(12)
+LEAST_LOOP = tl.constexpr(13)  # at earlier loops it uses this one's planes
 SLOT = tl.constexpr(16)  # one for each cache group, to go into the table; 0: the one that is there
 
 _IF_DONE, _UNLESS_DONE, _NEXT_IF_DONE = map(tl.constexpr, (IF_DONE, UNLESS_DONE, NEXT_IF_DONE))
@@ -91,7 +92,8 @@ def _resolve(
     moved = is_done & (condition == _NEXT_IF_DONE)
     position = tl.load(row + POSITION, real, 0) + moved.to(tl.int32)
     loop = tl.where(moved, 0, tl.load(row + LOOP, real, 0))
-    line = seat * planes + in_core * (outer + loop * GROUPS)
+    cache_loop = tl.maximum(loop, tl.load(row + LEAST_LOOP, real, 0))
+    line = seat * planes + in_core * (outer + cache_loop * GROUPS)
 
     for group in tl.static_range(GROUPS):
         entry = slots + (line + group).to(tl.int64) * length + position

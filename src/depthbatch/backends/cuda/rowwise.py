@@ -111,10 +111,18 @@ def _gate(
 def gated(pairs: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     """`activation(even columns) * odd columns`."""
     x, up = tl.split(tl.reshape(pairs, (pairs.shape[0], pairs.shape[1] // 2, 2)))
+    if ACTIVATION[5] != 0:
+        bent = _tanh(x / ACTIVATION[5]) * _tanh(up / ACTIVATION[6])
+        return bent * (ACTIVATION[5] * ACTIVATION[6]) / (1 + tl.exp(-x))
     if ACTIVATION[3] < _NO_LIMIT:
         x = tl.where(x > ACTIVATION[3], ACTIVATION[3], x)
         up = tl.clamp(up, -ACTIVATION[3], ACTIVATION[3], tl.PropagateNan.ALL) + ACTIVATION[4]
     return activate(x, ACTIVATION) * up
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    return 1 - 2 / (1 + tl.exp(2 * x))
 
 
 @triton.jit
@@ -125,7 +133,7 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         if ACTIVATION[1] != 1 or ACTIVATION[2] != 0:
             s = x * (ACTIVATION[1] + ACTIVATION[2] * x * x)
         if ACTIVATION[0] == "tanh":
-            x = 1 - 2 / (1 + tl.exp(2 * s))
+            x = _tanh(s)
         elif ACTIVATION[0] == "sigmoid":
             x = 1 / (1 + tl.exp(-s))
         else:

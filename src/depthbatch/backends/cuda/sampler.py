@@ -24,10 +24,11 @@ from depthbatch.backends.cuda.seats import (
 from depthbatch.core import sampling
 from depthbatch.core.arrays import Ints
 from depthbatch.core.params import MAX_LOGIT_BIAS, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
-from depthbatch.core.sampling import Samples
+from depthbatch.core.sampling import MAX_CHAIN, Samples
 
 INFINITY = tl.constexpr(float("inf"))
 _TOP = tl.constexpr(MAX_TOP_LOGPROBS)
+_CHAIN = tl.constexpr(MAX_CHAIN)
 RESULT_WORDS = tl.constexpr(2 + 2 * MAX_TOP_LOGPROBS)  # the fields of `Samples`, in order
 _BIASES, _STOPS = tl.constexpr(MAX_LOGIT_BIAS), tl.constexpr(MAX_STOP_TOKENS)
 _GREEDY_BELOW, _FAILED = tl.constexpr(sampling.GREEDY_BELOW), tl.constexpr(sampling.FAILED)
@@ -90,7 +91,7 @@ def _sample(
             _adjust(
                 raw, adjusted, settings, history, position, stops + seat * _STOPS,
                 bias_tokens + seat * _BIASES, bias_values + seat * _BIASES,
-                masks + seat * ((COUNT + 31) // 32), COUNT, BLOCK,
+                masks + (seat * _CHAIN + position % _CHAIN) * ((COUNT + 31) // 32), COUNT, BLOCK,
             )  # fmt: skip
             adjusted_peak, token, _ = _best_after(adjusted, INFINITY, -1, COUNT, BLOCK)
         if (real_at(settings + _TEMPERATURE) >= _GREEDY_BELOW) & (adjusted_peak > -INFINITY):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from depthbatch.backends.cuda.device import Device
 from depthbatch.backends.cuda.rows import SEAT, indices
-from depthbatch.core.sampling import NOISE_MIX, NOISE_STEP, SETTINGS, SamplingTable
+from depthbatch.core.sampling import MAX_CHAIN, NOISE_MIX, NOISE_STEP, SETTINGS, SamplingTable
 
 RECORD = np.dtype(
     [
@@ -70,8 +70,9 @@ class SeatTables:
         flags = self.records[:, word("random_state").value]
         return flags.index_select(0, indices(rows, SEAT).clamp(min=0))[:, None]
 
-    def send_mask(self, seat: int) -> None:
-        self._device.write(self.masks[seat], self._source.masks[seat].view(np.int32))
+    def send_mask(self, seat: int, position: int) -> None:
+        where = seat, position % MAX_CHAIN
+        self._device.write(self.masks[where], self._source.masks[where].view(np.int32))
 
 
 @triton.jit

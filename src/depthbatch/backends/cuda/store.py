@@ -64,11 +64,12 @@ def _store(
     is_value = head >= QUERIES + HEADS
     at = slot * STRIDE + (head - QUERIES) % HEADS * (2 * HALF)
     value_a, value_b = a, b
-    if query_norm is not None:
+    if query_norm is not None or value_norm is not None:
         scale = tl.rsqrt(tl.sum(a * a + b * b, 1)[:, None] / (2 * HALF) + epsilon)
-        if value_norm is not None:
-            value_a = a * scale * tl.load(value_norm + first, lane < HALF, 0.0)
-            value_b = b * scale * tl.load(value_norm + second, lane < HALF, 0.0)
+    if value_norm is not None:
+        value_a = a * scale * tl.load(value_norm + first, lane < HALF, 0.0)
+        value_b = b * scale * tl.load(value_norm + second, lane < HALF, 0.0)
+    if query_norm is not None:
         weight = tl.where(is_query, query_norm, key_norm)
         a = a * scale * tl.load(weight + first, inside, 0.0)
         b = b * scale * tl.load(weight + second, inside, 0.0)

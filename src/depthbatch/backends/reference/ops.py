@@ -1,12 +1,23 @@
 """Each operation, written as plainly as PyTorch allows."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from depthbatch.backends.interface import SILU, Activation, Attention, DeltaRule, Experts, Rotary
+from depthbatch.backends.interface import (
+    SILU,
+    Activation,
+    Attention,
+    Convolution,
+    DeltaRule,
+    Experts,
+    HeadClip,
+    Rotary,
+    ScoreBias,
+)
 from depthbatch.core.arrays import Ints
 from depthbatch.core.groups import Banks
 from depthbatch.weights.formats import FP8_LARGEST
@@ -45,11 +56,39 @@ class Cache(NamedTuple):
 class Ops:
     def __init__(self, columns: Tensor, cache: Cache) -> None:
         self._tokens, self._positions, self._planes = columns[:3]
-        self._sources, self._targets, self._long_context = columns[3:]
+        self._sources, self._targets, self._long_context, self._loops = columns[3:]
         self._cache, self.experts_read = cache, 0
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
         return table.weight[self._tokens] * scale
+
+    def past_first_loop(self) -> Tensor:
+        return (self._loops > 0).float()[:, None]
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat([*parts], -1)
+
+    def blend(self, values: Sequence[Tensor], query: Tensor) -> Tensor:
+        stacked = torch.stack([*values])
+        return ((stacked * query).sum(-1, keepdim=True).softmax(0) * stacked).sum(0)
+
+    def clip_heads(self, x: Tensor, clip: HeadClip) -> Tensor:
+        heads = x.unflatten(1, (-1, clip.size))
+        heads = heads * (clip.length / (heads.norm(dim=-1, keepdim=True) + 1e-6)).clamp(max=1)
+        growth = clip.growth * ((self._positions + 1) / clip.floor).clamp(min=1).log()
+        return torch.flatten(heads, 1) * (1 + growth[:, None])
+
+    def convolve(self, x: Tensor, layer: Convolution, extra: Tensor | None = None) -> Tensor:
+        histories = self._cache.states[:, layer.state_offset :]
+        histories, out = histories[:, : (layer.taps - 1) * layer.channels], torch.empty_like(x)
+        for row, (source, target) in enumerate(zip(self._sources, self._targets, strict=True)):
+            inputs, weights = torch.cat([histories[source], x[row]]), layer.weights
+            histories[target] = inputs[layer.channels :]
+            if extra is not None:
+                own = extra[row].view(-1, layer.taps).T.flip(0)
+                weights = weights + own.repeat_interleave(layer.channels // own.shape[1], 1)
+            out[row] = (inputs.view(layer.taps, -1) * weights).sum(0)
+        return _activate(out, layer.activation) if layer.activation else out
 
     def rotation(self, rotary: Rotary) -> Tensor:
         frequencies = torch.stack([rotary.frequencies, rotary.long_frequencies])[self._long_context]
@@ -68,8 +107,7 @@ class Ops:
         y = y if matrix.gain is None else y * matrix.gain
         if activation := matrix.activation:
             gate, up = y.chunk(2, -1)
-            up = up.clamp(-activation.limit, activation.limit) + activation.shift
-            y = _activate(gate.clamp(max=activation.limit), activation) * up
+            y = _gated(gate, up, activation)
         return _plus(y, add)
 
     def multiply(
@@ -77,7 +115,9 @@ class Ops:
     ) -> Tensor:
         return _plus((_activate(x, activation) if activation else x) * by, add)
 
-    def attention(self, qkv: Tensor, rotation: Tensor | None, layer: Attention) -> Tensor:
+    def attention(
+        self, qkv: Tensor, rotation: Tensor | None, layer: Attention, bias: ScoreBias | None = None
+    ) -> Tensor:
         banks, data, table, *_ = self._cache
         (heads, size, window, _), plane, *_ = banks.layers[layer.cache_layer]
         keys, values = (
@@ -107,13 +147,20 @@ class Ops:
             visible = (distance >= 0) & (distance < (window or end))
             slots = lines[line, seen]
             asked, k, v = (x.float().transpose(0, 1) for x in (q[mine], keys[slots], values[slots]))
+            added, sinks = torch.zeros(()), layer.sinks
+            if bias and layer.distances is not None:
+                by_distance = bias.relative[mine].unflatten(1, (len(asked), -1)) @ layer.distances
+                by_distance = functional.pad(by_distance, (0, 1)).transpose(0, 1)
+                index = distance.clamp(0, layer.distances.shape[1]).expand(len(asked), -1, -1)
+                added, sinks = by_distance.gather(2, index), bias.sinks[mine]
+            added = added.masked_fill(~visible, -torch.inf)
             y = functional.scaled_dot_product_attention(
-                asked, k, v, visible, scale=layer.scale, enable_gqa=True
+                asked, k, v, added, scale=layer.scale, enable_gqa=True
             )
-            if layer.sinks is not None:  # they take a share of the weight from the keys
+            if sinks is not None:  # they take a share of the weight from the keys
                 scores = asked @ k.repeat_interleave(len(asked) // heads, 0).mT
-                scores = (scores * (layer.scale or size**-0.5)).masked_fill(~visible, -torch.inf)
-                y *= (scores.logsumexp(-1) - layer.sinks[:, None]).sigmoid()[..., None]
+                scores = scores * (layer.scale or size**-0.5) + added
+                y *= (scores.logsumexp(-1) - sinks.view(-1, len(asked)).T).sigmoid()[..., None]
             out[mine] = y.transpose(0, 1)
         return out.flatten(1)
 
@@ -121,6 +168,9 @@ class Ops:
         self, x: Tensor, logits: Tensor, experts: Experts, add: Tensor | None = None
     ) -> Tensor:
         shares, picks = logits.softmax(-1).topk(experts.top_k)
+        if experts.choice_bias is not None:
+            picks = (logits.sigmoid() + experts.choice_bias).topk(experts.top_k).indices
+            shares = logits.sigmoid().gather(1, picks)
         if experts.renormalize:
             shares = shares / shares.sum(-1, keepdim=True)
         total = torch.zeros_like(x)
@@ -133,17 +183,12 @@ class Ops:
 
     def delta_rule(self, qkv: Tensor, gates: Tensor, z: Tensor, layer: DeltaRule) -> Tensor:
         heads, size = layer.value_heads, layer.key_size
-        states = self._cache.states[:, layer.state_offset :]
-        histories = states[:, : (layer.taps - 1) * layer.channels]
-        matrices = states[:, layer.history_floats :][:, : heads * size * layer.value_size]
+        matrices = self._cache.states[:, layer.state_offset :][:, : heads * size * layer.value_size]
         strengths, steps = gates.chunk(2, -1)
         decays = (layer.decay_rates * functional.softplus(steps + layer.decay_biases)).exp()
         out = torch.empty_like(z).unflatten(1, (heads, -1))
         for row, (source, target) in enumerate(zip(self._sources, self._targets, strict=True)):
-            inputs = torch.cat([histories[source], qkv[row]])
-            histories[target] = inputs[layer.channels :]
-            mixed = functional.silu((inputs.view(layer.taps, -1) * layer.convolution).sum(0))
-            qk, v = mixed.tensor_split([2 * layer.key_heads * size])
+            qk, v = qkv[row].tensor_split([2 * layer.key_heads * size])
             qk = qk.view(2, -1, size).repeat_interleave(heads // layer.key_heads, 1)
             q, k = qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
             state = matrices[source].view(heads, size, -1) * decays[row, :, None, None]
@@ -156,6 +201,14 @@ class Ops:
 
 def _plus(x: Tensor, add: Tensor | None) -> Tensor:
     return x if add is None else x + add
+
+
+def _gated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    if activation.gate_cap:
+        bent = activation.gate_cap * (gate / activation.gate_cap).tanh()
+        return bent * gate.sigmoid() * activation.up_cap * (up / activation.up_cap).tanh()
+    up = up.clamp(-activation.limit, activation.limit) + activation.shift
+    return _activate(gate.clamp(max=activation.limit), activation) * up
 
 
 def _activate(x: Tensor, activation: Activation) -> Tensor:

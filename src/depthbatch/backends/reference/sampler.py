@@ -6,6 +6,7 @@ from depthbatch.core.arrays import Floats, Ints
 from depthbatch.core.sampling import (
     FAILED,
     GREEDY_BELOW,
+    MAX_CHAIN,
     NOISE_STEP,
     Samples,
     SamplingTable,
@@ -45,7 +46,9 @@ def _adjusted(raw: Floats, table: SamplingTable, seat: int, position: int) -> Fl
         stops = table.stop_tokens[seat]
         logits[stops[stops >= 0]] = -np.inf
     if settings["masked"]:
-        allowed = np.unpackbits(table.masks[seat].view(np.uint8), bitorder="little")
+        allowed = np.unpackbits(
+            table.masks[seat, position % MAX_CHAIN].view(np.uint8), bitorder="little"
+        )
         logits[allowed[: len(raw)] == 0] = -np.inf
     return logits
 

@@ -1,5 +1,7 @@
 """Who holds each slot. It is free, granted to a step, owned by a seat, or in a shared block."""
 
+import math
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
@@ -16,10 +18,12 @@ from depthbatch.engine.steps import Layout, Plan, Report
 
 @dataclass
 class _Part:
-    """A seat's planes that keep every token, or those that keep a window. Each has its blocks."""
+    """Some of a seat's planes, which are shared and freed together. Each part has its blocks."""
 
     tag: bytes
     planes: Ints
+    is_windowed: bool
+    is_prompts: bool  # whether only the prompt needs it
     blocks: dict[int, Block] = field(default_factory=dict)  # in use, by their place in the text
     start: int = 0  # the first block that it still holds
 
@@ -27,13 +31,9 @@ class _Part:
 @dataclass
 class _Account:
     keys: PrefixKeys
-    full: _Part
-    windowed: _Part
+    planes: int
+    parts: list[_Part]
     offered: int = 0  # blocks that were matched, or offered to others
-
-    @property
-    def parts(self) -> list[_Part]:
-        return [part for part in (self.full, self.windowed) if len(part.planes)]
 
 
 class KVCacheManager:
@@ -52,7 +52,10 @@ class KVCacheManager:
     def settle(self, plan: Plan, report: Report) -> None:
         """Account for all that a plan was granted."""
         writes, drafting = report.writes, report.drafting
-        self._owned[writes.seats, writes.planes, writes.positions] = writes.slots
+        where = writes.seats, writes.planes, writes.positions
+        if self._layout.keeps_last_loop:  # a token's loops take each other's place
+            self._free(where)
+        self._owned[where] = writes.slots
         if len(report.unused_slots):
             self.pool.give_back(report.unused_slots)
         if drafting:
@@ -63,28 +66,46 @@ class KVCacheManager:
             self.states.settle(plan.states, report.state_writes, report.seats, dropped)
 
     def open(self, seat: int, kind: Hashable, depth: int) -> None:
-        windowed = self._layout.windowed[: self._layout.planes(depth)]
-        parts = _Part(b"", np.flatnonzero(~windowed)), _Part(b"window", np.flatnonzero(windowed))
-        self._accounts[seat] = _Account(PrefixKeys(kind), *parts)
+        layout, planes = self._layout, np.arange(self._layout.planes(depth))
+        loops = (planes - layout.outer_planes) // layout.loop_planes
+        # A loop's keys don't depend on how many follow. But those of a coda do, and the state that
+        # it would take to compute them is not kept, so then nothing can be skipped.
+        across_depths = not (layout.outer_planes or layout.states or layout.keeps_last_loop)
+        is_early = (loops >= 0) & (loops < depth - 1) & layout.keeps_last_loop
+        members = defaultdict(list)
+        for plane in planes.tolist():
+            traits = layout.windowed[plane], is_early[plane], loops[plane] * across_depths
+            members[tuple(map(int, traits))].append(plane)
+        parts = [
+            _Part(ascii(traits).encode(), np.array(own), bool(traits[0]), bool(traits[1]))
+            for traits, own in members.items()
+        ]
+        keys = PrefixKeys((kind, 0 if across_depths else depth))
+        self._accounts[seat] = _Account(keys, len(planes), parts)
         if self.states:
             self.states.open(seat)
 
     def match(self, seat: int, tokens: Ints, known: int) -> int:
         """Use the longest cached prefix of `tokens`, and say how long it is. It may be repeated."""
         account, pool = self._accounts[seat], self.pool
+        full, windowed = (
+            [part.tag for part in account.parts if part.is_windowed == kind] for kind in (0, 1)
+        )
         usable = matched = in_window = 0
         for count in range(1, len(tokens) // BLOCK_TOKENS * self._prefix_caching + 1):
             key = account.keys(tokens, count)
-            if len(account.full.planes) and key not in pool:
+            if not all(key + tag in pool for tag in full):
                 break
             matched = count
-            in_window = in_window + 1 if key + account.windowed.tag in pool else 0
-            is_whole = not len(account.windowed.planes) or count - in_window <= self._first(count)
-            if is_whole and (not self.states or key in self.states.pool):
+            in_window = in_window + 1 if all(key + tag in pool for tag in windowed) else 0
+            if count - in_window <= self._first(count) and (
+                not self.states or key in self.states.pool
+            ):
                 usable = count
-        account.offered, account.windowed.start = usable, self._first(usable)
+        account.offered = usable
         for part in account.parts:
-            self._release(part, list(part.blocks))
+            self._release([part])
+            part.start = self._first(usable) * part.is_windowed
             for index in range(part.start, usable):
                 part.blocks[index] = pool.use(account.keys(tokens, index + 1) + part.tag)
         if self.states:
@@ -95,8 +116,7 @@ class KVCacheManager:
     def matched_slots(self, seat: int) -> Ints:
         """[plane, position]"""
         account = self._accounts[seat]
-        planes = sum(len(part.planes) for part in account.parts)
-        slots = np.zeros((planes, account.offered * BLOCK_TOKENS), np.int32)
+        slots = np.zeros((account.planes, account.offered * BLOCK_TOKENS), np.int32)
         for part in account.parts:
             if blocks := [block.slots for block in part.blocks.values()]:
                 slots[part.planes, part.start * BLOCK_TOKENS :] = np.concatenate(blocks, axis=1)
@@ -122,19 +142,29 @@ class KVCacheManager:
 
     def slide(self, seat: int, position: int) -> None:
         """Give up what has left the window, now that no row before `position` will run again."""
-        part = self._accounts[seat].windowed
         # A block late, so that a next turn that differs in its last tokens still finds its window.
-        if (start := self._first(position // BLOCK_TOKENS - 1)) > part.start:
-            self._release(part, [i for i in range(part.start, start) if i in part.blocks])
-            self._free((seat, part.planes, _positions(part.start, start)))
-            part.start = start
+        start = self._first(position // BLOCK_TOKENS - 1)
+        for part in self._accounts[seat].parts:
+            if part.is_windowed and start > part.start:
+                self._release([part], start)
+                self._free((seat, part.planes, _positions(part.start, start)))
+                part.start = start
+
+    def end_prompt(self, seat: int, length: int) -> None:
+        """Give up the planes that only a prompt reads."""
+        account = self._accounts[seat]
+        if spent := [part for part in account.parts if part.is_prompts]:
+            account.parts = [part for part in account.parts if not part.is_prompts]
+            self._release(spent)
+            for part in spent:
+                self._free((seat, part.planes, slice(length)))
 
     def close(self, seat: int, shareable: Ints, length: int) -> None:
         self.share(seat, shareable, closing=True)
         account = self._accounts.pop(seat)
-        for part in reversed(account.parts):
-            self._release(part, sorted(part.blocks))
-        self._free((seat, slice(sum(len(part.planes) for part in account.parts)), slice(length)))
+        for is_windowed in (True, False):
+            self._release([part for part in account.parts if part.is_windowed == is_windowed])
+        self._free((seat, slice(account.planes), slice(length)))
         if self.states:
             self.states.close(seat)
 
@@ -150,9 +180,12 @@ class KVCacheManager:
         """The first block that windowed layers read, for the token after this many."""
         return self._layout.window_start(blocks * BLOCK_TOKENS) // BLOCK_TOKENS
 
-    def _release(self, part: _Part, indices: list[int]) -> None:
-        for index in reversed(indices):  # so that a block is evicted before those that lead to it
-            self.pool.release(part.blocks.pop(index))
+    def _release(self, parts: list[_Part], end: float = math.inf) -> None:
+        """From the last block on, so that one is evicted before those that lead to it."""
+        for index in sorted({i for part in parts for i in part.blocks if i < end}, reverse=True):
+            for part in reversed(parts):
+                if block := part.blocks.pop(index, None):
+                    self.pool.release(block)
 
     def _free(self, where: tuple[int | Ints | slice, ...]) -> None:
         owned = self._owned[where]

@@ -69,7 +69,9 @@ class StateCache:
     ) -> None:
         """Account for a step of `seats`, in which the `dropped` seats and positions were wrong."""
         unused = granted[len(writes.slots) :].tolist()
-        for seat, _, position, state in zip(*(column.tolist() for column in writes), strict=True):
+        for seat, _, position, state, _ in zip(
+            *(column.tolist() for column in writes), strict=True
+        ):
             if (seat, position) in dropped or seat not in seats:
                 unused.append(state)
                 continue

@@ -4,7 +4,6 @@ from depthbatch.core.arrays import NO_INTS, Ints
 from depthbatch.core.sampling import Samples
 from depthbatch.engine.runner.batch import RowBatch, Seats
 from depthbatch.engine.runner.rules.jit import compiled
-from depthbatch.engine.runner.rules.slots import claim_states
 from depthbatch.engine.runner.rules.state import DROPPED, RunnerState, count_in_flight
 from depthbatch.engine.runner.rules.step import accept
 from depthbatch.engine.steps import Drafting, Join, Layout, NewTokens, Plan, Writes
@@ -15,8 +14,6 @@ class BaseRunner:
         self._layout, self._seats = layout, seats
         self._state = RunnerState(layout, seats.sampling)
         self._accept_tokens, self._count_in_flight = compiled(accept), compiled(count_in_flight)
-        if layout.states:
-            compiled(claim_states)  # now, or the first request would wait for it
         self._drafted = False  # in the last step
 
     def _change_seats(self, plan: Plan) -> None:
@@ -47,12 +44,12 @@ class BaseRunner:
             return NO_INTS
         return (plan.rows if plan.chains is None else plan.chains)[: plan.decodes]
 
-    def _claim_states(self, plan: Plan, rows: RowBatch) -> Writes | None:
+    def _state_writes(self, plan: Plan) -> Writes | None:
         if not self._layout.states:
             return None
-        count = compiled(claim_states)(self._state, rows.records, plan.states, plan.snapshots)
-        seats, planes, positions = self._state.state_writes[:, :count].copy()
-        return Writes(seats, planes, positions, plan.states[:count])
+        count = self._state.state_write_count
+        seats, planes, positions, loops = self._state.state_writes[:, :count].copy()
+        return Writes(seats, planes, positions, plan.states[:count], loops)
 
     def _accept(self, rows: RowBatch, chained: int, samples: Samples) -> NewTokens | None:
         """Take in what was drawn from these rows, the last `chained` of which are of chains."""

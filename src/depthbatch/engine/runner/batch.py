@@ -18,6 +18,7 @@ ROW = np.dtype(
         ("depth", np.int64),  # the most loops that it will run; lowered when it exits
         ("source", np.int64),  # the recurrent state that it reads
         ("target", np.int64),  # and the one that it writes
+        ("least_loop", np.int64),  # at earlier loops it uses this one's planes
     ],
     align=True,
 )

@@ -11,6 +11,7 @@ from depthbatch.engine.runner.rules.jit import Flags, Int32s, Int64s, compiled
 from depthbatch.engine.runner.rules.slots import (
     SlotTable,
     claim_slots,
+    claim_states,
     fill_table,
     share_last_slots,
 )
@@ -57,11 +58,18 @@ class HostRunner(BaseRunner):
 
         began = clock()
         live, started, looping, used = self._before_core(
-            state, stages.table, plan.seats, plan.rows, chains, plan.slots, refill
+            state,
+            stages.table,
+            plan.seats,
+            plan.rows,
+            chains,
+            plan.slots,
+            refill,
+            plan.states,
+            plan.snapshots,
         )
         if started:
             stages.prelude(rows(STARTED, started))
-        state_writes = self._claim_states(plan, rows(LOOPING, looping))
         core_began = clock()
         exits = stages.core(rows(LOOPING, looping)) if looping else _NO_EXITS
         core_seconds = clock() - core_began
@@ -88,7 +96,7 @@ class HostRunner(BaseRunner):
             outer_seconds=clock() - began - core_seconds,
             scores=scores,
             drafting=self._take_drafting() if drafts else None,
-            state_writes=state_writes,
+            state_writes=self._state_writes(plan),
             core_rows=looping,
             head_rows=sampled,
         )
@@ -102,10 +110,14 @@ def _before_core(
     chains: Int64s,
     slots: Int32s,
     refill: bool,
+    states: Int32s,
+    snapshots: int,
 ) -> tuple[int, int, int, int]:
     """Counts the live seats, the rows of the prelude and of the core, and the slots used."""
     live = open_plan(state, seats, allowed, chains)
     start_tokens(state, refill)
+    if state.has_states:
+        claim_states(state, states, snapshots)
     find_looping(state)
     used = claim_slots(state, rows_of(state, LOOPING), True)
     fill_table(state, table, slots)

@@ -73,15 +73,16 @@ class ModelStages:
             self._carried[0],
             self._carried[model.has_initial_state :],
         )
+        self._recurring = self._carried[: model.recurring]
         self._for_head = pool() if layout.outer_planes else self._states
 
         lines = self.table.reshape(-1, layout.max_length)
-        states = layout.states + 1, model.cache.state_floats
+        states = layout.state_lines, model.cache.state_floats
         backend.allocate_cache(layout.groups, layout.slots + 1, lines, states)
         self._prelude = self._compile(model.prelude, [], layout.rows)
         self._core = self._compile(model.core, self._carried, layout.rows)
         if layout.outer_planes:
-            self._coda = self._compile(model.coda, [self._states], layout.rows)
+            self._coda = self._compile(model.coda, self._carried, layout.rows)
         self._head = self._compile(model.head, [self._for_head], self._head_rows)
 
     def seat(self, seat: int, request: Request) -> None:
@@ -107,7 +108,8 @@ class ModelStages:
             state, *gate = (result[: len(rows)] for result in results)
             before = self._states[rows.hidden]
             exits = self._exits.decide(rows, self._tokens(rows), before, state, *gate)
-        self._scatter(rows.records, results[0], self._states)
+        for result, pool in zip(results, self._recurring, strict=False):
+            self._scatter(rows.records, result, pool)
         return exits
 
     def coda(self, rows: RowBatch) -> None:
@@ -146,7 +148,15 @@ class ModelStages:
 
         def run(rows: Rows) -> Sequence[Floats]:
             count = describe(
-                rows, tokens, long_context, planes, first_plane, loop_planes, columns, draws
+                rows,
+                tokens,
+                long_context,
+                planes,
+                first_plane,
+                loop_planes,
+                layout.loops,
+                columns,
+                draws,
             )
             for pool, buffer in inputs:
                 gather(rows, pool, buffer)
@@ -168,15 +178,19 @@ def _describe(
     planes: int,
     first_plane: int,
     loop_planes: int,
+    loops: int,
     columns: Int64Grid,
     draws: Int64Grid,
 ) -> int:
     """Write a batch as a stage reads it, and as the sampler does. Returns its size."""
     for index, row in enumerate(rows):
         columns[0, index], columns[1, index] = tokens[row.seat, row.position], row.position
-        columns[2, index] = row.seat * planes + first_plane + row.loops * loop_planes
-        columns[3, index], columns[4, index] = row.source, row.target
-        columns[5, index] = long_context[row.seat]
+        columns[2, index] = (
+            row.seat * planes + first_plane + max(row.loops, row.least_loop) * loop_planes
+        )
+        line = row.loops if loop_planes else 0
+        columns[3, index], columns[4, index] = row.source * loops + line, row.target * loops + line
+        columns[5, index], columns[6, index] = long_context[row.seat], row.loops
         draws[0, index], draws[1, index] = row.seat, row.position + 1
     return len(rows)
 

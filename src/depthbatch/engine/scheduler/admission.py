@@ -114,6 +114,8 @@ class Admission:
 
     def _seat(self, queue: WorkloadQueue, seq: Sequence, now: float) -> bool:
         is_owed = self._shares.overdue(queue)
+        if seq in queue.unstarted:
+            seq.run_as(queue.overload.apply(seq.asked))
         if not self._seating.try_seat(seq):
             return False
         queue.leave_line(seq, now, served=True)

@@ -182,7 +182,7 @@ class Budget:
             if free > 0 and share and not seq.chunk_loop:
                 if not seq.joined:
                     seating.match_prefix(seq)  # others may have computed more of it by now
-                seq.chunk = min(share, free, seq.unplanned)
+                seq.chunk = min(share, free, seq.longest_chunk)
                 free -= seq.chunk
                 batch.work = batch.work.with_prompt(seq.chunk, seq.cursor)
                 batch.chunks.append(seq)

@@ -6,7 +6,7 @@ class Mean:
         self._decay = decay
         self._total = self._count = 0.0
 
-    def add(self, total: float, count: int) -> None:
+    def add(self, total: float, count: float) -> None:
         self._total = self._total * self._decay + total
         self._count = self._count * self._decay + count
 

@@ -27,7 +27,10 @@ class Overload:
         self._time = now
 
     def apply(self, request: Request) -> Request:
-        """The request with the threshold that it keeps to its end."""
+        """The request with the depth or the threshold that it keeps to its end."""
+        if self.pressure and request.least_depth:
+            given_up = math.ceil(self.pressure * (request.depth - request.least_depth))
+            return dataclasses.replace(request, depth=request.depth - given_up)
         if not (self.pressure and request.overload):
             return request
         normal, floor = request.overload

@@ -20,7 +20,7 @@ def share_rows(seqs: list[Sequence], rows: int) -> dict[Sequence, int]:
     for seq, most in turns:
         if rows <= 0:
             break
-        extra = min(seq.unplanned - shares.get(seq, 0), most, rows)
+        extra = min(seq.longest_chunk - shares.get(seq, 0), most, rows)
         shares[seq] = shares.get(seq, 0) + extra
         rows -= extra
     return shares

@@ -19,7 +19,7 @@ from depthbatch.core.protocol import (
     StepTrace,
     WorkloadLoad,
 )
-from depthbatch.core.sampling import Samples
+from depthbatch.core.sampling import MAX_CHAIN, Samples
 from depthbatch.core.workloads import BUILT_IN, Workload, Workloads
 from depthbatch.engine.cache.manager import KVCacheManager
 from depthbatch.engine.scheduler.admission import Admission
@@ -35,7 +35,6 @@ from depthbatch.engine.scheduler.speculation import Speculation
 from depthbatch.engine.steps import (
     BROKEN,
     FULL,
-    MAX_CHAIN,
     STOPPED,
     Join,
     Layout,
@@ -171,7 +170,9 @@ class Scheduler:
             request = dataclasses.replace(request, long_context=True)
         now = self._look_at_clock(math.inf if arrived is None else arrived)
         self._room_changed = True
-        self._seqs[request.id] = seq = Sequence.new(request, now if arrived is None else arrived)
+        self._seqs[request.id] = seq = Sequence.new(
+            request, now if arrived is None else arrived, self._layout
+        )
         self._queues[request.workload].arrive(seq, now)
 
     def abort(self, request_id: int) -> None:
@@ -242,6 +243,8 @@ class Scheduler:
                 seq.computed = end
                 self.cache.share(seq.seat, seq.shareable)
                 self.cache.slide(seq.seat, end)
+                if end >= seq.last_loop_from:
+                    self.cache.end_prompt(seq.seat, end)
                 self._room_changed = True
                 if end == len(seq.tokens):
                     self._stopwatch.mark_first_token(seq.seat, seq.timeline)
@@ -262,14 +265,9 @@ class Scheduler:
         if self._last_step is None:
             return None
         (began, writes), self._last_step = self._last_step, None
-        if self._layout.table_shape[1] == 1:  # a write for each row
-            seats, ids = writes.seats, self._seating.request_ids.take(writes.seats)
-            return StepTrace(began, self._stopwatch.now, ids, seats, writes.planes + 1)
-        loops, group = np.divmod(
-            writes.planes - self._layout.outer_planes, self._layout.loop_planes
-        )
-        rows = (loops >= 0) & (group == 0)
-        seats, loops = writes.seats[rows], loops[rows] + 1
+        seats, loops = writes.seats, writes.loops
+        if self._layout.table_shape[1] > 1:  # and so there are several writes for a row
+            seats, loops = seats[loops > 0], loops[loops > 0]
         return StepTrace(began, self._stopwatch.now, self._seating.request_ids[seats], seats, loops)
 
     def check_integrity(self) -> None:
@@ -320,12 +318,8 @@ class Scheduler:
         return True
 
     def _join(self, seq: Sequence) -> Join:
-        queue = self._queues[seq.request.workload]
-        if seq in queue.unstarted:
-            del queue.unstarted[seq]
-            seq.request = queue.overload.apply(seq.request)
+        self._queues[seq.request.workload].unstarted.pop(seq, None)
         self._coda.count(seq.request, 1)
-        self._speculation.allowed[seq.seat] = seq.request.grammar is None
         return self._seating.join(seq)
 
     def _advance(self, seq: Sequence) -> _Chunk:
@@ -341,10 +335,8 @@ class Scheduler:
         if report.drafting and (drafts := report.core_rows - work.rows) > 0:
             work = work.with_decodes(drafts, drafts * work.decode_context // work.decodes)
         self.costs.observe(work, (report.core_seconds + report.outer_seconds) / report.steps)
-        if not batch.chunks:
-            if self._layout.loops > 1:
-                self._coda.observe(report)
-            self._speculation.observe(batch.work, report)
+        if not batch.chunks and self._layout.loops > 1:
+            self._coda.observe(report)
 
     def _count_time(self, pending: _Pending, report: Report) -> None:
         watch, work, slowdown = self._stopwatch, pending.batch.work, self._slowdown
@@ -361,6 +353,7 @@ class Scheduler:
             watch.start(join.seat, timeline, pending.time, len(report.seats))
         self._last_step = watch.now, report.writes
         self.busy_seconds += self._now - watch.now
+        self._speculation.observe(pending.batch, report, self._now - watch.now)
         if self._repeats % _SHARE_EVERY == 0 or self._step_shares[0] != self._seating.changes:
             self._step_shares = self._seating.changes, self._share_step(pending, report)
         watch.count(report.seats, report.steps, self._now, slowdown.lost, self._step_shares[1])

@@ -3,9 +3,10 @@
 import numpy as np
 
 from depthbatch.core.host import lazy_zeros
+from depthbatch.core.sampling import MAX_CHAIN
 from depthbatch.engine.cache.manager import KVCacheManager
 from depthbatch.engine.scheduler.sequence import Sequence
-from depthbatch.engine.steps import MAX_CHAIN, Join, Layout, NewTokens, StateStart
+from depthbatch.engine.steps import Join, Layout, NewTokens, StateStart
 
 # Tokens of room for each seated request, so that a newcomer is not preempted right away.
 _HEADROOM = 8
@@ -39,7 +40,7 @@ class Seating:
         seq.seat = self._free_seats[-1]
         request = seq.request
         owner = None if self._share_prefixes else request.owner
-        kind = request.depth, request.random_state, request.long_context, owner, request.cache_salt
+        kind = request.random_state, request.long_context, owner, request.cache_salt
         self._cache.open(seq.seat, kind, request.depth)
         self.match_prefix(seq)
         owed = sum(map(self._owed, self.prefilling.values())) + self._owed(seq)

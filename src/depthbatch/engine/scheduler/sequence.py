@@ -17,6 +17,10 @@ class Sequence:
     timeline: Timeline
     tokens: Ints  # as of when it last left a seat
     depths: Ints  # of the known tokens, which run again at these same depths
+    asked: Request  # before overload changed it
+    # Past this, a token reads the last loop of the one before. So it is not computed as a prompt's
+    # would be, and runs alone.
+    last_loop_from: int
     cached_tokens: int | None = None  # of the prompt, when it first started
     scored: int = 1  # the next position of the prompt whose logprob is to be sent, if any are
     lost: int = 0  # the tokens that it had computed when it was preempted
@@ -40,9 +44,15 @@ class Sequence:
     computed: int = 0  # the known tokens that are reported done
 
     @classmethod
-    def new(cls, request: Request, now: float) -> "Sequence":
+    def new(cls, request: Request, now: float, layout: Layout) -> "Sequence":
         depths = np.full(len(request.prompt), request.depth, np.int16)
-        return cls(request, Timeline(now), request.prompt.astype(np.int32), depths)
+        tokens = request.prompt.astype(np.int32)
+        last_loop_from = len(tokens) if layout.keeps_last_loop else layout.max_length
+        return cls(request, Timeline(now), tokens, depths, request, last_loop_from)
+
+    def run_as(self, request: Request) -> None:
+        """Only before it first starts."""
+        self.request, self.depths[:] = request, request.depth
 
     @property
     def parent(self) -> int:
@@ -55,14 +65,19 @@ class Sequence:
         return len(self.depths) - self.cursor
 
     @property
+    def longest_chunk(self) -> int:
+        return min(self.unplanned, max(1, self.last_loop_from - self.cursor))
+
+    @property
     def tokens_left(self) -> int:
         return len(self.request.prompt) + self.request.max_tokens - len(self.tokens)
 
     @property
     def shareable(self) -> Ints:
         """The computed tokens before the first early exit."""
-        early = np.flatnonzero(self.depths[: self.computed] < self.request.depth)
-        return self.tokens[: early[0] if len(early) else self.computed]
+        end = min(self.computed, self.last_loop_from)
+        early = np.flatnonzero(self.depths[:end] < self.request.depth)
+        return self.tokens[: early[0] if len(early) else end]
 
     @property
     def mean_depth(self) -> float:
@@ -79,6 +94,7 @@ class Sequence:
             self.cached_tokens or 0,
             timeline.explanation(),
             request.exit_rule.threshold if request.exit_rule else None,
+            lowered_depth=request.depth if request.depth < self.asked.depth else None,
         )
 
     def skip_to(self, cursor: int, layout: Layout) -> None:

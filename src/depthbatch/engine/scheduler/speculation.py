@@ -1,42 +1,84 @@
-"""How many rows a stream gets for drafts: as many as pay, by measured costs and agreement."""
+"""How many rows a stream gets for drafts: the number that has taken the least time a kept token.
+
+Whether drafts pay depends on the machine, the model, the batch and the text, so it is measured.
+The best length of chain runs, and now and then another is tried. Trials may lose only a small share
+of the time, so a length that is much worse is tried seldom and briefly.
+"""
+
+import math
+from collections import defaultdict
 
 import numpy as np
 
 from depthbatch.core.arrays import Flags, Ints
 from depthbatch.core.options import EngineOptions
+from depthbatch.core.sampling import MAX_CHAIN
 from depthbatch.engine.scheduler.budget import Batch
-from depthbatch.engine.scheduler.cost import StepCosts, Work
 from depthbatch.engine.scheduler.means import Mean
-from depthbatch.engine.steps import MAX_CHAIN, Layout, Report
+from depthbatch.engine.steps import Layout, Report
 
-_LEAST_GAIN = 1.1  # covers noise, and the host's work for drafts, which the costs see only in part
-_DEAREST_STEP = 2.0  # times that of one row; past it, rows are not nearly free
-_MOST_DECODES = 64
-_CHOICE_STEPS = 8
-_PROBE_STEPS = 256  # while drafts don't pay, try them this often, since the text changes
-_HOPED_AGREEMENT = 0.8  # of a draft by lookup
-_HOPED_STEADY_SHARE = 0.3  # of the loops after the first, those that still change a draft
+_MOST_DECODES = 64  # past this, no device has rows to spare
+_TRIAL_SHARE = 0.01
+_FIRST_CREDIT, _MOST_CREDIT = 1.0, 4.0  # in the time of a token at the best length
+_TRIAL_TOKENS = 8  # a stream, if it did not draft
+_DECAY = 0.98  # for each such token
+
+
+class _Contest:
+    """Between the lengths of chain, for batches of about one size."""
+
+    def __init__(self, lengths: list[int], loops: int) -> None:
+        self._loops = loops
+        self._rates = {length: Mean(_DECAY ** (1 / loops)) for length in lengths}  # of each stream
+        self._tried_at = dict.fromkeys(lengths, 0)
+        self.length = self._best = 1
+        self._credit = _FIRST_CREDIT
+        self._steps = self._since = 0  # in all, and when the length last changed
+
+    def observe(self, tokens: float, seconds: float) -> None:
+        self._steps += 1
+        best_rate, run = self._rates[self._best].value, self._steps - self._since
+        # For the first loops after a change, a chain is still filling.
+        if run >= self._loops:
+            self._rates[self.length].add(tokens, seconds)
+        due = seconds * best_rate
+        self._credit += _TRIAL_SHARE * due + (tokens - due) * (self.length != self._best)
+        self._credit = min(self._credit, _MOST_CREDIT)
+        if run % self._loops:
+            return
+        is_spent = self._credit < 0 and self.length != self._best and run >= 2 * self._loops
+        if is_spent or run >= _TRIAL_TOKENS * self._loops:
+            self._choose()
+
+    def _choose(self) -> None:
+        was_trial, self._tried_at[self.length] = self.length != self._best, self._steps
+        length = self._best = max(self._rates, key=lambda length: self._rates[length].value)
+        if not was_trial and self._credit >= _FIRST_CREDIT:
+            others = (each for each in self._rates if each != self._best)
+            length = min(others, key=self._tried_at.__getitem__)
+        # A run that goes on needs no filling.
+        self._since, self.length = self._steps - self._loops * (length == self.length), length
 
 
 class Speculation:
     def __init__(self, layout: Layout, options: EngineOptions) -> None:
         self._layout = layout
         # Starting a token while others are mid-depth is what the depth policy is.
-        possible = layout.loops == 1 or options.policy == "depth"
+        possible = layout.can_draft and (layout.loops == 1 or options.policy == "depth")
         self._mode = options.speculation if possible else "off"
-        self.allowed = np.zeros(layout.seats, np.bool_)  # a grammar cannot follow a draft
         self._held = np.zeros(layout.seats, np.int64)  # places that drafts may have
-        self._core, self._outer = StepCosts(layout.expert_share), StepCosts()
-        self._depth, self._steady, self._kept = Mean(), Mean(), Mean(0.95)
-        self._steps = self._decodes = 0
-        self._length = 1
+        self._longest = MAX_CHAIN if layout.loops == 1 else min(MAX_CHAIN, layout.loops)
+        lengths = list(dict.fromkeys([1, self._longest, max(2, self._longest // 2 - 1)]))
+        self._contests = defaultdict[int, _Contest](lambda: _Contest(lengths, layout.loops))
 
     def grant(self, batch: Batch, generating: Flags, spare_rows: int) -> Ints | None:
         """The chain's length for each stream. `spare_rows` are those that there are slots for."""
-        decodes = batch.decodes
+        decodes, length = batch.decodes, self._longest
         if self._mode == "off" or not len(decodes):
             return None
-        length = self._choose(batch)
+        if self._mode == "auto":
+            contest = None if batch.chunks or batch.followers else self._contest(len(decodes))
+            length = contest.length if contest else 1
         self._held[decodes] = 0
         if length == 1:
             return None
@@ -44,63 +86,18 @@ class Speculation:
         extra = min(length - 1, min(spare_rows, places) // len(decodes))
         if extra <= 0:
             return None
-        self._held[decodes] = extra * self.allowed[decodes]
-        chains: Ints = 1 + self._held[decodes]
-        return chains
+        self._held[decodes] = extra
+        return np.full(len(decodes), 1 + extra)
 
-    def observe(self, work: Work, report: Report) -> None:
-        """Learn from a step that carried no prompt."""
-        if self._mode != "auto" or work.decodes > _MOST_DECODES:
+    def observe(self, batch: Batch, report: Report, seconds: float) -> None:
+        """Learn from a step and its time, the host's included."""
+        if self._mode != "auto" or batch.chunks or batch.followers or seconds <= 0:
             return
-        if rows := report.core_rows:
-            context = work.decode_context * rows // work.decodes
-            self._core.observe(Work(rows, 0, context), report.core_seconds)
-        if report.head_rows:
-            self._outer.observe(Work(report.head_rows), report.outer_seconds)
-        if report.tokens:
-            self._depth.add(int(report.tokens.depths.sum()), len(report.tokens.depths))
-        if (drafting := report.drafting) and drafting.final:
-            self._steady.add(drafting.steady_loops, drafting.final)
-            made, kept = drafting.counts
-            # A chain ends at its first wrong draft, and those behind that one were never judged.
-            self._kept.add(int(kept.sum()), int(kept.sum() + np.count_nonzero(kept < made)))
+        if contest := self._contest(decodes := len(batch.decodes)):
+            tokens = len(report.tokens.seats) / decodes if report.tokens else 0.0
+            contest.observe(tokens, seconds)
 
-    def _choose(self, batch: Batch) -> int:
-        longest = MAX_CHAIN if self._layout.loops == 1 else min(MAX_CHAIN, self._layout.loops)
-        if self._mode == "on":
-            return longest
-        decodes = len(batch.decodes)
-        if batch.chunks or batch.followers or decodes > _MOST_DECODES or not self._outer.steps:
-            return 1
-        self._steps += 1
-        if decodes != self._decodes or self._steps % _CHOICE_STEPS == 0:
-            hopeful = self._steps % _PROBE_STEPS < _CHOICE_STEPS
-            self._decodes, self._length = decodes, self._best_length(batch.work, longest, hopeful)
-        return self._length
-
-    def _best_length(self, work: Work, longest: int, hopeful: bool) -> int:
-        context, depth = work.decode_context // work.decodes, self._depth.value or 1
-
-        def costs(rows: int) -> tuple[float, float]:
-            return self._core.predict(Work(rows, 0, rows * context)), self._outer.predict(
-                Work(rows)
-            )
-
-        core, outer = costs(work.decodes)
-        best, least = 1, (depth * core + outer) / _LEAST_GAIN
-        dearest = _DEAREST_STEP * sum(costs(1))
-        for length in range(2, longest + 1):
-            if (step := sum(costs(work.decodes * length))) > dearest:
-                break
-            if (seconds := step * self._steps_a_token(length, depth, hopeful)) < least:
-                best, least = length, seconds
-        return best
-
-    def _steps_a_token(self, length: int, depth: float, hopeful: bool) -> float:
-        if self._layout.loops == 1:
-            hoped = _HOPED_AGREEMENT if hopeful or not self._steady.value else 0.0
-            return 1 / sum(max(self._kept.value, hoped) ** count for count in range(length))
-        hoped = 1 + _HOPED_STEADY_SHARE * (depth - 1)
-        steady = min(self._steady.value, hoped) if hopeful else self._steady.value
-        # A token waits for its draft to hold, and for room in the chain: a soft maximum of the two.
-        return float(((steady or hoped) ** 5 + (depth / length) ** 5) ** 0.2)
+    def _contest(self, decodes: int) -> _Contest | None:
+        if not 0 < decodes <= _MOST_DECODES:
+            return None
+        return self._contests[round(2 * math.log2(decodes))]

@@ -24,7 +24,7 @@ from depthbatch.engine.runner.batch import NO_ROWS, RowBatch
 from depthbatch.engine.runner.device.interface import Outcome, QueuedStages
 from depthbatch.engine.runner.rules.drafts import any_repeats, take_chains
 from depthbatch.engine.runner.rules.jit import compiled
-from depthbatch.engine.runner.rules.slots import claim_slots
+from depthbatch.engine.runner.rules.slots import claim_slots, claim_states
 from depthbatch.engine.runner.rules.state import (
     CHAINS,
     IN_FLIGHT,
@@ -45,7 +45,7 @@ from depthbatch.engine.steps import CodaRule, Join, Layout, Plan, Report, Scores
 
 _RULES = (
     open_plan, start_tokens, claim_slots, find_looping, end_loop, take_chains, take_leavers,
-    any_repeats,
+    any_repeats, claim_states,
 )  # fmt: skip
 
 
@@ -85,13 +85,13 @@ class DeviceRunner(BaseRunner):
         state, chains = self._state, self._chain_lengths(plan, drafts)
         live = compiled(open_plan)(state, plan.seats, plan.rows, chains)
         self._prelude(plan, drafts)
-        used, state_writes = self._core(plan)
+        used = self._core(plan)
         # The scheduler weighs drafts by these costs, so they bear the device's idle time.
         idle_seconds = time.perf_counter() - began if drafts else 0.0
 
         writes, unused = state.copy_writes(plan.slots[:used]), plan.slots[used:]
         report = Report(state.granted[:live].copy(), writes, unused, None, False, 0.0, idle_seconds)
-        report.state_writes = state_writes
+        report.state_writes = self._state_writes(plan)
         due = due or self._finish(report)
         self._queued = step = self._coda(plan.coda, report, drafts)
         step.wait = self.stages.end_step()
@@ -115,6 +115,8 @@ class DeviceRunner(BaseRunner):
 
     def _prelude(self, plan: Plan, drafts: bool) -> None:
         compiled(start_tokens)(self._state, plan.coda.refill)
+        if self._layout.states:
+            compiled(claim_states)(self._state, plan.states, plan.snapshots)
         new, following, last = self._rows(STARTED), NO_ROWS, self._queued
         if last and last.refills:
             following = self._following(last.unsure[self._own["granted"][last.unsure.seats] != 0])
@@ -131,11 +133,10 @@ class DeviceRunner(BaseRunner):
             conditions = np.repeat([ALWAYS, IF_DONE], [len(new), len(following)])
             self.stages.prelude(rows, conditions, slots, tokens)
 
-    def _core(self, plan: Plan) -> tuple[int, Writes | None]:
-        """Returns how many of the plan's slots the step has used, and which of its states."""
+    def _core(self, plan: Plan) -> int:
+        """Returns how many of the plan's slots the step has used."""
         last, rows = self._queued, self._looping()
         used = compiled(claim_slots)(self._state, rows.records, True)
-        state_writes = self._claim_states(plan, rows)
         if rows:
             conditions = np.full(len(rows), ALWAYS)
             if last and last.unsure:
@@ -145,7 +146,7 @@ class DeviceRunner(BaseRunner):
                 rows, conditions, _by_row(plan.slots, used, len(rows), self._layout.loop_planes)
             )
             compiled(end_loop)(self._state, np.zeros(len(rows), np.bool_))
-        return used, state_writes
+        return used
 
     def _coda(self, rule: CodaRule, report: Report, drafts: bool) -> _Step:
         state = self._state
@@ -184,8 +185,7 @@ class DeviceRunner(BaseRunner):
         outcome, report = step.wait(), step.report
         report.core_seconds = outcome.core_seconds
         report.outer_seconds += outcome.outer_seconds
-        in_loop = int(np.count_nonzero(report.writes.planes >= self._layout.outer_planes))
-        report.core_rows = in_loop // self._layout.loop_planes
+        report.core_rows = int(np.count_nonzero(report.writes.loops))
         if rows := step.scored:
             report.scores = Scores(rows.seats, rows.positions + 1, outcome.samples[0])
 
@@ -227,6 +227,7 @@ class DeviceRunner(BaseRunner):
             self._own["cursor"][moved.seats] += 1
             groups = (writes.planes[exited & is_loop] - outer) % self._layout.loop_planes
             writes.planes[exited & is_loop] = outer + groups
+            writes.loops[exited & is_loop] = groups == 0
             writes.positions[exited & is_loop] += 1
             void |= self._by_seat(step.unsure.seats)[writes.seats] & ~exited & ~is_loop
         else:

@@ -14,7 +14,8 @@ from depthbatch.backends.cuda.backend import Ops, TritonBackend
 from depthbatch.backends.cuda.cache import Cache
 from depthbatch.backends.cuda.seats import SeatTables
 from depthbatch.core.options import EngineOptions
-from depthbatch.engine.steps import MAX_CHAIN, Layout
+from depthbatch.core.sampling import MAX_CHAIN
+from depthbatch.engine.steps import Layout
 from depthbatch.models.base import Model
 
 STAGES = ("prelude", "core", "coda", "head")
@@ -64,7 +65,7 @@ class Programs:
         )
         self.cache = Cache(
             layout.groups, layout.slots + 1, slots, backend.dtype, backend.device.processors,
-            states=(layout.states + 1, model.cache.state_floats), coding=backend.cache_type,
+            states=(layout.state_lines, model.cache.state_floats), coding=backend.cache_type,
         )  # fmt: skip
         self.pool = reals(model.carried, hidden, model.width)
         self.for_head = reals(hidden, model.width) if layout.outer_planes else self.pool[0]
@@ -130,13 +131,15 @@ class Programs:
                 _put(self.pool[0], hidden, noise * self._seats.random_state(batch))
         elif stage == "core":
             inputs = [part.index_select(0, hidden) for part in self.pool]
-            state, *gate = map(ops.value, model.core(ops, *inputs))
+            state, *others = map(ops.value, model.core(ops, *inputs))
+            for part in self.pool[1 : model.recurring]:
+                _put(part, hidden, others.pop(0))
             exits.end_loop(
                 batch, self.tables, self._seats.records, inputs[0], state,
-                gate[0] if gate else None, self.pool[0], self._staying, self._depths,
+                others[0] if others else None, self.pool[0], self._staying, self._depths,
             )  # fmt: skip
         elif stage == "coda":
-            [state] = model.coda(ops, self.pool[0].index_select(0, hidden))
+            [state] = model.coda(ops, *(part.index_select(0, hidden) for part in self.pool))
             _put(self.for_head, hidden, ops.value(state))
         else:
             [logits] = model.head(ops, self.for_head.index_select(0, hidden))

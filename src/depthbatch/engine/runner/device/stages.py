@@ -18,14 +18,14 @@ from depthbatch.core.arrays import Ints
 from depthbatch.core.host import lazy_zeros
 from depthbatch.core.options import EngineOptions
 from depthbatch.core.protocol import Request
-from depthbatch.core.sampling import SamplingTable
+from depthbatch.core.sampling import MAX_CHAIN, SamplingTable
 from depthbatch.engine.runner.batch import RowBatch
 from depthbatch.engine.runner.device.interface import Outcome
 from depthbatch.engine.runner.device.programs import STAGES, Programs, Shape, buckets
-from depthbatch.engine.runner.grammars import Grammars
+from depthbatch.engine.runner.grammars import Grammars, Guided
 from depthbatch.engine.runner.replay import prompt_key
 from depthbatch.engine.runner.stages import StageMeter, head_rows, weigh
-from depthbatch.engine.steps import MAX_CHAIN, Layout
+from depthbatch.engine.steps import Layout
 from depthbatch.models.base import Model
 
 
@@ -34,7 +34,7 @@ class _Draw:
     """One call of `sample`."""
 
     hidden: Ints
-    guided: list[tuple[int, int]]  # rows with a grammar, and their seats
+    guided: list[Guided]
     parts: list[Tensor] = field(default_factory=list)
 
 
@@ -51,12 +51,12 @@ class DeviceStages:
         self.sampling = SamplingTable(layout.seats, layout.max_length, model.vocabulary)
         self.grammars, self.backend, self._device = grammars, backend, backend.device
         self._seats = SeatTables(backend.device, self.sampling)
-        self._head_rows = head_rows(layout)
+        self._head_rows, self._loops = head_rows(layout), layout.loops
         self.programs = Programs(model, backend, layout, options, self._seats, self._head_rows)
         self._buckets = {
             stage: buckets(self._head_rows if stage == "head" else layout.rows) for stage in STAGES
         }
-        inputs = {"prelude": 0, "core": len(self.programs.pool), "coda": 1, "head": 1}
+        inputs = {"prelude": 0, "core": model.carried, "coda": model.carried, "head": 1}
         self.meters = {
             stage: StageMeter(*weigh(getattr(model, stage), count))
             for stage, count in inputs.items()
@@ -104,9 +104,10 @@ class DeviceStages:
         self._launch("coda", rows, conditions)
 
     def sample(self, rows: RowBatch, conditions: Ints) -> None:
-        draw = _Draw(rows.hidden, self.grammars.mask(self.sampling, rows.seats, rows.positions + 1))
-        for _, seat in draw.guided:
-            self._seats.send_mask(seat)
+        guided = self.grammars.mask(self.sampling, rows.seats, rows.positions + 1)
+        draw = _Draw(rows.hidden, guided)
+        for _, seat, position in draw.guided:
+            self._seats.send_mask(seat, position)
         for start in range(0, len(rows), self._head_rows):
             part = np.arange(start, min(start + self._head_rows, len(rows)))
             self._launch("head", rows[part], conditions[part])
@@ -122,7 +123,7 @@ class DeviceStages:
             done, tallies = np.split(status.numpy(), [-len(self._tallies)])
             samples = [unpack(np.concatenate([part.numpy() for part in d.parts])) for d in draws]
             for draw, drawn in zip(draws, samples, strict=True):
-                guided = [(row, seat) for row, seat in draw.guided if done[draw.hidden[row]]]
+                guided = [each for each in draw.guided if done[draw.hidden[each.row]]]
                 self.grammars.advance(self.sampling, guided, drawn.tokens)
             return Outcome(done != 0, samples, *self._meter(passes, tallies))
 
@@ -140,11 +141,11 @@ class DeviceStages:
         shape = Shape(stage, sizes[bisect_left(sizes, count)], False)
         records = words.padding(shape.rows)
         columns = rows.seats, rows.positions, rows.hidden, rows.loops, rows.depths
-        states, is_long = rows.records, self._long_context[rows.seats]
-        for word, column in enumerate(
-            (*columns, states["source"], states["target"], tokens, conditions, is_long)
-        ):
+        line, is_long = rows.loops * (stage == "core"), self._long_context[rows.seats]
+        states = (rows.records[name] * self._loops + line for name in ("source", "target"))
+        for word, column in enumerate((*columns, *states, tokens, conditions, is_long)):
             records[:count, word] = column
+        records[:count, words.LEAST_LOOP.value] = rows.records["least_loop"]
         if slots is not None:
             records[:count, words.SLOT.value :][:, : slots.shape[1]] = slots
 

@@ -1,9 +1,10 @@
 """Tokens that start before the one ahead of them is known.
 
 A request's tokens in flight form a *chain*. The first is known, and each later one is a draft:
-what the one ahead would give if it stopped now, or what followed the same words earlier in the
-text. Every token of a chain is sampled in every step, with the noise of its position. A draft that
-disagrees is dropped with all behind it, so what is left at the end is the undrafted answer.
+what the one ahead would give if it stopped now, what a grammar forces, or what followed the same
+words earlier in the text. Every token of a chain is sampled in every step, with the noise of its
+position. A draft that disagrees is dropped with all behind it, so what is left at the end is the
+undrafted answer.
 """
 
 from depthbatch.core.sampling import FAILED
@@ -32,10 +33,14 @@ def cut_chain(state: RunnerState, seat: int) -> int:
     own.drafted = min(max(own.drafted, own.length), end)
     own.drafting = own.chained = own.chain > 1
     if own.drafting and own.full_depth == 1:
-        source, most = _look_up(state, seat)
-        count = min(most, end - own.length)
-        for index in range(count):  # one by one, since a repeating text copies its own drafts
-            tokens[own.length + index] = tokens[source + index]
+        count = min(_forced(state, seat), end - own.length)
+        for index in range(count):
+            tokens[own.length + index] = state.forced[seat, 2 + index]
+        source, most = _look_up(state, seat, own.length + count)
+        for index in range(min(most, end - own.length - count)):
+            # One by one, since a repeating text copies its own drafts.
+            tokens[own.length + count] = tokens[source + index]
+            count += 1
         own.drafted, own.drafting = own.length + count, count > 0
     own.cursor = min(own.cursor, end)
     state.draft_counts[0, seat] = own.drafted - max(own.cursor, own.length)
@@ -95,20 +100,25 @@ def verify(state: RunnerState, row: Row, token: int, ends: bool) -> bool:
 
 
 def any_repeats(state: RunnerState, seats: Int64s) -> bool:
-    """Whether any of these texts ends as it did once before, so that a lookup may draft."""
+    """Whether a grammar or a lookup has a draft for any of these texts."""
     found = 0
     for seat in seats:
-        found = found or _look_up(state, seat)[1]
+        found = found or _forced(state, seat) or _look_up(state, seat, state.seats[seat].length)[1]
     return found > 0
 
 
 @rule
-def _look_up(state: RunnerState, seat: int) -> tuple[int, int]:
+def _forced(state: RunnerState, seat: int) -> int:
+    return int(state.forced[seat, 1] if state.forced[seat, 0] == state.seats[seat].length else 0)
+
+
+@rule
+def _look_up(state: RunnerState, seat: int, length: int) -> tuple[int, int]:
     """Find the latest of the best matches of a text's ending.
 
     Returns the position that follows it, and how many drafts to take from there.
     """
-    tokens, length = state.tokens[seat], state.seats[seat].length
+    tokens = state.tokens[seat]
     source = most = 0
     for end in range(length - 1, 0, -1):
         match, longest = 0, min(end, len(_DRAFTS_BY_MATCH) - 1)

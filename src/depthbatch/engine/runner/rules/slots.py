@@ -6,7 +6,7 @@ from numba.core import types
 from numpy.typing import NDArray
 
 from depthbatch.engine.runner.rules.jit import Int32s, rule
-from depthbatch.engine.runner.rules.state import Rows, RunnerState
+from depthbatch.engine.runner.rules.state import IN_FLIGHT, STARTED, Rows, RunnerState, rows_of
 from depthbatch.engine.steps import REPLY_SNAPSHOT_TOKENS
 
 SlotTable = Annotated[NDArray[Any], types.int32[:, :, :]]  # [seat, plane, position]
@@ -26,16 +26,20 @@ def claim_slots(state: RunnerState, rows: Rows, in_core: bool) -> int:
         for row in rows:
             write = state.writes[:, state.write_count]
             write[0], write[2] = row.seat, row.position
-            write[1] = first_plane(state, row.loops if in_core else OUTER) + group
+            write[1] = (
+                first_plane(state, max(row.loops, row.least_loop) if in_core else OUTER) + group
+            )
+            write[3] = row.loops + 1 if in_core and not group else 0
             state.write_count += 1
     return state.write_count
 
 
 @rule
-def claim_states(state: RunnerState, rows: Rows, fresh: Int32s, snapshots: int) -> int:
-    """Give rows the recurrent states that they read and write. Returns how many are fresh."""
+def claim_states(state: RunnerState, fresh: Int32s, snapshots: int) -> None:
+    """Give the rows that start the recurrent states that they read and write, at all loops."""
     count, width = 0, state.recent_states.shape[1]
-    for row in rows:
+    first = state.counts[IN_FLIGHT] - state.counts[STARTED]
+    for index, row in enumerate(rows_of(state, STARTED)):
         own, position = state.seats[row.seat], row.position
         row.source = row.target = state.recent_states[row.seat, (position - 1) % width]
         is_draft = own.drafting and position >= own.length
@@ -49,7 +53,8 @@ def claim_states(state: RunnerState, rows: Rows, fresh: Int32s, snapshots: int) 
             state.state_writes[0, count], state.state_writes[2, count] = row.seat, position
             count += 1
         state.recent_states[row.seat, position % width] = row.target
-    return count
+        state.lists[IN_FLIGHT, first + index] = row
+    state.state_write_count = count
 
 
 @rule

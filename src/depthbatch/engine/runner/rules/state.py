@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from depthbatch.core.arrays import Ints
 from depthbatch.core.host import lazy_zeros
-from depthbatch.core.sampling import Samples, SamplingTable
+from depthbatch.core.sampling import MAX_CHAIN, Samples, SamplingTable
 from depthbatch.engine.runner.batch import ROW
 from depthbatch.engine.runner.rules.jit import (
     Flags,
@@ -20,7 +20,7 @@ from depthbatch.engine.runner.rules.jit import (
     inlined,
     rule,
 )
-from depthbatch.engine.steps import MAX_CHAIN, Join, Layout, NewTokens, Writes
+from depthbatch.engine.steps import Join, Layout, NewTokens, Writes
 
 _SEAT_FIELDS = (
     "live",  # whether it has a request that has not ended
@@ -30,6 +30,7 @@ _SEAT_FIELDS = (
     "limit",  # of its length
     "scored",  # the prompt's length if its logprobs are wanted, else 0
     "full_depth",
+    "last_loop_from",  # the position from which rows use only the last loop's planes
     "drafted",  # its length with drafts
     "chained",  # whether it was granted drafts when it last ran
     "start",  # the first position that runs
@@ -62,6 +63,8 @@ Rows = Annotated[NDArray[Any], numba.from_dtype(ROW)[:]]
 class RunnerState(Shared):
     outer_planes: int
     loop_planes: int
+    keeps_last_loop: int
+    has_states: int
     seats: Annotated[NDArray[Any], numba.from_dtype(SEAT)[::1]]
     granted: Int64s  # the plan's seats that are live
     granted_count: int
@@ -71,15 +74,17 @@ class RunnerState(Shared):
     known_depths: Annotated[NDArray[Any], types.int16[:, :]]  # [seat, position]
     coda_wait: int  # steps for which tokens have waited for the coda
 
-    # These three are the sampler's.
+    # These four are the sampler's.
     tokens: Int32Grid
     stop_tokens: Int32Grid
-    complete: Flags
+    complete: Annotated[NDArray[Any], types.bool_[:, ::1]]
+    forced: Int32Grid
 
-    writes: Int64Grid  # [seat | plane | position, index in the plan's slots]
+    writes: Int64Grid  # [seat | plane | position | loop, index in the plan's slots]
     write_count: int
     recent_states: Int64Grid  # [seat, position modulo its width]: the state after that token
     state_writes: Int64Grid  # as `writes`
+    state_write_count: int
     made: Int64Grid  # [seat | position | depth | state | the row it was drawn from, index]
 
     # As in `Drafting`.
@@ -94,6 +99,8 @@ class RunnerState(Shared):
         super().__init__(
             outer_planes=layout.outer_planes,
             loop_planes=layout.loop_planes,
+            keeps_last_loop=layout.keeps_last_loop,
+            has_states=layout.states > 0,
             seats=np.zeros(layout.seats, SEAT),
             granted=np.zeros(layout.seats, np.int64),
             lists=lazy_zeros((len(_LISTS), most), ROW),
@@ -103,9 +110,10 @@ class RunnerState(Shared):
             tokens=sampling.tokens,
             stop_tokens=sampling.stop_tokens,
             complete=sampling.complete,
-            writes=lazy_zeros((most * len(layout.groups) + spare, 3), np.int64).T,
+            forced=sampling.forced,
+            writes=lazy_zeros((most * len(layout.groups) + spare, 4), np.int64).T,
             recent_states=np.zeros((layout.seats, 2 * MAX_CHAIN), np.int64),
-            state_writes=lazy_zeros((most, 3), np.int64).T,
+            state_writes=lazy_zeros((most, 4), np.int64).T,
             made=lazy_zeros((most + spare, 5), np.int64).T,
             draft_counts=np.zeros((2, layout.seats), np.int64),
             steady_since=np.zeros(layout.hidden_states, np.int64),
@@ -117,6 +125,7 @@ class RunnerState(Shared):
         own["length"], own["limit"] = len(join.tokens), join.limit
         own["scored"] = len(request.prompt) * request.scores_prompt
         own["full_depth"], own["drafted"] = request.depth, 0
+        own["last_loop_from"] = len(request.prompt) if self.keeps_last_loop else join.limit
         self.known_depths[join.seat, :known] = join.known_depths
         own["start"], own["first_state"] = own["cursor"], join.state.target
         own["parting"], own["near_end"] = join.state.snapshot_at
@@ -137,7 +146,7 @@ class RunnerState(Shared):
     def copy_writes(self, slots: Ints) -> Writes:
         """`slots` are those that the step used."""
         where = self.writes[:, : len(slots)].copy()
-        return Writes(where[0], where[1], where[2], slots)
+        return Writes(where[0], where[1], where[2], slots, where[3])
 
     def copy_tokens(self, count: int, samples: Samples) -> NewTokens:
         made = self.made[:4, :count].copy()

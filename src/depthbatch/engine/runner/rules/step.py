@@ -1,6 +1,6 @@
 """Which rows start, loop and leave, in the order of a step. A runner runs the stages in between."""
 
-from depthbatch.core.sampling import FAILED
+from depthbatch.core.sampling import FAILED, MAX_CHAIN
 from depthbatch.engine.runner.rules.drafts import cut_chain, drop_cut_rows, verify
 from depthbatch.engine.runner.rules.jit import Flags, Int32s, Int64s, rule
 from depthbatch.engine.runner.rules.slots import claim_slots
@@ -67,6 +67,7 @@ def start_tokens(state: RunnerState, refill: bool) -> None:
             row.seat, row.position, row.hidden, row.loops = seat, position, hidden, 0
             is_known = position < own.known
             row.depth = state.known_depths[seat, position] if is_known else own.full_depth
+            row.least_loop = row.depth - 1 if position >= own.last_loop_from else 0
             state.counts[IN_FLIGHT] += 1
             append(state, STARTED, row)
             hidden += 1
@@ -166,7 +167,7 @@ def _outcome(state: RunnerState, row: Row, token: int) -> int:
             break
         if stop == token:
             return STOPPED
-    if state.complete[row.seat]:
+    if state.complete[row.seat, (row.position + 1) % MAX_CHAIN]:
         return STOPPED
     return FULL if row.position + 2 == state.seats[row.seat].limit else RUNNING
 
