@@ -96,6 +96,32 @@ def test_what_the_format_cannot_enforce_is_passed_over_unless_strict(name):
         made.choice([tool("f", parameters=schema, strict=True)], "required")
 
 
+@pytest.mark.parametrize("name", ["Qwen XML", "GLM 4.7", "Gemma 4"])
+def test_a_bare_string_keeps_to_its_length(name):
+    lengths = {"x": (2, 3), "y": (1, 10**6)}
+    strings = {
+        k: {"type": "string", "minLength": a, "maxLength": b} for k, (a, b) in lengths.items()
+    }
+    made = model(name)
+    choice = made.choice([tool("f", parameters={"properties": strings})], "required")
+    calls = [{"x": "<" * n} for n in range(5)] + [{"y": ""}, {"y": "long " * 200}]
+    admitted = [made.admits(choice, made.formats.calls.write([("f", a)])) for a in calls]
+    assert admitted == [False, False, True, True, False, False, True]
+
+
+def test_a_newline_does_not_force_a_model_to_think():
+    made = model("Qwen XML")
+    assert not made.admits(
+        made.choice(STRICT, "required"), "\n" + made.reply(TOOLS, CALLS, "", "Hm")
+    )
+
+
+def test_references_cannot_make_the_rules_huge():
+    listed = {f"k{i}": {"type": "array", "items": {"$ref": "#"}} for i in range(400)}
+    with pytest.raises(RequestError, match="too complex for the model's format"):
+        model("Qwen XML").choice([tool("f", parameters={"properties": listed})], "required")
+
+
 def test_a_key_that_tags_cannot_hold_is_refused():
     with pytest.raises(RequestError, match="cannot write the key 'a>b'"):
         model("Qwen XML").choice([tool("f", parameters={"properties": {"a>b": {}}})], "required")

@@ -13,7 +13,8 @@ from depthbatch.frontend.lark import Rules
 from depthbatch.frontend.parameters import ANYTHING, Parameters, choices, types
 from depthbatch.frontend.schemas import BOUNDS, Schema
 
-_MAX_CHARACTERS = 2 << 20  # of the rules, which repeat the schema for each part with a reference
+_MAX_WORK = 4 << 20  # characters; what a reference names is written again for each use
+_WORK_OF_A_BRANCH = 20
 _NEW_KEY = "/[A-Za-z_][A-Za-z0-9_]{0,63}/"
 _IN_APOSTROPHES = r"""/'([^'\\\n]|\\[\\'"nrt])*'/"""
 
@@ -40,15 +41,24 @@ class _Writer:
         self._parameters = Parameters(root, strict)
 
     def _tops(self) -> list[Schema]:
-        tops = self._parameters.branches(self._parameters.root)
+        tops = self._branches(self._parameters.root)
         is_loose = any(self._parameters.needs_json(t) or choices(t) is not None for t in tops)
         if is_loose and self._parameters.strict:
             raise Unspellable("at its top, only properties, required and anyOf can be enforced")
         return tops
 
+    def _branches(self, schema: Any) -> list[Schema]:
+        branches = self._parameters.branches(schema)
+        self._spend(_WORK_OF_A_BRANCH * len(branches))
+        return branches
+
+    def _spend(self, work: int) -> None:
+        self._rules.work += work
+        if self._rules.work > _MAX_WORK:
+            raise Unspellable("it is too complex for the model's format")
+
     def _json(self, schema: Any) -> str:
-        if self._rules.size > _MAX_CHARACTERS:
-            raise Unspellable("it is too complex")
+        self._spend(0)
         text = _compact({"allOf": [schema], **self._options})
         if '"$ref":' in text:
             whole = {"allOf": [schema], "$defs": {"root": self._parameters.root}, **self._options}
@@ -65,7 +75,7 @@ class _Writer:
             after_one = rules.rule(f"({comma} {(other := pair(None, others, keys))})*")
             after_none = rules.rule(f"({other} {after_one})?")
         for key in reversed(keys):
-            if not self._parameters.branches(value := listed.get(key, others)):
+            if not self._branches(value := listed.get(key, others)):
                 continue
             this = pair(key, value, ())
             first, later = [f"{this} {after_one}"], f"({comma} {this})"
@@ -82,9 +92,10 @@ class _Writer:
         least, most = int(schema.get("minLength", 0)), schema.get("maxLength")
         if not least and most is None:
             return self._rules.through(closing)
-        length = f"/(?s:.{{{least},{'' if most is None else int(most)}}})/"
-        text = self._rules.terminal(f"{length} & ~(TEXT? {to_json(closing)} TEXT?)")
-        return self._rules.through(closing, f"{text} {to_json(pad)}")
+        pad = f"{to_json(pad)}?" if pad else ""
+        text = f"/(?s:.{{{least},{'' if most is None else int(most)}}})/ {pad}"
+        too_soon = f"/(?s:.{{0,{least - 1}}})/ {pad} {to_json(closing)} TEXT?" if least else ""
+        return self._rules.through(closing, text, too_soon)
 
 
 class _TaggedWriter(_Writer):
@@ -102,7 +113,7 @@ class _TaggedWriter(_Writer):
         if key is not None and (after_key in key or "\n" in key or key != key.strip() or not key):
             raise Unspellable(f"the model's format cannot write the key {key[:50]!r}")
         key_rule = self._new_key(listed) if key is None else to_json(key)
-        branches = self._parameters.branches(schema)
+        branches = self._branches(schema)
         other = syntax.not_a_string or syntax.argument
         if self._parameters.quotes_strings(branches):
             return rules.rule(rules.pattern(other, key=key_rule, value=self._json(schema)))
@@ -146,15 +157,20 @@ class _LiteralWriter(_Writer):
     def arguments(self) -> str:
         rules, tops = self._rules, [self._object(top, is_top=True) for top in self._tops()]
         for schema in self._queue:  # it grows
-            forms = [f for branch in self._parameters.branches(schema) for f in self._forms(branch)]
-            rules.define(self._met[id(schema)], *forms)
+            rules.define(self._met[id(schema)], *self._all_forms(self._branches(schema)))
         return rules.rule(*tops)
 
     def _value(self, schema: Any) -> str:
         if id(schema) not in self._met:
+            branches = self._branches(schema)
+            if not any({"array", "object"}.intersection(types(branch)) for branch in branches):
+                return self._rules.rule(*self._all_forms(branches))  # which others may share
             self._met[id(schema)] = f"{self._name}_{len(self._met)}"
             self._queue.append(schema)
         return self._met[id(schema)]
+
+    def _all_forms(self, branches: list[Schema]) -> list[str]:
+        return [form for branch in branches for form in self._forms(branch)]
 
     def _forms(self, schema: Schema) -> list[str]:
         if self._parameters.needs_json(schema):
@@ -201,7 +217,7 @@ class _LiteralWriter(_Writer):
         least, most = int(schema.get("minItems", 0)), schema.get("maxItems")
         if isinstance(items, list):  # an older draft's prefixItems
             return self._json(schema | {"type": "array"})
-        if most == 0 or not self._parameters.branches(items):
+        if most == 0 or not self._branches(items):
             return '"[" "]"'
         item, limit = self._value(items), "" if most is None else int(most) - 1
         more = f"({self._comma} {item}){{{max(least - 1, 0)},{limit}}}" if limit != 0 else ""

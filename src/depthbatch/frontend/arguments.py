@@ -108,7 +108,8 @@ def _whole_value(scanner: Scanner, tail: str) -> Reading[str]:
     """As JSON, or "" if no value stands alone before the tail."""
     held: list[str] = []
     try:
-        yield from _LiteralReader(scanner, "", held.append).value(0)
+        # A tag in a quote is more likely the end of a bare string than a part of a value.
+        yield from _LiteralReader(scanner, "", held.append, barred=pieces(tail)[0]).value(0)
         yield from scanner.expect(tail)
     except Mismatch:
         return ""
@@ -132,8 +133,9 @@ def _escaped(text: str) -> str:
 class _LiteralReader:
     """Takes JSON, Python's literals and Gemma's alike, since models mix them."""
 
-    def __init__(self, scanner: Scanner, quote: str, write: Write) -> None:
-        self._scanner, self._quote, self._write = scanner, quote, write
+    def __init__(self, scanner: Scanner, quote: str, write: Write, barred: str = "") -> None:
+        """No string in apostrophes may hold `barred`."""
+        self._scanner, self._quote, self._write, self._barred = scanner, quote, write, barred
 
     def value(self, depth: int) -> Reading[None]:
         scanner = self._scanner
@@ -183,9 +185,12 @@ class _LiteralReader:
             yield from _raw_string(scanner, (quote,), write)
             return True
         write('"')
+        marks = quote, "\\", self._barred if quote == "'" else ""
         while True:
-            mark = yield from scanner.copy((quote, "\\"), lambda text: write(_escaped(text)))
-            yield from scanner.next(len(mark) or 1)
+            mark = yield from scanner.copy(marks, lambda text: write(_escaped(text)))
+            if mark not in (quote, "\\"):
+                raise Mismatch
+            yield from scanner.next(len(mark))
             if mark == "\\":
                 write((yield from self._escape()))
                 continue

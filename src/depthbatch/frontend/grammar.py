@@ -10,7 +10,7 @@ from depthbatch.core.params import check_text
 from depthbatch.frontend.argument_grammar import Unspellable, arguments_rule
 from depthbatch.frontend.constraints import Constraint
 from depthbatch.frontend.formats.description import CallFormat, JsonCall, Literals, Tagged
-from depthbatch.frontend.grammar_check import check_grammar
+from depthbatch.frontend.grammar_check import TOO_COMPLEX, check_grammar
 from depthbatch.frontend.lark import Rules
 from depthbatch.frontend.tokenizer import Tokenizer
 from depthbatch.frontend.tools import Function
@@ -63,7 +63,8 @@ def write_grammar(
         # Our rules for such arguments follow the client's schema, so they could be too deep too.
         spelled = _written(Rules(None), parts, shape)
         if problem := check_grammar(spelled).problem:
-            raise _unusable(parts[: len(tools.functions)], _PLACE.sub("", problem))
+            problem = TOO_COMPLEX if problem.startswith("panic") else _PLACE.sub("", problem)
+            raise _unusable(parts[: len(tools.functions)], problem)
     return _written(Rules(tokenizer), parts, shape)
 
 

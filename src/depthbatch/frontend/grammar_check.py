@@ -23,7 +23,7 @@ MAX_COMPILE_SECONDS = 2  # of processor time
 _MEMORY_BYTES = 2 << 30
 _MAX_SCHEMA_GROWTH = 8  # times; closing an object repeats keys, and the parent must read them
 _STACK_BYTES = 2 << 20  # less than the engine's threads have, so what passes here is safe there
-_TOO_COMPLEX = "it is too deep or too complex to compile"
+TOO_COMPLEX = "it is too deep or too complex to compile"
 
 _idle: "queue.SimpleQueue[subprocess.Popen[bytes]]" = queue.SimpleQueue()
 
@@ -49,7 +49,7 @@ def check_grammar(
     if child.returncode == -signal.SIGPROF:
         return Checked(problem=f"it takes over {MAX_COMPILE_SECONDS} seconds to compile")
     if -child.returncode in (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT):
-        return Checked(problem=_TOO_COMPLEX)
+        return Checked(problem=TOO_COMPLEX)
     # Not the grammar's fault, so not remembered.
     raise RuntimeError(f"the process that checks grammars ended with status {child.returncode}")
 
@@ -85,7 +85,7 @@ def _answer_until_the_input_ends() -> None:
         if kind == "schemas":
             lines = "\n".join(_rewritten(line, problem_of) for line in text.split("\n"))
             too_long = len(lines) > _MAX_SCHEMA_GROWTH * max(len(text), 1 << 16)
-            return Checked(problem=_TOO_COMPLEX) if too_long else Checked(lines)
+            return Checked(problem=TOO_COMPLEX) if too_long else Checked(lines)
         try:
             if kind == "regex":
                 lark = f"start: /{regex_to_lark(text)}/" if text else 'start: ""'
@@ -100,7 +100,7 @@ def _answer_until_the_input_ends() -> None:
         try:
             checked = answer(*json.loads(line))
         except MemoryError:
-            checked = Checked(problem=_TOO_COMPLEX)
+            checked = Checked(problem=TOO_COMPLEX)
         print(json.dumps(checked), flush=True)
 
 

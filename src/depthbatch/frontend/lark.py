@@ -16,14 +16,13 @@ class Rules:
         self._tokenizer = tokenizer
         self._lines = ["TEXT: /(?s:.+)/"]
         self._names: dict[tuple[str, str, str], str] = {}
-        self.size = 0
+        self.work = 0  # in characters, with those of rules that were there already
 
     def __str__(self) -> str:
         return "\n".join(self._lines)
 
     def define(self, name: str, *branches: str) -> str:
-        self._lines.append(line := f"{name}: " + " | ".join(b.strip() or '""' for b in branches))
-        self.size += len(line)
+        self._lines.append(f"{name}: " + " | ".join(b.strip() or '""' for b in branches))
         return name
 
     def rule(self, *branches: str) -> str:
@@ -51,14 +50,16 @@ class Rules:
             found += runs if (token := self.token(part)) is None else [f"<[{token}]>"]
         return " ".join(found)
 
-    def through(self, marker: str, text: str = "TEXT?") -> str:
+    def through(self, marker: str, text: str = "TEXT?", barred: str = "") -> str:
         """The terminals `text`, and then a marker, which counts when it is spelled out too."""
-        spelled = self.lazy(f"{text} {to_json(marker)}")
+        unless = f" & ~({barred})" if barred else ""
+        spelled = self.lazy(f"({text} {to_json(marker)}){unless}")
         lead, *rest = self._split(marker)
         if not rest:
             return spelled
-        before = self.terminal(f"{text} {to_json(lead)}") if lead or text != "TEXT?" else text
-        return self.rule(spelled, f"{before} {self.markup(''.join(rest))}")
+        if lead or text != "TEXT?":
+            text = self.terminal(f"({text} {to_json(lead)}){unless}")
+        return self.rule(spelled, f"{text} {self.markup(''.join(rest))}")
 
     def opens_with_a_token(self, text: str) -> bool:
         return not self._split(text)[0]
@@ -73,6 +74,7 @@ class Rules:
         return re.split(f"({'|'.join(tokens)})", text) if tokens else [text]
 
     def _named(self, prefix: str, body: str, attributes: str = "") -> str:
+        self.work += len(body)
         if (key := (prefix, body, attributes)) not in self._names:
             self._names[key] = f"{prefix}_{len(self._names)}"
             self.define(self._names[key] + attributes, body)

@@ -56,7 +56,7 @@ class Parameters:
             seen.add(id(each))
             each = each if isinstance(each, dict) else ANYTHING
             if (inner := self._inner(each)) is None:
-                found.append(inherited | each)
+                found += [inherited | each] if types(inherited | each) else []
             else:
                 given = {"type": each["type"]} if "type" in each else inherited
                 queue += [(branch, given) for branch in inner]

@@ -32,10 +32,8 @@ class Scanner:
         self._past_length = 0
 
     def add(self, text: str, last: bool) -> None:
-        if self._at:
-            self._past.append(self._text[: self._at])
-            self._past_length += self._at
-        self._text, self._at = self._text[self._at :] + text, 0
+        self._set_aside()
+        self._text += text
         self._has_ended, self.ran_out = last, False
 
     @property
@@ -48,6 +46,8 @@ class Scanner:
             texts.append(self._past.pop())
             self._past_length -= len(texts[-1])
         self._text, self._at = "".join(reversed(texts)), position - self._past_length
+        if len(texts) > 1:  # or the piece that holds the position would grow with each rewind
+            self._set_aside()
 
     def take(self, count: int | None = None) -> str:
         """Of the text that has come: by default, all."""
@@ -131,6 +131,12 @@ class Scanner:
             yield from self.space()
             if not (yield from self.accept(part)) and self.ran_out:
                 self.take()
+
+    def _set_aside(self) -> None:
+        if self._at:
+            self._past.append(self._text[: self._at])
+            self._past_length += self._at
+            self._text, self._at = self._text[self._at :], 0
 
     def _pass_over_words(self, end: str) -> Reading[None]:
         for _ in range(_MAX_ANY):

@@ -9,7 +9,6 @@ from depthbatch.frontend.reasoning import Thinking
 from depthbatch.frontend.turn import TurnShape
 
 _GAP = r"/\n{1,2}/?"
-_NEWLINE = r'"\n"?'  # GLM 4.5 writes one before its reasoning
 
 
 def write_turn(rules: Rules, shape: TurnShape, arguments: Mapping[str, str], text: str) -> None:
@@ -19,12 +18,13 @@ def write_turn(rules: Rules, shape: TurnShape, arguments: Mapping[str, str], tex
     if shape.thinking is Thinking.OFF:
         rules.define("start", answer)
         return
+    lead = f"{to_json(format.lead)}?" if format.lead else ""
     if shape.thinking is Thinking.BEGUN:
         thought = rules.through(format.closing)
     elif rules.opens_with_a_token(format.opening):
-        thought = f"{_NEWLINE} {rules.markup(format.opening)} {rules.through(format.closing)}"
+        thought = f"{lead} {rules.markup(format.opening)} {rules.through(format.closing)}"
     else:  # in one piece with its opening, or free text would swallow both
-        thought = rules.through(format.closing, f"{_NEWLINE} {to_json(format.opening)} TEXT?")
+        thought = rules.through(format.closing, f"{lead} {to_json(format.opening)} TEXT?")
     thought = f"({thought} {rules.markup(format.between) or _GAP})"
     rules.define("start", f"{thought}{'?' * (shape.thinking is Thinking.POSSIBLE)} {answer}")
 

@@ -182,6 +182,7 @@ class CallFormat:
 class ReasoningFormat:
     opening: str
     closing: str
+    lead: str = ""  # whitespace that the model may write before `opening`
     # Where a reply is a series of messages, each with a header:
     answer: str = ""  # the answer's header
     preamble: str = ""  # the header of text that comes before a call

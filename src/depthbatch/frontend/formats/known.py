@@ -156,5 +156,6 @@ REASONING_FORMATS = (
         "<think>", "</think>", wrappers=("<response>", "</response>"), sign="<response></response>"
     ),
     ReasoningFormat("Here is my thought process:", "Here is my response:"),  # Granite 3.2
+    ReasoningFormat("<think>", "</think>", lead="\n", sign="<arg_key>"),  # GLM
     THINK,
 )

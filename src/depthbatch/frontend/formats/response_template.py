@@ -47,7 +47,7 @@ def read_reasoning(template: Any) -> ReasoningFormat | None:
     # The closing of an answer that has no opening is the turn's end, which is never shown.
     answer = _marker(fields.get("content", {}), "open")
     wrappers = (_marker(fields["content"], "close"),) if answer else ()
-    return ReasoningFormat(opening, closing, answer, wrappers=wrappers)
+    return ReasoningFormat(opening, closing, answer=answer, wrappers=wrappers)
 
 
 def read_calls(template: Any) -> CallFormat | None:
