@@ -3,9 +3,10 @@ ARGS ?=
 PYTHON ?= python3
 
 BIN := .venv/bin
+CLIENTS := .venv/clients
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: serve test test-real lint install wheel
+.PHONY: serve test test-real test-clients lint install wheel
 
 serve: .venv/installed
 	$(BIN)/depthbatch serve "$(MODEL)" $(ARGS)
@@ -15,6 +16,9 @@ test: .venv/installed-dev
 
 test-real: .venv/installed-dev
 	$(BIN)/pytest tests/real $(ARGS)
+
+test-clients: .venv/installed $(CLIENTS)/installed
+	SERVER_PYTHON=$(BIN)/python MODEL="$(MODEL)" $(CLIENTS)/bin/pytest tests/clients $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
@@ -37,3 +41,8 @@ $(BIN)/python:
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) ".[dev]"
 	touch $@ .venv/installed
+
+$(CLIENTS)/installed: tests/clients/requirements.txt constraints.txt | $(BIN)/python
+	$(PYTHON) -m venv $(CLIENTS)
+	$(CLIENTS)/bin/python -m pip install --constraint constraints.txt --requirement $<
+	touch $@

@@ -73,8 +73,8 @@ def test_open_webuis_side_requests_leave_the_chats_prefix(mini):
 
 
 def test_routes_that_are_out_of_scope_say_so(mini):
-    with pytest.raises(openai.NotFoundError, match="not implemented: use /v1/chat/completions"):
-        mini.openai.responses.create(model="mini", input="Hi")
+    with pytest.raises(openai.NotFoundError, match="compaction is not implemented"):
+        mini.openai.responses.compact(model="mini", input="Hi")
     with pytest.raises(openai.NotFoundError, match="embeddings are not implemented"):
         mini.openai.embeddings.create(model="mini", input="Hi")
 

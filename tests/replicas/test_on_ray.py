@@ -100,6 +100,31 @@ def test_streams_workloads_timings_and_explain(server, folder):
     )
 
 
+def test_responses_are_stored_in_the_front(server):
+    client, short = server.openai.responses, {"max_output_tokens": 4, "temperature": 0}
+    with client.stream(model="", input="Hi", background=True, **short) as stream:
+        first = list(stream)[-1].response
+    later = {"input": "And?", "previous_response_id": first.id}
+    second = client.create(**later, **short)
+    assert client.retrieve(second.id).output_text == second.output_text
+    assert client.input_tokens.count(**later).input_tokens == second.usage.input_tokens
+    assert second.usage.input_tokens > first.usage.total_tokens
+    assert explained(server, first.id)["workload"] == "background"
+    held = client.create(input="Hi", background=True, extra_body={"workload": "held"})
+    assert client.cancel(held.id).status == "cancelled"
+    assert explained(server, held.id)["status"] == "aborted"
+
+
+def test_messages_are_relayed(server):
+    headers = {"authorization": "", "x-api-key": "sesame"}
+    usage = server.post("messages", {"messages": HI, "max_tokens": 1}, headers=headers).json()[
+        "usage"
+    ]
+    count = server.post("messages/count_tokens", {"messages": HI}, headers=headers).json()
+    assert count == {"input_tokens": usage["input_tokens"] + usage["cache_read_input_tokens"]}
+    assert server.post("messages", {}, headers=headers).json()["type"] == "error"
+
+
 def test_refusals_are_logged_once_whoever_makes_them(server):
     for status, path, key, body in [
         (401, "/v1/completions", "wrong", "{}"),

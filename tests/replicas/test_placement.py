@@ -20,6 +20,17 @@ def test_a_later_turn_begins_with_the_marks_of_an_earlier_one():
     assert not set(chat("b" * 300, "Hi")) & set(earlier)
 
 
+def test_the_other_dialects_are_marked_by_what_was_said():
+    def said(text, **others):
+        return {"role": "user", "content": [{"type": "text", "text": text, **others}]}
+
+    assert marks(input="a" * 300) == chat("a" * 300)
+    earlier = [said("a" * 300) | {"id": "item_1"}]
+    assert marks(previous_items=earlier, input=[said("Hi")]) == chat("a" * 300, "Hi")
+    system = [{"type": "text", "text": text} for text in ("x-anthropic-billing-header: 1", "Rules")]
+    assert marks(system=system, messages=[said("Hi", cache_control={})]) == chat("Rules", "Hi")
+
+
 @pytest.mark.parametrize("prompt", ["abc" * 100, list(range(80))])
 def test_a_longer_prompt_shares_the_whole_pieces_of_a_shorter_one(prompt):
     assert len(marks(prompt=prompt)) == 3

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import socket
 import subprocess
@@ -24,7 +25,15 @@ def wait_for(condition, seconds=180):
 
 
 def command(model, *flags):
-    return [sys.executable, "-m", "depthbatch", "serve", str(model), *flags]
+    """`make test-clients` runs in an environment that has no server, and names one that has."""
+    return [
+        os.environ.get("SERVER_PYTHON", sys.executable),
+        "-m",
+        "depthbatch",
+        "serve",
+        str(model),
+        *flags,
+    ]
 
 
 class Server:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from depthbatch.core.errors import RequestError
+from depthbatch.core.params import MAX_STOP_LENGTH
 from depthbatch.core.protocol import Finished, Output, PromptScores, Request
 from depthbatch.core.results import TokenLogprob
 from depthbatch.core.sampling import Samples
@@ -41,6 +42,7 @@ class Choice:
         self._characters = len(echo.text) if echo else 0
         self._events: list[Event] = [Text(echo.text)] if echo else []
         self._tokens = self._no_tokens()
+        self._recent = self._latest = ""  # the text's end, and the last piece of that
         self.has_news = False
         if echo and self._tokens.logprobs is not None:
             self._tokens.logprobs.append(TokenLogprob(int(request.prompt[0]), None, {}, 0))
@@ -54,6 +56,19 @@ class Choice:
     def stopped(self) -> bool:
         """A stop string was met. The engine runs on until it is told."""
         return self._reader.stopped
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one that was met: the first to begin, of those that the last piece completed."""
+        if not self.stopped:
+            return None
+        text, old = self._recent, len(self._recent) - len(self._latest)
+
+        def place(stop: str) -> tuple[int, int]:
+            start = text.find(stop, max(0, old - len(stop) + 1))
+            return (0, start) if start >= 0 else (1, -text.rfind(stop))  # or text was held back
+
+        return min(self.request.sampling.stop_strings, key=place)
 
     @property
     def cached_tokens(self) -> int:
@@ -101,7 +116,10 @@ class Choice:
         is_special = token in self._tokenizer.special and token not in self._tags
         is_cut = token in self.request.stop_tokens and not params.include_stop_str_in_output
         if is_cut or (is_special and params.skip_special_tokens):
-            self._events += self._reader.feed_hidden(data.decode(errors="replace"), may_stop)
+            hidden = data.decode(errors="replace")
+            if any(hidden in stop for stop in params.stop_strings):
+                self._remember(hidden)
+            self._events += self._reader.feed_hidden(hidden, may_stop)
         else:
             self._write(self._decoder.decode(data), may_stop)
 
@@ -134,11 +152,16 @@ class Choice:
 
     def _write(self, text: str, may_stop: bool) -> None:
         self._characters += len(text)
+        if self.request.sampling.stop:
+            self._remember(text)
         reasoning = self._reader.reasoning
         before_answer = reasoning.thinking is not Thinking.OFF
         self._events += self._reader.feed(text, may_stop)
         if before_answer and reasoning.has_thought:
             self.reasoning_tokens = self.token_count
+
+    def _remember(self, piece: str) -> None:
+        self._recent, self._latest = self._recent[-MAX_STOP_LENGTH:] + piece, piece
 
     def _no_tokens(self) -> Tokens:
         return Tokens(logprobs=None if self.request.sampling.logprobs is None else [])

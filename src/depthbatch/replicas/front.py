@@ -1,4 +1,4 @@
-"""The one endpoint. It keeps the keys, the request log and batch jobs, and relays the rest."""
+"""The one endpoint. It keeps the keys and all that is stored, and relays the rest."""
 
 import asyncio
 import contextlib
@@ -26,6 +26,7 @@ from depthbatch.server.listen import Endpoint
 from depthbatch.server.monitoring.attach import request_log
 from depthbatch.server.monitoring.metrics import FrontRecords
 from depthbatch.server.monitoring.recording import make_record
+from depthbatch.server.responses import attach as responses
 from depthbatch.server.routes import bare_app
 from depthbatch.server.wire import JsonResponse
 
@@ -59,7 +60,8 @@ async def running_front(
         journal = stack.enter_context(request_log(app, state_dir, options))
         stack.push_async_callback(fleet.wait_for_records)
         _add_fleet_routes(app, fleet, relay, own_records)
-        await stack.enter_async_context(batches.attach(app, runner, state_dir, name))
+        storing = await stack.enter_async_context(responses.attach(app, runner, state_dir))
+        await stack.enter_async_context(batches.attach(app, storing, state_dir, name))
         app.router.default = relay
         outer = guarded(app, access, log_unless_relayed, options, has_replicas=True)
         yield Endpoint(outer, access, fleet.close, keep_workloads)

@@ -9,10 +9,14 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+from depthbatch.server.dialects.messages.request import without_billing_line
+from depthbatch.server.dialects.responses.request import PREVIOUS_ITEMS
+
 MAX_MARKED_BYTES = 1 << 20  # a larger body is placed by load alone
 _PIECE = 128  # characters, or about as much in token ids
 _MOST_MARKS = 1024  # of one request
 _REMEMBERED_MARKS = 1 << 15  # for each replica: about a million tokens
+_SAID = "content", "text", "tool_calls", "function", "name", "arguments", "output"
 
 
 def prefix_marks(body: bytes, owner: str) -> list[int]:
@@ -36,12 +40,24 @@ def _chain(mark: int, piece: str) -> int:
 
 def _pieces(fields: Any) -> Iterator[str]:
     match fields:
-        case {"messages": list(messages)}:
+        case {"messages": list()} | {"input": str() | list()}:
             # A message ends a piece, so that a later turn matches all of an earlier one.
-            for message in messages:
-                yield from _cut(json.dumps(message, ensure_ascii=False), _PIECE)
+            yield from _cut(without_billing_line(_text(fields.get("system"))), _PIECE)
+            for name in ("instructions", PREVIOUS_ITEMS, "input", "messages"):
+                given = fields.get(name)
+                for message in given if isinstance(given, list) else [given]:
+                    yield from _cut(_text(message), _PIECE)
         case {"prompt": [str() | list() as prompt, *_] | (str() | list() as prompt)}:
             yield from _cut(prompt, _PIECE if isinstance(prompt, str) else _PIECE // 4)
+
+
+def _text(value: Any) -> str:
+    """Only what was said: ids, cache marks and a message's form may change from turn to turn."""
+    if isinstance(value, dict):
+        value = [value[key] for key in _SAID if key in value]
+    if isinstance(value, list):
+        return "\n".join(map(_text, value))
+    return value if isinstance(value, str) else ""
 
 
 def _cut(whole: Sequence[Any], size: int) -> Iterator[str]:

@@ -22,7 +22,7 @@ from depthbatch.server.monitoring.observer import find_open, open_sentence
 from depthbatch.server.reply import until_client_leaves
 from depthbatch.server.routes import take_body
 from depthbatch.server.service import spare_the_loop
-from depthbatch.server.wire import describe_error, error_response, event
+from depthbatch.server.wire import count_events, error_event, error_response
 
 _PASSED_HEADERS = (b"x-workload",)
 _QUICK_BYTES = 64 << 10
@@ -79,11 +79,11 @@ class Relay(Response):
     async def _reply(
         self, call: Call, exchange: Exchange, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        opened = False
+        opened, events = False, 0
 
         async def pass_on(message: Message) -> None:
-            nonlocal opened
-            opened = True
+            nonlocal opened, events
+            opened, events = True, events + count_events(message.get("body", b""))
             await send(message)
 
         self.relayed.add(exchange)
@@ -91,9 +91,10 @@ class Relay(Response):
             await self.fleet.ask(call, exchange, pass_on)
         except EngineError as error:
             if opened:  # only a stream comes in several parcels
-                await send({"type": "http.response.body", "body": event(describe_error(error)[0])})
+                last = error_event(error, call.path, events)
+                await send({"type": "http.response.body", "body": last})
             else:
-                await error_response(error)(scope, receive, send)
+                await error_response(error, call.path)(scope, receive, send)
 
 
 class FleetRunner:
@@ -111,7 +112,7 @@ class FleetRunner:
                     self._in_doubt = not await self._relay.fleet.check()
 
     async def run(self, owner: str, order: Order) -> Answer:
-        exchange = Exchange(new_request_id(), order.url, Caller(owner), body=order.body)
+        exchange = Exchange(new_request_id(order.url), order.url, Caller(owner), body=order.body)
         call, messages = await self._relay.call_for(exchange), asyncio.Queue[Message]()
         call.is_batch_line = True
         try:

@@ -136,7 +136,7 @@ class Replica:
         if call.only not in (None, self._name):
             message = "there is no such replica; /health lists them"
             exchange.error = RequestError(message, code="replica_not_found", status=404)
-            app = error_response(exchange.error)
+            app = error_response(exchange.error, call.path)
         try:
             # Starlette has answered and logged an error by the time it raises it again.
             with contextlib.suppress(Exception):

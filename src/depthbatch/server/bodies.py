@@ -1,9 +1,9 @@
 """Reads a request's body within its limits, and checks its fields."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.requests import ClientDisconnect, Request
 
 from depthbatch.core.errors import RequestError
@@ -13,6 +13,10 @@ from depthbatch.server.unsupported import refuse_unsupported
 MAX_BODY_BYTES = 16 << 20
 
 AnyBody = TypeVar("AnyBody", bound=BaseModel)
+Metadata = Annotated[
+    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]],
+    Field(max_length=16),
+]
 
 
 class Strict(BaseModel):
@@ -36,9 +40,17 @@ async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
 
 def parse_body(data: bytes, kind: type[AnyBody]) -> tuple[AnyBody, dict[str, Any]]:
     """The fields that `kind` declares, and all of them."""
-    fields = {name: _whole_if_it_is(value) for name, value in parse_object(data).items()}
+    fields = parse_fields(data)
+    return checked_body(kind, fields), fields
+
+
+def parse_fields(data: bytes) -> dict[str, Any]:
+    return {name: _whole_if_it_is(value) for name, value in parse_object(data).items()}
+
+
+def checked_body(kind: type[AnyBody], fields: Mapping[str, Any]) -> AnyBody:
     refuse_unsupported(fields, kind.model_fields)
-    return checked(kind, fields), fields
+    return checked(kind, fields)
 
 
 def parse_object(data: bytes) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
 from depthbatch.core.errors import EngineError, RequestError
+from depthbatch.server.normalize import usual_path
 from depthbatch.server.upgrades import DecliningUpgrades
 from depthbatch.server.wire import error_response
 
@@ -36,7 +37,8 @@ def connection_limit() -> int:
 async def _turn_away(app: ASGIApp, limit: int, scope: Scope, receive: Receive, send: Send) -> None:
     # Liveness is still answered, or a crowd would get the server restarted.
     if not scope["path"].rstrip("/").endswith("/health/live"):
-        app = error_response(EngineError(f"the server has its {limit:,} connections open"))
+        error = EngineError(f"the server has its {limit:,} connections open")
+        app = error_response(error, usual_path(scope["path"]))
         app.headers.update({"connection": "close", "retry-after": "1"})
     await app(scope, receive, send)
 

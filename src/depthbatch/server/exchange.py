@@ -1,5 +1,6 @@
 """One completion request, from its first byte to its last, whatever becomes of it."""
 
+import functools
 import re
 import time
 import uuid
@@ -12,11 +13,23 @@ from depthbatch.frontend.events import Update, Usage
 from depthbatch.server.access import Caller
 
 CHAT_ROUTE, COMPLETION_ROUTE = "/v1/chat/completions", "/v1/completions"
+RESPONSES_ROUTE, MESSAGES_ROUTE = "/v1/responses", "/v1/messages"
+GENERATING_ROUTES = CHAT_ROUTE, COMPLETION_ROUTE, RESPONSES_ROUTE, MESSAGES_ROUTE
+RESPONSES_COUNT_ROUTE = f"{RESPONSES_ROUTE}/input_tokens"
+MESSAGES_COUNT_ROUTE = f"{MESSAGES_ROUTE}/count_tokens"
+
+# Clients of these routes rely on an id's prefix and on its being unique, so only we choose one.
+_ID_PREFIXES = {RESPONSES_ROUTE: "resp_", MESSAGES_ROUTE: "msg_"}
 _CACHE_SALT = re.compile(r'("cache_salt"\s*:\s*)"(?:[^"\\]|\\.)*"?')
 
 
-def new_request_id() -> str:
-    return f"req-{uuid.uuid4().hex}"
+def new_request_id(route: str = "") -> str:
+    return _ID_PREFIXES.get(route, "req-") + uuid.uuid4().hex
+
+
+def is_reply_id(request_id: str, route: str) -> bool:
+    """Whether it has the form that is kept for the route's replies."""
+    return route in _ID_PREFIXES and request_id.startswith(_ID_PREFIXES[route])
 
 
 @dataclass(eq=False)
@@ -37,6 +50,11 @@ class Exchange:
     @property
     def choices(self) -> list[Choice]:
         return [choice for prompt in self.prompts for choice in prompt]
+
+    @functools.cached_property
+    def reply_id(self) -> str:
+        is_callers = self.route in _ID_PREFIXES and not is_reply_id(self.id, self.route)
+        return new_request_id(self.route) if is_callers else self.id
 
     def read(self) -> Update:
         """Raises if a choice has failed."""

@@ -11,7 +11,13 @@ from depthbatch.core.errors import RequestError
 from depthbatch.core.options import ServerOptions
 from depthbatch.server.access import Access, Caller
 from depthbatch.server.allowance import Allowance
-from depthbatch.server.exchange import CHAT_ROUTE, COMPLETION_ROUTE, Exchange, new_request_id
+from depthbatch.server.exchange import (
+    GENERATING_ROUTES,
+    MESSAGES_ROUTE,
+    Exchange,
+    is_reply_id,
+    new_request_id,
+)
 from depthbatch.server.normalize import Normalize
 from depthbatch.server.wire import error_response
 
@@ -32,7 +38,7 @@ def guarded(
     if not options.cors_origins:
         return gate
     # Outside the gate, since a browser's preflight carries no key.
-    exposed = ["x-request-id", "retry-after", "server-timing"]
+    exposed = ["x-request-id", "request-id", "retry-after", "server-timing"]
     return CORSMiddleware(gate, options.cors_origins, ["*"], ["*"], expose_headers=exposed)
 
 
@@ -46,26 +52,31 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, path = Headers(scope=scope), scope["path"]
         request_id = headers.get("x-request-id", "")
-        if not _CALLERS_ID.fullmatch(request_id):
-            request_id = new_request_id()
-        caller = self._access.identify(headers.get("authorization", ""))
+        if not _CALLERS_ID.fullmatch(request_id) or is_reply_id(request_id, path):
+            request_id = new_request_id(path)
+        # Anthropic's clients may send both, one of them a stand-in.
+        shown = headers.get("authorization", ""), f"Bearer {headers.get('x-api-key', '')}"
+        caller = next(filter(None, map(self._access.identify, shown)), None)
+        id_headers = [(b"x-request-id", request_id.encode())]
+        if path.startswith(MESSAGES_ROUTE):
+            id_headers.append((b"request-id", request_id.encode()))
         exchange = Exchange(request_id, path, caller or Caller())
         scope.setdefault("state", {}).update(exchange=exchange, caller=caller)
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                message["headers"] = [*message["headers"], *id_headers]
             await send(message)
 
         app = self._app
         if caller is None and path not in _OPEN_PATHS:
             message = "the API key is missing or wrong"
             exchange.error = RequestError(message, None, "invalid_api_key", 401)
-            app = error_response(exchange.error)
+            app = error_response(exchange.error, path)
         try:
             with self._allowance.metering(exchange.caller.name, receive) as metered:
                 await app(scope, receive if path == _UPLOAD_PATH else metered, send_with_id)
         finally:
-            if path in (CHAT_ROUTE, COMPLETION_ROUTE):
+            if path in GENERATING_ROUTES:
                 self._on_end(exchange)
             scope["state"].clear()  # an idle connection keeps its last scope

@@ -18,7 +18,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from depthbatch.core.errors import RequestError
 
-_UNDER_V1 = re.compile(r"/(batches|chat|completions|embeddings|files|models|requests|responses)\b")
+_UNDER_V1 = re.compile(
+    r"/(batches|chat|completions|embeddings|files|messages|models|requests|responses)\b"
+)
 _MODEL = re.compile(r"(?:/+v1)*/+models/(/*[^/].*)")  # a name may be a path, so its slashes stay
 _REPLICA = re.compile(r"/+replicas/+([^/]+)(.*)")
 _WINDOW_BITS = {"gzip": 31, "x-gzip": 31, "deflate": 15}  # by which zlib knows the format

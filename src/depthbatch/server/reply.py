@@ -13,12 +13,13 @@ from depthbatch.frontend.events import Tokens, Update
 from depthbatch.server.dialects.base import Dialect
 from depthbatch.server.service import spare_the_loop, whole_response
 
-_STREAM_HEADERS = [
+STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx gathers the stream
 ]
 KEEP_ALIVE_SECONDS = 12  # of silence, before a comment tells proxies that the stream is alive
+KEEP_ALIVE = b": keep-alive\n\n"
 _BLOCKED_SECONDS = 0.005  # a quicker write did not wait for the client
 _QUICK_LOGPROBS = 256
 _TIMED_PARTS = "window", "queue", "prefill", "decode", "paused", "other", "total"
@@ -63,14 +64,14 @@ class Reply(Response):
             if not opened:
                 opened = True
                 await send(
-                    {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+                    {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
                 )
             await send({"type": "http.response.body", "body": data, "more_body": more})
 
         comments = asyncio.create_task(self._keep_alive(write))
         try:
             if not self._holds_headers:
-                await write(b"")
+                await write(b"".join(self._dialect.opening()))
             async for _ in self._updates:
                 update = self._exchange.read()
                 await write(await self._encoded(update), more=not update.timings)
@@ -99,7 +100,7 @@ class Reply(Response):
             if silence < KEEP_ALIVE_SECONDS:
                 await asyncio.sleep(KEEP_ALIVE_SECONDS - silence)
             else:
-                await write(b": keep-alive\n\n")
+                await write(KEEP_ALIVE)
 
 
 async def until_client_leaves(work: Awaitable[None], receive: Receive) -> None:

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from depthbatch.core.errors import EngineError, RequestError
 from depthbatch.core.requests import find_workload
 from depthbatch.server.bodies import read_body
-from depthbatch.server.exchange import CHAT_ROUTE, COMPLETION_ROUTE, Exchange
+from depthbatch.server.exchange import GENERATING_ROUTES, Exchange
 from depthbatch.server.reply import Reply
 from depthbatch.server.service import Service
 from depthbatch.server.tokens import add_token_routes
@@ -25,7 +25,7 @@ def bare_app() -> FastAPI:
 
     async def refuse(request: Request, error: Exception) -> Response:
         request.state.exchange.error = error
-        return error_response(error)
+        return error_response(error, request.scope["path"])
 
     for kind in (RequestError, EngineError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
@@ -75,19 +75,21 @@ def make_app(service: Service) -> FastAPI:
             find_workload(workload, service.access.workloads)
         return JsonResponse({"id": name, **card})
 
-    @app.post(CHAT_ROUTE)
-    @app.post(COMPLETION_ROUTE)
     async def answer(request: Request) -> Response:
         exchange: Exchange = request.state.exchange
         await take_body(exchange, request)
         format = await service.prepare(exchange, request.headers.get("x-workload"))
         workload = find_workload(exchange.workload, service.access.workloads)
         # A request that may time out in the queue keeps its headers back, to give a real 429.
-        return Reply(format, dispatcher.submit(exchange, workload), bool(workload.queue_timeout_ms))
+        holds_headers = bool(workload.queue_timeout_ms) and not format.opens_at_once
+        return Reply(format, dispatcher.submit(exchange, workload), holds_headers)
 
-    @app.api_route("/v1/responses{_:path}", methods=["GET", "POST", "DELETE"])
-    async def responses() -> Response:
-        message = f"the Responses API is not implemented: use {CHAT_ROUTE}"
+    for route in GENERATING_ROUTES:
+        app.post(route)(answer)
+
+    @app.post("/v1/responses/compact")
+    async def compact() -> Response:
+        message = "compaction is not implemented: shorten the input in the client"
         raise RequestError(message, code="unsupported_route", status=404)
 
     @app.post("/v1/embeddings")

@@ -27,6 +27,7 @@ from depthbatch.server.gate import guarded
 from depthbatch.server.listen import Endpoint, answer_on, claimed
 from depthbatch.server.monitoring.attach import request_log, watching
 from depthbatch.server.monitoring.observer import Observer
+from depthbatch.server.responses import attach as responses
 from depthbatch.server.routes import make_app
 from depthbatch.server.service import Service
 from depthbatch.weights.opening import open_checkpoint
@@ -86,7 +87,10 @@ async def _running_endpoint(
 
         app = make_app(service)
         with request_log(app, state_dir, options) as journal:
-            jobs = batches.attach(app, ServiceRunner(service), state_dir, service.model_name)
-            async with watching(app, Observer(service, journal, options.log_text)), jobs:
+            async with (
+                responses.attach(app, ServiceRunner(service), state_dir) as runner,
+                watching(app, Observer(service, journal, options.log_text)),
+                batches.attach(app, runner, state_dir, service.model_name),
+            ):
                 outer = guarded(app, access, dispatcher.end, options)
                 yield Endpoint(outer, access, dispatcher.close, set_workloads)

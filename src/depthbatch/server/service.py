@@ -20,14 +20,27 @@ from depthbatch.server.access import Access
 from depthbatch.server.dialects.base import Dialect, Query
 from depthbatch.server.dialects.chat import ChatCompletions
 from depthbatch.server.dialects.completions import Completions
+from depthbatch.server.dialects.messages.reply import Messages
+from depthbatch.server.dialects.responses.reply import Responses
 from depthbatch.server.dispatcher import Dispatcher
-from depthbatch.server.exchange import CHAT_ROUTE, COMPLETION_ROUTE, Exchange
+from depthbatch.server.exchange import (
+    CHAT_ROUTE,
+    COMPLETION_ROUTE,
+    MESSAGES_ROUTE,
+    RESPONSES_ROUTE,
+    Exchange,
+)
 from depthbatch.server.queues import check_sequence_count
 from depthbatch.server.wire import error_response
 
 MAX_SEQUENCES = 1024  # prompts times n, in one request
 MAX_LOGPROBS = 1_000_000  # in one reply of several choices
-_DIALECTS: dict[str, type[Dialect]] = {CHAT_ROUTE: ChatCompletions, COMPLETION_ROUTE: Completions}
+_DIALECTS: dict[str, type[Dialect]] = {
+    CHAT_ROUTE: ChatCompletions,
+    COMPLETION_ROUTE: Completions,
+    RESPONSES_ROUTE: Responses,
+    MESSAGES_ROUTE: Messages,
+}
 _QUICK_BYTES, _LARGE_BYTES = 8 << 10, 64 << 10
 # Apart from the threads that tokenize, so that no prompt waits in line behind schemas.
 _GRAMMAR_THREADS = ThreadPoolExecutor(8, "grammar")
@@ -105,7 +118,7 @@ class Service:
                 pass
             response = await whole_response(dialect)
         except Exception as error:
-            exchange.error, response = error, error_response(error)
+            exchange.error, response = error, error_response(error, exchange.route)
         finally:
             self.dispatcher.end(exchange)
         return response.status_code, bytes(response.body)

@@ -1,17 +1,24 @@
-"""The tokenizer's routes, under the names that vLLM gave them."""
+"""The tokenizer's routes, under the names that vLLM, OpenAI and Anthropic gave them."""
 
 import asyncio
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 
 from depthbatch.core.errors import RequestError
 from depthbatch.core.requests import check_tokens
+from depthbatch.frontend.conversation import Conversation
 from depthbatch.frontend.intake import check_length
-from depthbatch.server.bodies import Strict, parse_body, read_body
+from depthbatch.server.bodies import Strict, parse_body, parse_fields, read_body
+from depthbatch.server.dialects.base import Query
 from depthbatch.server.dialects.chat import ChatFields
+from depthbatch.server.dialects.messages.request import read_messages_request
+from depthbatch.server.dialects.responses.request import ResponsesRequest
+from depthbatch.server.exchange import MESSAGES_COUNT_ROUTE, RESPONSES_COUNT_ROUTE
 from depthbatch.server.service import Service
-from depthbatch.server.wire import JsonResponse
+from depthbatch.server.wire import Json, JsonResponse
 
 
 class TokenizeBody(ChatFields):
@@ -28,15 +35,25 @@ class DetokenizeBody(Strict):
 def add_token_routes(app: FastAPI, service: Service) -> None:
     intake, tokenizer = service.intake, service.intake.tokenizer
 
+    def chat_tokens(conversation: Conversation, add_special_tokens: bool = False) -> list[int]:
+        prompt = intake.writer.write(conversation)
+        check_length("messages", len(prompt.text))
+        return prompt.tokens(add_special_tokens)
+
+    def count(read: Callable[[Json], Query], kind: Json, data: bytes) -> Response:
+        query = read(parse_fields(data))
+        service.model_alias(query.model)
+        [conversation] = query.prompts
+        assert isinstance(conversation, Conversation)
+        return JsonResponse(kind | {"input_tokens": len(chat_tokens(conversation))})
+
     def tokenize(data: bytes) -> Response:
         body, _ = parse_body(data, TokenizeBody)
         service.model_alias(body.model)
         if (body.prompt is None) == (body.messages is None):
             raise RequestError("send either prompt or messages", "prompt")
         if body.prompt is None:
-            prompt = intake.writer.write(body.conversation())
-            check_length("messages", len(prompt.text))
-            tokens = prompt.tokens(bool(body.add_special_tokens))
+            tokens = chat_tokens(body.conversation(), bool(body.add_special_tokens))
         else:
             check_length("prompt", len(body.prompt))
             tokens = tokenizer.encode(body.prompt, body.add_special_tokens is not False, "prompt")
@@ -51,13 +68,24 @@ def add_token_routes(app: FastAPI, service: Service) -> None:
         check_tokens("tokens", body.tokens, intake.info)
         return JsonResponse({"prompt": tokenizer.decode(body.tokens)})
 
-    @app.post("/tokenize")
-    @app.post("/detokenize")
+    works: dict[str, Callable[[bytes], Response]] = {
+        "/tokenize": tokenize,
+        "/detokenize": detokenize,
+        MESSAGES_COUNT_ROUTE: partial(count, read_messages_request, {}),
+        RESPONSES_COUNT_ROUTE: partial(
+            count,
+            lambda fields: ResponsesRequest(fields).query,
+            {"object": "response.input_tokens"},
+        ),
+    }
+
     async def convert(request: Request) -> Response:
-        work = tokenize if request.scope["path"] == "/tokenize" else detokenize
         data = await read_body(request)
         async with service.room_to_tokenize(len(data)):
-            return await asyncio.to_thread(work, data)
+            return await asyncio.to_thread(works[request.scope["path"]], data)
+
+    for route in works:
+        app.post(route)(convert)
 
     @app.get("/tokenizer_info")
     async def info() -> Response:

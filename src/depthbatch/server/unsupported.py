@@ -75,4 +75,15 @@ _REFUSED = {
 def refuse_unsupported(fields: Mapping[str, Any], implemented: Collection[str]) -> None:
     for name, (harmless, advice) in _REFUSED.items():
         if fields.get(name) not in (None, *harmless) and name not in implemented:
-            raise RequestError(f"{name} is not implemented{advice}", name, "unsupported_parameter")
+            raise not_implemented(name, advice)
+
+
+def refuse_fields(fields: Mapping[str, Any], refused: Mapping[str, tuple[Any, ...]]) -> None:
+    """One dialect's own, each with the values at which it changes nothing."""
+    for name, harmless in refused.items():
+        if fields.get(name) not in (None, *harmless):
+            raise not_implemented(name, " on this route")
+
+
+def not_implemented(param: str, advice: str = "") -> RequestError:
+    return RequestError(f"{param} is not implemented{advice}", param, "unsupported_parameter")

@@ -5,11 +5,11 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field, field_validator
 
 from depthbatch.server.batches.reader import ENDPOINTS, as_endpoint
+from depthbatch.server.bodies import Metadata
 
 _HOUR, _DAY = 3600, 86400
 
 Id = Annotated[str, Field(max_length=256)]
-Metadata = dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]]
 
 
 class Expiry(BaseModel):
@@ -26,7 +26,7 @@ class NewBatch(BaseModel):
     input_file_id: Id
     endpoint: str
     completion_window: str
-    metadata: Annotated[Metadata, Field(max_length=16)] | None = None
+    metadata: Metadata | None = None
     output_expires_after: Expiry | None = None
 
     @property
@@ -37,7 +37,7 @@ class NewBatch(BaseModel):
     @classmethod
     def _check_endpoint(cls, endpoint: str) -> str:
         if (endpoint := as_endpoint(endpoint)) not in ENDPOINTS:
-            raise ValueError(f"only {' and '.join(ENDPOINTS)} are implemented")
+            raise ValueError(f"only {', '.join(ENDPOINTS)} are implemented")
         return endpoint
 
     @field_validator("completion_window")

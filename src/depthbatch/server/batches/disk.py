@@ -1,4 +1,4 @@
-"""The one thread on which batches touch the disk, so that the event loop never waits for it."""
+"""The one thread on which a store touches the disk, so that the event loop never waits for it."""
 
 import asyncio
 import contextlib
@@ -17,6 +17,8 @@ Arguments = TypeVarTuple("Arguments")
 
 # Long work, which pauses at each `yield` with no transaction open.
 Chore = Generator[None, None, None]
+
+_BATCHES_DAMAGED = "batches.db is damaged: a restart of the server keeps all that can still be read"
 
 
 class StorageError(RequestError):
@@ -37,7 +39,7 @@ def is_damage(error: sqlite3.Error) -> bool:
 
 
 @contextlib.contextmanager
-def storage_errors() -> Iterator[None]:
+def storage_errors(if_damaged: str = _BATCHES_DAMAGED) -> Iterator[None]:
     """The messages name no path, since clients read them."""
     try:
         yield
@@ -49,8 +51,7 @@ def storage_errors() -> Iterator[None]:
         if isinstance(error, sqlite3.ProgrammingError | sqlite3.IntegrityError):
             raise  # our own mistake
         if is_damage(error):
-            advice = "a restart of the server keeps all that can still be read"
-            raise Damaged(f"batches.db is damaged: {advice}") from error
+            raise Damaged(if_damaged) from error
         if error.sqlite_errorcode == sqlite3.SQLITE_FULL:
             raise StorageError("the disk is full") from error
         raise StorageError(f"the database failed: {error}") from error
@@ -59,11 +60,12 @@ def storage_errors() -> Iterator[None]:
 class Disk(ThreadPoolExecutor):
     """Calls run one at a time and in order, so they need no lock."""
 
-    def __init__(self) -> None:
-        super().__init__(1, "batches")
+    def __init__(self, if_damaged: str = _BATCHES_DAMAGED) -> None:
+        super().__init__(1, "disk")
+        self._if_damaged = if_damaged
 
     async def call(self, work: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
-        with storage_errors():
+        with storage_errors(self._if_damaged):
             return await asyncio.get_running_loop().run_in_executor(self, work, *arguments)
 
     async def finish(self, chore: Chore) -> None:

@@ -29,5 +29,5 @@ class ServiceRunner:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def run(self, owner: str, order: Order) -> Answer:
-        exchange = Exchange(new_request_id(), order.url, Caller(owner), body=order.body)
+        exchange = Exchange(new_request_id(order.url), order.url, Caller(owner), body=order.body)
         return Answer(exchange.id, *await self._service.complete(exchange, BACKGROUND))

@@ -9,7 +9,17 @@ _MAX_PIECES = 4096
 _MAX_SEQUENCES = 1 << 20
 
 # In the order in which they decide whether two requests can share keys and values.
-_PROMPT_FIELDS = ("depth", "initial_state", "chat_template_kwargs", "tools", "prompt", "messages")
+_PROMPT_FIELDS = (
+    "depth",
+    "initial_state",
+    "chat_template_kwargs",
+    "tools",
+    "instructions",
+    "previous_response_id",
+    "prompt",
+    "messages",
+    "input",
+)
 
 
 def prefix_key(body: dict[str, Any]) -> bytes:

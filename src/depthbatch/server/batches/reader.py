@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from depthbatch.core.errors import RequestError
 from depthbatch.frontend.bounded_json import JsonReader, NotJson
 from depthbatch.server.batches.order import count_sequences, prefix_key
+from depthbatch.server.exchange import CHAT_ROUTE, COMPLETION_ROUTE, RESPONSES_ROUTE
 from depthbatch.server.normalize import usual_path
 
-ENDPOINTS = ("/v1/chat/completions", "/v1/completions")
+ENDPOINTS = CHAT_ROUTE, COMPLETION_ROUTE, RESPONSES_ROUTE
 MAX_LINE_CHARACTERS = 16 << 20
 MAX_ID_CHARACTERS = 1024
 MAX_BLANK_LINES = 1000  # in a row
@@ -95,6 +96,9 @@ def _parse(number: int, text: str, urls: Sequence[str], keep_model: bool) -> Lin
     if problem := _check(fields, urls):
         return problem
     body = fields["body"]
+    if fields["url"] == RESPONSES_ROUTE:  # or one job would push out all of its key's conversations
+        body["store"] = body.get("store") or False
+        body.pop("background", None)  # every line is
     model = body.get("model") if keep_model else body.pop("model", None)
     data = json.dumps(body, separators=(",", ":")).encode()
     places = max(count_sequences(body), len(data) // _BYTES_A_PLACE)

@@ -19,9 +19,11 @@ class Answer(NamedTuple):
         if self.status != 200 or start < 0:
             return 0, 0, 0, 0
         usage, _ = json.JSONDecoder().raw_decode(self.body[start + len(_USAGE) - 1 :].decode())
-        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
-        reasoning = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens", 0)
-        return usage["prompt_tokens"], cached, usage["completion_tokens"], reasoning
+        is_chat = "prompt_tokens" in usage
+        read, made = ("prompt", "completion") if is_chat else ("input", "output")
+        cached = (usage.get(f"{read}_tokens_details") or {}).get("cached_tokens", 0)
+        reasoning = (usage.get(f"{made}_tokens_details") or {}).get("reasoning_tokens", 0)
+        return usage[f"{read}_tokens"], cached, usage[f"{made}_tokens"], reasoning
 
 
 def answered(custom_id: str, answer: Answer, suffix: str | None = None) -> bytes:

@@ -14,7 +14,7 @@ from depthbatch.server.batches.jobs import describe
 from depthbatch.server.batches.manager import Manager
 from depthbatch.server.batches.upload import Upload
 from depthbatch.server.bodies import checked, parse_object, read_body
-from depthbatch.server.wire import JsonResponse
+from depthbatch.server.wire import JsonResponse, page_of
 
 _MAX_BODY_BYTES = 256 << 10
 _PIECE_BYTES = 256 << 10
@@ -89,11 +89,7 @@ def _owner(request: Request) -> str:
 
 
 async def _listing(items: list[Json], limit: int) -> Response:
-    """`items` has one past the limit if there are more."""
-    data = items[:limit]
-    first, last = (data[0]["id"], data[-1]["id"]) if data else (None, None)
-    page = {"data": data, "first_id": first, "last_id": last, "has_more": len(items) > limit}
-    return await asyncio.to_thread(JsonResponse, {"object": "list", **page})
+    return await asyncio.to_thread(page_of, items, limit)
 
 
 async def _pieces(file: io.BufferedReader) -> AsyncIterator[bytes]:

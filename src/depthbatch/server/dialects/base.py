@@ -1,8 +1,9 @@
 """What a dialect is."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from starlette.responses import Response
 
@@ -12,6 +13,7 @@ from depthbatch.frontend.events import Update
 from depthbatch.frontend.intake import EchoMode, Prompt
 from depthbatch.frontend.tokenizer import Tokenizer
 from depthbatch.server.exchange import Exchange
+from depthbatch.server.wire import error_response
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Dialect(ABC):
     exchange: Exchange
     model: str
     tokenizer: Tokenizer
+    opens_at_once: bool = False  # even if the request may yet time out in the queue
+    created: int = field(default_factory=lambda: int(time.time()))
 
     @abstractmethod
     def parse(self) -> Query: ...
@@ -41,9 +45,13 @@ class Dialect(ABC):
     @abstractmethod
     def whole(self, update: Update) -> Response: ...
 
+    def opening(self) -> Iterator[bytes]:
+        """The events that need not wait for the engine."""
+        return iter(())
+
     @abstractmethod
     def stream(self, update: Update | Exception) -> Iterator[bytes]:
         """Server-sent events. An error ends a stream that has begun."""
 
-    @abstractmethod
-    def error(self, error: Exception) -> Response: ...
+    def error(self, error: Exception) -> Response:
+        return error_response(error, self.exchange.route)

@@ -12,11 +12,14 @@ from depthbatch.core.workloads import BACKGROUND
 from depthbatch.frontend.conversation import Conversation, read_messages
 from depthbatch.frontend.intake import read_ending
 from depthbatch.frontend.tools import read_tools
-from depthbatch.server.bodies import Strict, parse_body
+from depthbatch.server.bodies import Strict, checked_body, parse_fields
 from depthbatch.server.dialects.base import Query
-from depthbatch.server.dialects.openai import Body, Json, OpenAIDialect
+from depthbatch.server.dialects.fields import Body, read_query
+from depthbatch.server.dialects.logprobs import describe
+from depthbatch.server.dialects.openai import OpenAIDialect
+from depthbatch.server.wire import Json
 
-_THINKING_VARIABLES = "enable_thinking", "thinking"  # templates read one or the other
+THINKING_VARIABLES = "enable_thinking", "thinking"  # templates read one or the other
 
 
 class ThinkingOptions(Strict):
@@ -64,14 +67,14 @@ class ChatFields(Strict):
         switches.discard(None)
         given = self.chat_template_kwargs or {}
         if switches:
-            switches |= {bool(given[name]) for name in _THINKING_VARIABLES if name in given}
+            switches |= {bool(given[name]) for name in THINKING_VARIABLES if name in given}
         if len(switches) > 1:
             raise RequestError("this request turns thinking both on and off", "enable_thinking")
-        if effort and not switches and given.keys().isdisjoint(_THINKING_VARIABLES):
+        if effort and not switches and given.keys().isdisjoint(THINKING_VARIABLES):
             switches = {effort != "none"}
         hints: dict[str, Any] = {"reasoning_effort": effort, "verbosity": self.verbosity}
         if switches:
-            hints |= dict.fromkeys(_THINKING_VARIABLES, switches.pop())
+            hints |= dict.fromkeys(THINKING_VARIABLES, switches.pop())
         return {name: value for name, value in hints.items() if value is not None} | given
 
 
@@ -81,17 +84,23 @@ class ChatBody(Body, ChatFields):
     top_logprobs: int | None = None
 
 
+def read_chat(fields: Json) -> tuple[ChatBody, Query]:
+    """The other dialects put their requests in these terms, so each rule is the same in all."""
+    body = checked_body(ChatBody, fields)
+    alternatives = body.top_logprobs or 0
+    check_number("top_logprobs", alternatives, 0, MAX_TOP_LOGPROBS, whole=True)
+    if alternatives and not body.logprobs:
+        raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+    settings = {"logprobs": alternatives if body.logprobs else None}
+    return body, read_query(body, fields | settings, [body.conversation()])
+
+
 class ChatCompletions(OpenAIDialect):
     _has_sent_roles = False
 
     def parse(self) -> Query:
-        body, fields = parse_body(self.exchange.body, ChatBody)
-        alternatives = body.top_logprobs or 0
-        check_number("top_logprobs", alternatives, 0, MAX_TOP_LOGPROBS, whole=True)
-        if alternatives and not body.logprobs:
-            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        fields["logprobs"] = alternatives if body.logprobs else None
-        return self._query(body, fields, [body.conversation()])
+        self._body, query = read_chat(parse_fields(self.exchange.body))
+        return query
 
     def _opening_choices(self) -> list[Json]:
         if self._has_sent_roles:
@@ -123,15 +132,8 @@ class ChatCompletions(OpenAIDialect):
         return {"message": empty | said}
 
     def _logprobs(self, entries: list[TokenLogprob]) -> Json:
-        def item(token: int, logprob: float | None) -> Json:
-            data = list(self.tokenizer.token_bytes(token))
-            return {"token": self._spelling(token), "logprob": logprob, "bytes": data}
-
-        def described(entry: TokenLogprob) -> Json:
-            top = [item(*pair) for pair in entry.top.items()]
-            return item(entry.token_id, entry.logprob) | {"top_logprobs": top}
-
-        return {"content": [partial(described, entry) for entry in entries], "refusal": None}
+        content = [partial(describe, self.tokenizer, entry) for entry in entries]
+        return {"content": content, "refusal": None}
 
 
 def _call(call: ToolCall, streamed: bool) -> Json:

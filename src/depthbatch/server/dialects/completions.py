@@ -8,7 +8,10 @@ from depthbatch.core.results import CompletionOutput, TokenLogprob
 from depthbatch.frontend.intake import EchoMode, split_prompts
 from depthbatch.server.bodies import parse_body
 from depthbatch.server.dialects.base import Query
-from depthbatch.server.dialects.openai import Body, Json, OpenAIDialect
+from depthbatch.server.dialects.fields import Body, read_query
+from depthbatch.server.dialects.logprobs import spelling
+from depthbatch.server.dialects.openai import OpenAIDialect
+from depthbatch.server.wire import Json
 
 
 class CompletionBody(Body):
@@ -24,7 +27,7 @@ class Completions(OpenAIDialect):
         echo: EchoMode = "before" if body.echo else None
         if echo and type(limit) is int and limit == 0:
             echo, fields["max_tokens"] = "before" if body.max_completion_tokens else "alone", 1
-        query = self._query(body, fields, split_prompts(body.prompt))
+        self._body, query = body, read_query(body, fields, split_prompts(body.prompt))
         return dataclasses.replace(query, echo=echo)
 
     def _kind(self, streamed: bool) -> Json:
@@ -35,7 +38,7 @@ class Completions(OpenAIDialect):
 
     def _logprobs(self, entries: list[TokenLogprob]) -> Json:
         return {
-            "tokens": [self._spelling(entry.token_id) for entry in entries],
+            "tokens": [spelling(self.tokenizer, entry.token_id) for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
             "top_logprobs": [partial(self._top, entry) for entry in entries],
             "text_offset": [entry.text_offset for entry in entries],
@@ -45,6 +48,7 @@ class Completions(OpenAIDialect):
         if entry.logprob is None:
             return None
         top: dict[str, float] = {}
+        # Of two that print alike, the better.
         for token, logprob in (entry.top | {entry.token_id: entry.logprob}).items():
-            top.setdefault(self._spelling(token), logprob)  # of two that print alike, the better
+            top.setdefault(spelling(self.tokenizer, token), logprob)
         return top

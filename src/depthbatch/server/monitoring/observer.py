@@ -10,7 +10,7 @@ from depthbatch.frontend.choice import Choice
 from depthbatch.observe.causes import duration
 from depthbatch.observe.moments import local
 from depthbatch.observe.record import Record
-from depthbatch.server.exchange import CHAT_ROUTE, COMPLETION_ROUTE, Exchange
+from depthbatch.server.exchange import GENERATING_ROUTES, Exchange
 from depthbatch.server.monitoring.activity import RecentSteps, Throughput
 from depthbatch.server.monitoring.counts import Counts
 from depthbatch.server.monitoring.journal import RecentRecords, may_see
@@ -74,7 +74,7 @@ class Observer:
 
 def find_open(exchanges: Iterable[Exchange], request_id: str, key: str) -> Exchange | None:
     for exchange in exchanges:
-        is_completion = exchange.route in (CHAT_ROUTE, COMPLETION_ROUTE)
+        is_completion = exchange.route in GENERATING_ROUTES
         if is_completion and exchange.id == request_id and may_see(key, exchange.caller.name):
             return exchange
     return None

@@ -1,0 +1,1 @@
+"""OpenAI's Responses, without what is stored: that is in `server/responses/`."""

@@ -1,0 +1,70 @@
+"""Holds replies and events to the official packages' types."""
+
+import json
+
+from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
+from openai.types.responses import Response, ResponseStreamEvent
+from pydantic import TypeAdapter
+
+WEATHER = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Oslo", "Zürich"]}},
+    "required": ["city"],
+}
+_RESPONSE_EVENT, _MESSAGE_EVENT = map(TypeAdapter, (ResponseStreamEvent, RawMessageStreamEvent))
+
+
+def call_text(name, **arguments):
+    call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+    return f"<tool_call>\n{call}\n</tool_call>"
+
+
+SCRIPT = "\n".join(
+    [
+        "<think>\nTwo cities.\n</think>\n\nLet me look.",
+        call_text("weather", city="Zürich"),
+        call_text("weather", city="Oslo"),
+    ]
+)
+
+
+def saying(script):
+    return {"chat_template_kwargs": {"script": script}}
+
+
+def events_of(reply):
+    assert reply.headers["content-type"] == "text/event-stream", reply.text
+    events = []
+    for block in reply.text.split("\n\n")[:-1]:
+        if not block.startswith(":"):
+            name, data = block.split("\n")
+            events.append(json.loads(data.removeprefix("data: ")))
+            assert name == f"event: {events[-1]['type']}"
+    return events
+
+
+def response_events(reply, start=0):
+    events = events_of(reply)
+    assert [event["sequence_number"] for event in events] == [*range(start, start + len(events))]
+    for event in events:
+        _RESPONSE_EVENT.validate_python(event)
+    return events
+
+
+def response_of(reply):
+    assert reply.status_code == 200, reply.text
+    Response.model_validate(reply.json())
+    return reply.json()
+
+
+def message_events(reply):
+    events = events_of(reply)
+    for event in events:
+        (TypeAdapter(ErrorResponse) if "error" in event else _MESSAGE_EVENT).validate_python(event)
+    return events
+
+
+def message_of(reply):
+    assert reply.status_code == 200, reply.text
+    Message.model_validate(reply.json())
+    return reply.json()
