@@ -6,6 +6,8 @@ from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from tests.server.running import wait_for
+
 WEATHER = {
     "type": "object",
     "properties": {"city": {"enum": ["Oslo", "Zürich"]}},
@@ -30,6 +32,10 @@ SCRIPT = "\n".join(
 
 def saying(script):
     return {"chat_template_kwargs": {"script": script}}
+
+
+def record_of(server, id):
+    return wait_for(lambda: server.http.get(f"/v1/requests/{id}").json().get("record"), 30)
 
 
 def events_of(reply):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from openai.types.responses import ResponseItemList
 
 from depthbatch.server.dialects.responses.tools import InputReader
-from tests.api.dialects import SCRIPT, WEATHER, call_text, response_events, response_of, saying
+from tests.api.dialects import SCRIPT, WEATHER, call_text, record_of, response_events, response_of, saying
 from tests.support import HI
 
 TOOLS = [{"type": "function", "name": "weather", "parameters": WEATHER}]
@@ -143,7 +143,7 @@ def test_ids_are_ours_and_explain_finds_them(mini):
     reply = mini.post("responses", SHORT)
     id = reply.json()["id"]
     assert id == reply.headers["x-request-id"]
-    assert mini.http.get(f"/v1/requests/{id}").json()["record"]["route"] == "/v1/responses"
+    assert record_of(mini, id)["route"] == "/v1/responses"
     for chosen in ("mine", id):
         again = mini.post("responses", SHORT | {"store": False}, headers={"x-request-id": chosen})
         assert (again.headers["x-request-id"] == chosen) == (chosen == "mine")

@@ -109,7 +109,8 @@ def test_pydantic_ai(kind):
     def settings(context):
         choice = "none" if calls else ["weather"]
         limits = {"max_tokens": MAX_TOKENS, "parallel_tool_calls": False}
-        return {"tool_choice": choice, "extra_body": GREEDY, **limits}
+        version = {"anthropic-version": "2023-06-01"}  # with a later one it drops the temperature
+        return {"tool_choice": choice, "extra_headers": version, **limits, **GREEDY}
 
     async def run():
         agent = pydantic_ai.Agent(kind(MODEL), tools=[weather], model_settings=settings)

@@ -12,12 +12,13 @@ import pytest
 from depthbatch.core.errors import ConfigError
 from depthbatch.server.responses import store as stores
 from depthbatch.server.responses.store import Store
-from tests.api.dialects import message_of, response_events, response_of
+from tests.api.dialects import message_of, record_of, response_events, response_of
 from tests.server.running import serving, wait_for
 from tests.support import DATA, HI, OURO_MINI
 
 CONFIG = """
 threads = 1
+drain_seconds = 2
 [workloads.held]
 window_ms = 60000
 [keys.ours]
@@ -101,7 +102,7 @@ def test_keys_and_workloads_are_the_same_in_messages(keyed):
 
     background = {"x-workload": "background"}
     message = message_of(ask("sesame", **background))
-    record = keyed.http.get(f"/v1/requests/{message['id']}").json()["record"]
+    record = record_of(keyed, message["id"])
     assert (record["key"], record["workload"]) == ("ours", "background")
     assert record["timings"] == message["timings"]
     assert ask("wrong").json()["error"]["type"] == "authentication_error"
@@ -116,7 +117,7 @@ def test_a_background_response_is_polled(keyed):
     done, direct = fetched(keyed, queued["id"]), keyed.post("responses", SHORT).json()
     assert done["output"][0]["content"] == direct["output"][0]["content"]
     assert done["timings"]["workload"] == "background"
-    record = keyed.http.get(f"/v1/requests/{done['id']}").json()["record"]
+    record = record_of(keyed, done["id"])
     assert (record["status"], record["completion_tokens"]) == ("ok", 8)
     assert keyed.openai.responses.cancel(done["id"]).status == "incomplete"
     assert keyed.http.post(f"/v1/responses/{direct['id']}/cancel").status_code == 400
@@ -170,7 +171,7 @@ def test_a_batch_job(keyed):
     assert "previous_response_not_found" in client.files.content(job.error_file_id).text
 
 
-def test_responses_survive_a_kill(keyed, folder):
+def test_responses_survive_a_kill_and_a_shutdown(keyed, folder):
     """The last test that has the first server."""
     done, running = (response_of(keyed.post("responses", body)) for body in (SHORT, HELD))
     keyed.process.kill()
@@ -180,6 +181,14 @@ def test_responses_survive_a_kill(keyed, folder):
         lost = fetched(server, running["id"])
         assert lost["status"] == "failed" and "server stopped" in lost["error"]["message"]
         assert response_of(server.post("responses", SHORT | {"previous_response_id": done["id"]}))
+        bodies = SHORT | {"background": True}, HELD
+        drained, cut = (server.post("responses", body).json()["id"] for body in bodies)
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+    with contextlib.closing(Store(folder / "responses.db")) as store:
+        drained, cut = (json.loads(store.get("ours", id, "response")) for id in (drained, cut))
+    assert drained["output"][0]["content"] == done["output"][0]["content"]
+    assert cut["status"] == "failed" and "shut down" in cut["error"]["message"]
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from depthbatch.frontend.tools import Tools
 
 MAX_MESSAGES = 10_000
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+THINKING_VARIABLES = "enable_thinking", "thinking"  # templates read one or the other
 
 Role = Literal["system", "user", "assistant", "tool"]
 # A new assistant turn follows; nothing follows; or the last message is left to be continued.
@@ -43,6 +44,14 @@ class Conversation:
     tools: Tools | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
     ending: Ending = "reply"
+
+
+def with_effort(variables: Mapping[str, Any], effort: str | None) -> dict[str, Any]:
+    """An effort also turns thinking on or off, unless the variables do."""
+    hints: dict[str, Any] = {"reasoning_effort": effort} if effort else {}
+    if effort and variables.keys().isdisjoint(THINKING_VARIABLES):
+        hints |= dict.fromkeys(THINKING_VARIABLES, effort != "none")
+    return {**hints, **variables}
 
 
 def read_messages(raw: Any) -> tuple[Message, ...]:

@@ -9,17 +9,16 @@ from depthbatch.core.errors import RequestError
 from depthbatch.core.params import MAX_TOP_LOGPROBS, check_number
 from depthbatch.core.results import CompletionOutput, TokenLogprob, ToolCall
 from depthbatch.core.workloads import BACKGROUND
-from depthbatch.frontend.conversation import Conversation, read_messages
+from depthbatch.frontend.conversation import THINKING_VARIABLES, Conversation, read_messages, with_effort
 from depthbatch.frontend.intake import read_ending
 from depthbatch.frontend.tools import read_tools
 from depthbatch.server.bodies import Strict, checked_body, parse_fields
 from depthbatch.server.dialects.base import Query
-from depthbatch.server.dialects.fields import Body, read_query
+from depthbatch.server.dialects.fields import Body, read_query, without_nulls
 from depthbatch.server.dialects.logprobs import describe
 from depthbatch.server.dialects.openai import OpenAIDialect
 from depthbatch.server.wire import Json
 
-THINKING_VARIABLES = "enable_thinking", "thinking"  # templates read one or the other
 
 
 class ThinkingOptions(Strict):
@@ -51,6 +50,11 @@ class ChatFields(Strict):
     reasoning: ThinkingOptions | None = None
     thinking: ThinkingOptions | None = None
 
+    @property
+    def effort(self) -> str | None:
+        nested = (options.effort for options in (self.reasoning, self.thinking) if options)
+        return next(filter(None, (self.reasoning_effort, *nested)), None)
+
     def conversation(self) -> Conversation:
         return Conversation(
             read_messages(self.messages),
@@ -60,9 +64,8 @@ class ChatFields(Strict):
         )
 
     def _variables(self) -> dict[str, Any]:
-        effort, switches = self.reasoning_effort, {self.enable_thinking, self.think}
+        switches = {self.enable_thinking, self.think}
         for options in filter(None, (self.reasoning, self.thinking)):
-            effort = effort or options.effort
             switches |= {options.enabled, options.type and options.type != "disabled"}
         switches.discard(None)
         given = self.chat_template_kwargs or {}
@@ -70,12 +73,10 @@ class ChatFields(Strict):
             switches |= {bool(given[name]) for name in THINKING_VARIABLES if name in given}
         if len(switches) > 1:
             raise RequestError("this request turns thinking both on and off", "enable_thinking")
-        if effort and not switches and given.keys().isdisjoint(THINKING_VARIABLES):
-            switches = {effort != "none"}
-        hints: dict[str, Any] = {"reasoning_effort": effort, "verbosity": self.verbosity}
+        hints = without_nulls(verbosity=self.verbosity)
         if switches:
             hints |= dict.fromkeys(THINKING_VARIABLES, switches.pop())
-        return {name: value for name, value in hints.items() if value is not None} | given
+        return with_effort(hints | given, self.effort)
 
 
 class ChatBody(Body, ChatFields):
@@ -91,7 +92,7 @@ def read_chat(fields: Json) -> tuple[ChatBody, Query]:
     check_number("top_logprobs", alternatives, 0, MAX_TOP_LOGPROBS, whole=True)
     if alternatives and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-    settings = {"logprobs": alternatives if body.logprobs else None}
+    settings = {"logprobs": alternatives if body.logprobs else None, "reasoning_effort": body.effort}
     return body, read_query(body, fields | settings, [body.conversation()])
 
 

@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from depthbatch.frontend.conversation import MAX_MESSAGES
+from depthbatch.frontend.conversation import MAX_MESSAGES, THINKING_VARIABLES
 from depthbatch.server.bodies import Strict, checked
 from depthbatch.server.dialects.base import Query
-from depthbatch.server.dialects.chat import THINKING_VARIABLES, read_chat
+from depthbatch.server.dialects.chat import read_chat
 from depthbatch.server.dialects.fields import (
     ONLY_WITH_CHOICES,
     entry_error,
