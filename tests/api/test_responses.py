@@ -11,7 +11,15 @@ from hypothesis import strategies as st
 from openai.types.responses import ResponseItemList
 
 from depthbatch.server.dialects.responses.tools import InputReader
-from tests.api.dialects import SCRIPT, WEATHER, call_text, record_of, response_events, response_of, saying
+from tests.api.dialects import (
+    SCRIPT,
+    WEATHER,
+    call_text,
+    record_of,
+    response_events,
+    response_of,
+    saying,
+)
 from tests.support import HI
 
 TOOLS = [{"type": "function", "name": "weather", "parameters": WEATHER}]

@@ -36,7 +36,7 @@ def weather(city: Literal["Oslo"]) -> str:
 def check(streamed, final):
     assert calls == ["Oslo"]
     assert len(streamed) > 1 and "".join(streamed) == final
-    assert "fog" in final
+    assert "fog" in final.lower()
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,12 @@ from depthbatch.core.errors import RequestError
 from depthbatch.core.params import MAX_TOP_LOGPROBS, check_number
 from depthbatch.core.results import CompletionOutput, TokenLogprob, ToolCall
 from depthbatch.core.workloads import BACKGROUND
-from depthbatch.frontend.conversation import THINKING_VARIABLES, Conversation, read_messages, with_effort
+from depthbatch.frontend.conversation import (
+    THINKING_VARIABLES,
+    Conversation,
+    read_messages,
+    with_effort,
+)
 from depthbatch.frontend.intake import read_ending
 from depthbatch.frontend.tools import read_tools
 from depthbatch.server.bodies import Strict, checked_body, parse_fields
@@ -18,7 +23,6 @@ from depthbatch.server.dialects.fields import Body, read_query, without_nulls
 from depthbatch.server.dialects.logprobs import describe
 from depthbatch.server.dialects.openai import OpenAIDialect
 from depthbatch.server.wire import Json
-
 
 
 class ThinkingOptions(Strict):
@@ -92,7 +96,10 @@ def read_chat(fields: Json) -> tuple[ChatBody, Query]:
     check_number("top_logprobs", alternatives, 0, MAX_TOP_LOGPROBS, whole=True)
     if alternatives and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-    settings = {"logprobs": alternatives if body.logprobs else None, "reasoning_effort": body.effort}
+    settings = {
+        "logprobs": alternatives if body.logprobs else None,
+        "reasoning_effort": body.effort,
+    }
     return body, read_query(body, fields | settings, [body.conversation()])
 
 
