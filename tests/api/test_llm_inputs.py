@@ -44,6 +44,14 @@ def test_a_chats_last_message_is_continued(llm):
     assert answer(chat) == answer(run(llm, chat.prompt_token_ids, SEEDED)[0])
 
 
+def test_an_effort_reaches_the_template_as_on_the_server(llm, mini):
+    efforts = [{"reasoning_effort": effort} for effort in ("none", "high")]
+    results = llm.chat([HI, HI], [SEEDED | effort for effort in efforts], progress=False)
+    served = [mini.http.post("/tokenize", json={"messages": HI, **e}).json() for e in efforts]
+    assert [result.prompt_token_ids for result in results] == [each["tokens"] for each in served]
+    assert served[0] != served[1]
+
+
 def test_each_prompt_has_its_own_structured_outputs(llm):
     params = [{"structured_outputs": {"choice": [word]}} for word in ("red", "green")]
     assert [result.outputs[0].text for result in run(llm, ["a", "a"], params)] == ["red", "green"]

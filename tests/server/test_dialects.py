@@ -84,7 +84,7 @@ def test_the_query_is_chats(read, body):
     ours = {"depth": 2, "seed": 1, "workload": "background", "cache_salt": "s", "top_k": 3}
     query = read(body | ours)
     assert query == read_chat(CHAT | ours)[1]
-    assert query.prompts[0].variables["reasoning_effort"] == "high"
+    assert query.prompts[0].variables["reasoning_effort"] == query.params.reasoning_effort == "high"
 
 
 def places(value):

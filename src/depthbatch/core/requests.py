@@ -40,7 +40,9 @@ def make_request(
 
     name = info.default_workload if params.workload is None else params.workload
     workload = find_workload(name, info.workloads)
-    if params.depth is None and (by_effort := workload.reasoning_depths.get(params.reasoning_effort or "")):
+    if params.depth is None and (
+        by_effort := workload.reasoning_depths.get(params.reasoning_effort or "")
+    ):
         params = dataclasses.replace(params, depth=by_effort)
     depth_settings = {key: getattr(workload, key) for key in _DEPTH_SETTINGS}
     sampling = _layered(_layered(info.defaults, depth_settings), vars(params))

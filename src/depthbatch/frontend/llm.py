@@ -20,7 +20,7 @@ from depthbatch.core.workloads import BUILT_IN
 from depthbatch.engine.build import build_engine
 from depthbatch.frontend.choice import Choice, deliver, joint_timings
 from depthbatch.frontend.constraints import read_constraint
-from depthbatch.frontend.conversation import Conversation, read_messages
+from depthbatch.frontend.conversation import Conversation, read_messages, with_effort
 from depthbatch.frontend.events import gather
 from depthbatch.frontend.intake import Intake, Prompt, read_ending, split_prompts
 from depthbatch.frontend.template import ChatTemplate
@@ -105,7 +105,8 @@ class LLM:
         progress: bool,
         began: float,
     ) -> list[RequestOutput]:
-        prompts = list(zip(inputs, _params_for_each(params, len(inputs)), strict=True))
+        pairs = zip(inputs, _params_for_each(params, len(inputs)), strict=True)
+        prompts = [(_told_the_effort(prompt, each), each) for prompt, each in pairs]
         constraint = read_constraint({"response_format": without_numpy(response_format)})
         groups = self._intake.prepare(prompts, constraint, "before" if echo else None)
         with self._lock:
@@ -155,6 +156,13 @@ class LLM:
                     drawn = now
                     bar.refresh()
         return ends
+
+
+def _told_the_effort(prompt: Prompt, params: SamplingParams) -> Prompt:
+    if not isinstance(prompt, Conversation):
+        return prompt
+    variables = with_effort(prompt.variables, params.reasoning_effort)
+    return dataclasses.replace(prompt, variables=variables)
 
 
 def _result(choices: list[Choice], began: float, ended: float) -> RequestOutput:
