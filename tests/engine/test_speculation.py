@@ -79,3 +79,23 @@ def test_a_one_loop_model_drafts_from_its_prompt():
     )
     assert answer(drafted[0]) == answer(plain[0])
     assert off - on == drafted[0].timings.drafts.kept > 8
+
+
+@pytest.mark.parametrize("model", [SMOLLM2, OURO_MINI])
+def test_drafts_follow_a_grammar(model):
+    names = ["number_of_rooms_in_the_house", "distance_to_the_station", "year_of_construction"]
+    schema = {"type": "object", "properties": {name: {"enum": [1, 22]} for name in names}}
+    grammars = [
+        {"json": schema | {"required": names, "additionalProperties": False}},
+        {"regex": "(the cat sat on the (mat|hat), ){6}and slept"},
+        {"grammar": 'start: (word "!"){9}\nword[max_tokens=2]: /[a-z ]+/'},  # it can't go back
+    ]
+    params = [
+        SamplingParams(max_tokens=80, temperature=heat, seed=1, logprobs=1, structured_outputs=each)
+        for each in grammars
+        for heat in (0, 1)
+    ]
+    prompts = ["Describe it:"] * len(params)
+    off, on = (run(LLM(model, speculation=mode), prompts, params) for mode in ("off", "on"))
+    assert list(map(answer, on)) == list(map(answer, off))
+    assert all(result.timings.drafts.kept > 9 for result in on[:4])

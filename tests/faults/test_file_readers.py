@@ -60,7 +60,7 @@ def read(folder, name):
     if name in ("config.json", "generation_config.json"):
         config = Config(checkpoint.read_json("config.json"))
         generation = Config(checkpoint.read_json("generation_config.json"))
-        _describe(model_for(config), config, generation, EngineOptions())
+        _describe(model_for(config), config, generation, EngineOptions(), 1)
     elif name == WEIGHT_INDEX:
         checkpoint.weight_files()
     else:

@@ -98,6 +98,7 @@ def variants(*changes):
 
 
 SMALLEST = {
+    "inkling-switched": {"swa_num_attention_heads": 2, "num_attention_heads": 2},
     "qwen3_5_moe": {
         "num_hidden_layers": 2,
         "full_attention_interval": 2,

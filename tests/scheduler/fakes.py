@@ -51,21 +51,25 @@ def oracle(request, layout, scores=None):
 
 def _go_on(request, layout, tokens, known, is_long, scores):
     """Run from the first token, adding to `tokens` and `known`. False if the context gets long."""
-    planes, memory = defaultdict(list), 0
+    planes, memories = defaultdict(list), defaultdict(int)
 
     def attend(state, loop):
+        if layout.states and (loop or layout.outer_planes):
+            state = memories[loop] = hash((memories[loop], state))
         for index, group in enumerate(layout.groups):
+            if layout.keeps_last_loop and loop and position >= len(request.prompt):
+                planes[index, loop] = planes[index, request.depth][:position]
             if group.shape.looped == bool(loop):
                 planes[index, loop].append(state)
                 state = hash(tuple(planes[index, loop][-(group.shape.window or 0) :]))
+        for sublayer in range(1, layout.sublayers if loop else 0):
+            state = hash((state, sublayer))
         return state
 
     for position in range(
         layout.max_length if is_long else layout.short_context or layout.max_length
     ):
         state = hash((tokens[position], position, request.random_state + 2 * is_long))
-        if layout.states:
-            state = memory = hash((memory, state))
         for loop in range(1, request.depth + 1):
             state = attend(state, loop)
             if loop == known[position] if position < len(known) else exits(request, state, loop):
@@ -91,10 +95,10 @@ class FakeStages:
         self.table = np.zeros(layout.table_shape, np.int32)
         self.sampling = SamplingTable(layout.seats, layout.max_length)
         self.core_calls = []  # the (request id, position, loop) of each row
-        self.sample_calls = self.dear_rows = 0
+        self.sample_calls = self.dear_rows = self.passes = self.parked_rows = 0
         self._layout, self._requests = layout, {}
         self._slots = np.zeros(layout.slots + 1, np.int64)
-        self._memories = np.zeros(layout.states + 1, np.int64)
+        self._memories = np.zeros((layout.states + 1, layout.loops + 1), np.int64)
         self._states = np.zeros(layout.hidden_states, np.int64)
         self._for_head = self._states.copy() if layout.outer_planes else self._states
 
@@ -110,18 +114,31 @@ class FakeStages:
             )
 
     def core(self, rows):
+        return self.sublayers(rows, 0, self._layout.sublayers, None)[1]
+
+    def sublayers(self, rows, first, end, should_stop):
+        """The first attends. Each later one must find the state that the one before it left."""
         layout = self._layout
-        for row in rows.records if layout.states else ():
-            memory = hash((int(self._memories[row["source"]]), int(self._states[row["hidden"]])))
-            self._states[row["hidden"]] = self._memories[row["target"]] = memory
-        looped = layout.groups[layout.outer_planes :]
-        self._attend(rows, layout.planes(rows.loops), looped, self._states)
-        self.dear_rows += max(0, len(rows) - 4)
+        for sublayer in range(first, end):
+            if sublayer:
+                states = self._states[rows.hidden].tolist()
+                self._states[rows.hidden] = [hash((state, sublayer)) for state in states]
+            else:
+                planes = layout.planes(np.maximum(rows.loops, rows.records["least_loop"]))
+                looped = layout.groups[layout.outer_planes :]
+                self._attend(rows, planes, looped, self._states, rows.loops + 1)
+            self.passes += 1 / layout.sublayers
+            self.dear_rows += max(0, len(rows) - 4) / layout.sublayers
+            if sublayer + 1 < end and should_stop and should_stop():
+                self.parked_rows += len(rows)
+                return sublayer + 1, None
+        if end < layout.sublayers:
+            return end, np.zeros(len(rows), bool)
         loops = (rows.loops + 1).tolist()
         requests = [self._requests[seat] for seat in rows.seats]
         ids = [request.id for request in requests]
         self.core_calls.append(list(zip(ids, rows.positions.tolist(), loops, strict=True)))
-        return np.array(list(map(exits, requests, self._states[rows.hidden].tolist(), loops)))
+        return end, np.array(list(map(exits, requests, self._states[rows.hidden].tolist(), loops)))
 
     def coda(self, rows):
         self._attend(
@@ -129,6 +146,7 @@ class FakeStages:
             np.zeros_like(rows.seats),
             self._layout.groups[: self._layout.outer_planes],
             self._for_head,
+            np.zeros_like(rows.seats),
         )
 
     def sample(self, rows):
@@ -138,8 +156,11 @@ class FakeStages:
             samples.tokens[row] = token_for(self._requests[seat], int(self._for_head[place]))
         return samples
 
-    def _attend(self, rows, first_planes, groups, results):
+    def _attend(self, rows, first_planes, groups, results, lines):
         results[rows.hidden] = self._states[rows.hidden]
+        for row, line in zip(rows.records, lines, strict=True) if self._layout.states else ():
+            memory = hash((int(self._memories[row["source"], line]), int(results[row["hidden"]])))
+            results[row["hidden"]] = self._memories[row["target"], line] = memory
         for offset, group in enumerate(groups):
             planes = first_planes + offset
             self._slots[self.table[rows.seats, planes, rows.positions]] = results[rows.hidden]
@@ -181,7 +202,7 @@ class Rig:
 
     def clock(self):
         stages = self.stages
-        busy = len(stages.core_calls) + self._outer_cost * stages.sample_calls
+        busy = stages.passes + self._outer_cost * stages.sample_calls
         return busy + self._row_cost * stages.dear_rows + self.slept
 
     def submit(self, prompt, max_tokens, depth=None, seed=0, **settings):
@@ -224,7 +245,17 @@ def groups(outer=(), looped=(None,)):
     return tuple(CacheGroup(shape, (index,)) for index, shape in enumerate(shapes))
 
 
-def layout(seats=8, rows=64, max_length=256, loops=1, outer_planes=0, cache_tokens=4096, **more):
+def layout(
+    seats=8,
+    rows=64,
+    max_length=256,
+    loops=1,
+    outer_planes=0,
+    cache_tokens=4096,
+    sublayers=1,
+    **more,
+):
+    more["sublayer_bounds"] = tuple(np.linspace(0, 1, sublayers + 1).tolist())
     more.setdefault("groups", groups([None] * outer_planes))
     empty = Layout(seats, rows, max_length, loops, slots=0, **more)
     options = EngineOptions(kv_cache_tokens=cache_tokens)

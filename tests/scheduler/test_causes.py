@@ -97,7 +97,7 @@ DELAYS = [
     ("cache", behind(1, 60, 30, own=(40, 2)), {CACHE: 100}, {CACHE: 200}),
     ("priority", behind(20, 1, 30), BULK | {SEQS: 1}, {"min_share": 0.3} | FIRST),
     ("priority", behind(9, 200, 1), BULK, {"min_share": 0.3} | FIRST),
-    ("prompts", before(9, 200, 1, "top"), TOP, {ROWS: 16, "max_step_ms": 2000}),
+    ("prompts", before(9, 200, 1, "top"), TOP, {"target_gap_ms": 2000, "max_step_ms": 2000}),
     ("prompts", before(9, 200, 1, "bulk"), BULK, FIRST),
     ("prompts.ahead", behind(30, 60, 1, own=(100, 1)), {}, FIRST),
     ("prompts.lower", before(9, 200, 1, "bulk"), {"max_slowdown": 4}, {"max_slowdown": 1.2}),

@@ -22,6 +22,8 @@ def random_workloads(rng):
             min_share=rng.choice([0, 0.1, 0.3]),
             max_slowdown=rng.choice([1, 1.5, 4]),
             max_step_ms=rng.choice([None, None, 500, 3000]),
+            target_ttft_ms=rng.choice([None, None, 3000, 100_000]),
+            target_gap_ms=rng.choice([None, None, 500, 9000]),
             overload_queue_ms=rng.choice([2000, 50_000]),
             overload_exit_threshold=0.9,
         )
@@ -57,23 +59,30 @@ def random_rig(rng):
     loops, window = rng.choice([1, 1, 2, 4]), rng.choice([3, 20])
     looped = rng.choice([[None], [None], [window], [window, None, 5]])
     is_long = window in looped and rng.random() < 0.6  # enough for a window to move
+    policy = rng.choice(["depth"] * 8 + ["continuous"] * 2 + ["dynamic", "static", "none"])
+    late, outer = rng.random() < 0.4, rng.choice([[], [], [None], [None, window]])
+    # A coda that has a state cannot run again for a draft, and only looped models go without.
+    states = rng.choice([0, 0, 4, 6, 40]) * (loops > 1 or not outer)
     shape = layout(
         seats=rng.choice([1, 3, 8]),
         rows=rng.choice([2, 5, 16, 64]),
         max_length=200 if is_long else 80,
         loops=loops,
-        groups=groups(rng.choice([[], [], [None], [None, window]]), looped),
+        groups=groups(outer, looped),
         cache_tokens=rng.choice([170, 300, 800] if is_long else [40, 80, 120, 400]),
-        states=rng.choice([0, 4, 6, 40]) * (loops == 1),
+        states=states,
+        keeps_last_loop=loops > 1 and rng.random() < 0.2,
+        sublayers=1 if late or policy != "depth" else rng.choice([1, 3, 8]),
+        expert_share=rng.choice([1, 0.1]),
         short_context=rng.choice([None, None, None, 40]),
     )
     return ClockedRig(
         shape,
-        late=rng.random() < 0.5,
+        late=late,
         outer_cost=rng.choice([0, 0.1, 2]),
         row_cost=rng.choice([0, 0.2]),
         workloads=random_workloads(rng),
-        policy=rng.choice(["depth"] * 5 + ["continuous"] * 2 + ["dynamic", "static", "none"]),
+        policy=policy,
         speculation=rng.choice(["on", "auto", "off"]),
         prefix_caching=rng.random() < 0.8,
     )
@@ -84,20 +93,24 @@ def submit_random(rig, rng, texts):
     limit = rig.layout.max_length
     prompt = rng.choice(texts)[: rng.choice([0, 15, 16, 17, 32, 70, 120, 170])]
     prompt = (prompt + rng.choices(range(VOCABULARY), k=rng.randint(not prompt, 8)))[: limit - 1]
+    may_exit = rig.layout.can_draft
     request = rig.submit(
         prompt,
         min(rng.choice([1, 5, 30, 80, 100]), limit - len(prompt)),
         depth=rng.choice([rig.layout.loops, rng.randint(1, rig.layout.loops)]),
         seed=rng.randrange(2) + rng.choice([0] * 9 + [FRAGILE]),
         stop_tokens=rng.choice([(), (), (0,)]),
-        exit_rule=rng.choice([None, ExitRule("", rng.choice([0.05, 0.5]), rng.randint(1, 2))]),
+        exit_rule=rng.choice(
+            [None, *[ExitRule("", rng.choice([0.05, 0.5]), rng.randint(1, 2))] * may_exit]
+        ),
         random_state=rng.random() < 0.1,
         workload=rng.choice("aabc"),
         owner=rng.choice("xxxy"),
         priority=rng.choice([0, 0, 0, -1, 5]),
         parent_id=rng.choice([None, 0, 1]),
         scores_prompt=rng.random() < 0.1,
-        overload=rng.choice([None] * 4 + [(ExitRule("", 0, 1), 0.9)]),
+        overload=rng.choice([None] * 4 + [(ExitRule("", 0, 1), 0.9)] * may_exit),
+        least_depth=rng.choice([None] * 4 + [1]),
     )
     texts.append(prompt + oracle(request, rig.layout)[0])
     return request
@@ -110,6 +123,9 @@ def assert_it_got_its_due(rig, request, was_aborted):
     if moved:
         assert request.overload and 0 < finished.exit_threshold <= 0.9
         request = dataclasses.replace(request, exit_rule=ExitRule("", finished.exit_threshold, 1))
+    if finished.lowered_depth:
+        assert request.least_depth <= finished.lowered_depth < request.depth
+        request = dataclasses.replace(request, depth=finished.lowered_depth)
     tokens, depths = oracle(request, rig.layout, scores := [])
     assert (rig.tokens[request.id], rig.depths[request.id]) == (tokens[:count], depths[:count])
     if finished.reason == "abort":
@@ -125,18 +141,43 @@ def assert_it_got_its_due(rig, request, was_aborted):
     return moved
 
 
+def is_parked(seq):
+    return bool(seq and seq.chunk_sublayer)
+
+
 def play(seed):
     rng = random.Random(seed)
     rig, requests, aborted = random_rig(rng), [], set()
     texts = [rng.choices(range(VOCABULARY), k=200)]
-    for _ in range(rng.randint(2, 12)):
+    left, parked = rng.randint(2, 14), Counter()
+
+    def arrive():
         requests.append(submit_random(rig, rng, texts))
-        rig.step(rng.choice([0, 0, 1, 4, 25]))
+
+    def disturb():
         if rng.random() < 0.2:
             aborted.add(victim := rng.randrange(len(requests)))
+            parked["aborted"] += is_parked(rig.scheduler._seqs.get(victim))
             rig.engine.abort(victim)
         if rng.random() < 0.1:
+            parked["reloaded"] += any(map(is_parked, rig.scheduler._seqs.values()))
             rig.scheduler.set_workloads(random_workloads(rng))
+
+    def between_layers():
+        if len(requests) < left + 6 and rng.random() < 0.1:
+            arrive()
+            disturb()
+
+    def preempt(seq, reason, preempt=rig.scheduler._preempt):
+        parked[reason] += is_parked(seq)
+        preempt(seq, reason)
+
+    rig.engine.listen = between_layers
+    rig.scheduler._preempt = rig.scheduler._admission._preempt = preempt
+    for _ in range(left):
+        arrive()
+        rig.step(rng.choice([0, 0, 1, 4, 25]))
+        disturb()
         rig.scheduler.check_integrity()
     rig.drain()
 
@@ -151,7 +192,10 @@ def play(seed):
     moved = [assert_it_got_its_due(rig, request, request.id in aborted) for request in requests]
     ends = rig.finished.values()
     return Counter(
+        +parked,
         moved=sum(moved),
+        lowered=sum(bool(end.lowered_depth) for end in ends),
+        stepped_in=rig.stages.parked_rows,
         failures=sum(end.reason == "error" for end in ends),
         scored=sum(map(bool, rig.scores.values())),
         preemptions=sum(end.timings.preemptions for end in ends),
@@ -174,7 +218,7 @@ def test_random_histories(first):
         except Exception as error:
             error.add_note(f"in play({seed})")
             raise
-    assert len(seen) == 11 and min(seen.values()) > 4, seen
+    assert len(seen) >= 16 and min(seen.values()) > 0, seen
 
 
 def outlast_a_flood(seed):

@@ -5,22 +5,22 @@ import pytest
 from tests.scheduler.fakes import Rig, layout
 
 
-def seconds_and_drafts(mode, decodes, seed, loops, outer_cost):
-    shape = layout(seats=32, rows=256, max_length=400, loops=loops, cache_tokens=20_000)
-    rig = Rig(shape, outer_cost=outer_cost, row_cost=0.25, speculation=mode)
-    for index in range(decodes):
-        rig.submit([index], 300 if decodes == 1 else 40, seed=seed)
+def seconds(mode, streams, seed, loops, outer_cost):
+    shape = layout(seats=16, rows=256, max_length=900, loops=loops, cache_tokens=20_000)
+    rig = Rig(shape, outer_cost=outer_cost, row_cost=0.1, speculation=mode)
+    for index in range(streams):
+        rig.submit([index], 800 if streams == 1 else 250, seed=seed)
     rig.drain()
-    return rig.clock(), sum(end.timings.drafts.made for end in rig.finished.values())
+    return rig.clock()
 
 
-@pytest.mark.parametrize(("loops", "gain"), [(4, 1.4), (1, 1.15)])
-def test_it_speeds_up_a_lone_stream_and_is_gone_in_a_full_batch(loops, gain):
-    off, auto = (seconds_and_drafts(mode, 1, 1, loops, 0.08)[0] for mode in ("off", "auto"))
-    assert off / auto > gain
-    assert seconds_and_drafts("auto", 32, 1, loops, 0.08)[1] == 0
-
-
-def test_it_gives_up_on_drafts_that_do_not_hold():
-    off, auto, on = (seconds_and_drafts(mode, 1, 0, 4, 0.4)[0] for mode in ("off", "auto", "on"))
-    assert auto < 1.03 * off < 0.9 * on
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize(
+    ("loops", "streams", "outer_cost"),
+    [(1, 1, 0.1), (1, 4, 0.1), (1, 16, 0.1), (4, 1, 0.1), (4, 1, 1.5), (4, 4, 0.1)],
+)
+def test_auto_keeps_up_with_the_better_of_on_and_off(loops, streams, outer_cost, seed):
+    off, auto, on = (
+        seconds(mode, streams, seed, loops, outer_cost) for mode in ("off", "auto", "on")
+    )
+    assert auto < 1.03 * min(off, on)

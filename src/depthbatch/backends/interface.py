@@ -207,9 +207,20 @@ class Stage(Protocol):
     columns: Ints  # [field of `Rows`, row], as int64
     inputs: Sequence[Floats]
     experts_read: int = 0  # by its last run, in all layers
+    # If it can run a sublayer (an attention or an MLP) at a time: the share of its weights that
+    # lies before each, and then 1.
+    sublayer_bounds: tuple[float, ...] = (0.0, 1.0)
 
     def run(self, count: int) -> Sequence[Floats]:
         """Run the first rows. The results may have more, and last until this stage runs again."""
+
+    def run_sublayer(self, index: int, count: int) -> None:
+        """From `carried_into(index)` to `carried_into(index + 1)`, with the bits of a whole run."""
+        raise TypeError("this stage runs only as a whole")
+
+    def carried_into(self, index: int) -> Sequence[Floats]:
+        """All that a row needs to go on from here: first the inputs, and last the results."""
+        raise TypeError("this stage runs only as a whole")
 
     def __call__(self, rows: Rows, *inputs: Floats) -> Sequence[Floats]:
         """Copy a batch in, and run it."""

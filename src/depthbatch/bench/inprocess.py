@@ -143,15 +143,20 @@ class EngineTarget:
         def clock() -> float:
             return time.monotonic() - start
 
+        def submit_due() -> None:
+            for record, request in schedule.take_due(now := clock()):
+                if isinstance(request, RequestError):
+                    schedule.finish(record, now, "refused", str(request))
+                else:
+                    record.id, record.input_tokens = str(request.id), len(request.prompt)
+                    records[request.id] = running[request.id] = record
+                    engine.submit(request, start + record.scheduled)
+
+        engine.listen = submit_due
         try:
             while not schedule.done:
-                for record, request in schedule.take_due(now := clock()):
-                    if isinstance(request, RequestError):
-                        schedule.finish(record, now, "refused", str(request))
-                    else:
-                        record.id, record.input_tokens = str(request.id), len(request.prompt)
-                        records[request.id] = running[request.id] = record
-                        engine.submit(request, start + record.scheduled)
+                now = clock()
+                submit_due()
                 if engine.busy and not engine.idle_seconds:
                     output = engine.step()
                     log.add(now, now := clock(), output, len(running))
@@ -167,6 +172,7 @@ class EngineTarget:
                     schedule.finish(running.pop(oldest), now, "failed", error)
                 tick()
         finally:
+            engine.listen = lambda: None
             schedule.cancel_open(clock())
         for request_id in running:
             engine.abort(request_id)

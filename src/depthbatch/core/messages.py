@@ -53,6 +53,7 @@ class Orders:
     abort: list[int]
     sent: float  # both processes read the same monotonic clock
     workloads: Workloads | None = None
+    called_tools: tuple[int, ...] = ()  # requests that have ended in a call, and so will be back
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,7 @@ class SamplingParams:
     workload: str | None = None
     priority: int | None = None  # lower starts first
     cache_salt: str | None = field(default=None, repr=False)  # a secret
+    prompt_cache_key: str | None = None  # says that requests with the same prefix will follow
 
     def __post_init__(self) -> None:
         vars(self).update(without_numpy(vars(self)))
@@ -80,8 +81,9 @@ class SamplingParams:
         for name in _SWITCHES:
             if (value := getattr(self, name)) not in (None, False, True):
                 raise RequestError(f"{name} must be true or false, not {reprlib.repr(value)}", name)
-        if not isinstance(self.reasoning_effort, str | None):
-            raise RequestError("reasoning_effort must be a string", "reasoning_effort")
+        for name in ("reasoning_effort", "prompt_cache_key"):
+            if not isinstance(getattr(self, name), str | None):
+                raise RequestError(f"{name} must be a string", name)
         salt = self.cache_salt
         if salt is not None and not (isinstance(salt, str) and len(salt) <= MAX_CACHE_SALT):
             message = f"cache_salt must be a string of at most {MAX_CACHE_SALT} characters"

@@ -64,6 +64,13 @@ class Request:
     least_depth: int | None = None  # to which overload may lower it instead
 
 
+class Gaps(NamedTuple):
+    """Between a request's tokens, as the engine made them."""
+
+    longest_ms: float = 0.0
+    late: int = 0  # those over its workload's `target_gap_ms`
+
+
 @dataclass(frozen=True)
 class Finished:
     id: int
@@ -74,6 +81,7 @@ class Finished:
     exit_threshold: float | None = None
     error: str | None = None
     lowered_depth: int | None = None  # by overload
+    gaps: Gaps | None = None  # if its workload has a target for them
 
 
 class PromptScores(NamedTuple):

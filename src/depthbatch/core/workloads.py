@@ -18,6 +18,8 @@ _RANGES = {
     "min_share": (0, 0.9, False),
     "max_slowdown": (1, math.inf, False),
     "max_step_ms": (0.001, _DAY_MS, False),
+    "target_ttft_ms": (0.001, _DAY_MS, False),
+    "target_gap_ms": (0.001, _DAY_MS, False),
     "overload_queue_ms": (1, _DAY_MS, False),
     "overload_exit_threshold": (0, math.inf, False),
 }
@@ -35,6 +37,8 @@ class Workload:
     min_share: float = 0  # of the engine's time, however busy higher priorities are
     max_slowdown: float = 1.5  # how much lower priorities may stretch its steps
     max_step_ms: float | None = None  # of the steps that it leads
+    target_ttft_ms: float | None = None  # to the first token
+    target_gap_ms: float | None = None  # between tokens
     depth: int | None = None
     exit_criterion: str | None = None
     exit_threshold: float | None = None

@@ -105,6 +105,9 @@ def build_engine(
         cause = "the size of the cache (--kv-cache-tokens)"
         info = dataclasses.replace(info, context=layout.max_length, context_limited_by=cause)
     stages = _stages(loaded, layout, options, grammars)
+    # Re-forming the batch within a token is what the depth policy is.
+    if isinstance(stages, ModelStages) and options.policy == "depth":
+        layout = dataclasses.replace(layout, sublayer_bounds=stages.sublayer_bounds)
     states = f" and {layout.states:,} recurrent states" if layout.states else ""
     summary = (
         f"{loaded.summary}; context {info.context:,}; cache of {layout.tokens:,} tokens{states}"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections.abc import Callable
 
 from depthbatch.core.protocol import Output, Request
 from depthbatch.engine.compiler import GrammarCompiler
@@ -13,13 +14,17 @@ _POLL_SECONDS = 0.001
 
 
 class Engine:
-    """Not thread-safe. Requests may be submitted and aborted between any two steps."""
+    """Not thread-safe. Requests may be submitted and aborted between any two steps.
+
+    They may also be from `listen`, which is called between the layers of a long step.
+    """
 
     def __init__(
         self, scheduler: Scheduler, runner: Runner, grammars: Grammars | None = None
     ) -> None:
         self.scheduler, self._runner = scheduler, runner
         self._compiler = GrammarCompiler(scheduler, grammars) if grammars else None
+        self.listen: Callable[[], None] = lambda: None
 
     @property
     def busy(self) -> bool:
@@ -47,7 +52,7 @@ class Engine:
     def step(self) -> Output:
         if self._compiler:
             self._compiler.poll()
-        report = self._runner.run(self.scheduler.plan())
+        report = self._runner.run(self.scheduler.plan(self._should_stop))
         if report:
             self.scheduler.reconcile(report)
         output = self.scheduler.take_output()
@@ -56,3 +61,9 @@ class Engine:
             if self._compiler and (error := self._compiler.forget(finished.id, failed)):
                 output.finished[index] = dataclasses.replace(finished, reason="error", error=error)
         return output
+
+    def _should_stop(self) -> bool:
+        self.listen()
+        if self._compiler:
+            self._compiler.poll()
+        return self.scheduler.wants_to_step_in()

@@ -6,10 +6,15 @@ cuts, and a chunk takes one step for each loop. Later tokens are decoded one at 
 runner knows which loop each is at. So such a seat is granted one row a step whatever it does with
 it, or more rows for a *chain* of drafts (see `runner/rules/drafts.py`).
 
+A loop is made of *sublayers*, and a row may be *parked* between two of them as it waits between two
+loops. A plan can give a chunk only some of them, and a step can be stopped for more urgent work.
+The row joins a later step when that gets to its sublayer. A runner that parks reports at once.
+
 A *plane* is a line of a seat's slot table. Each cache group outside the loop has one, and then each
 group in the loop has one for every loop. Reports come in the order of plans, maybe a step late.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -43,6 +48,11 @@ class Layout:
     # Whether a reply's tokens read and write the last loop's planes at every loop. A prompt still
     # uses each loop's own, which are freed at its end.
     keeps_last_loop: bool = False
+    sublayer_bounds: tuple[float, ...] = (0.0, 1.0)  # as shares of a loop
+
+    @cached_property
+    def sublayers(self) -> int:
+        return len(self.sublayer_bounds) - 1
 
     @cached_property
     def outer_planes(self) -> int:
@@ -146,6 +156,8 @@ class Plan:
     decodes: int = 0  # how many of the first seats are past their known tokens
     states: Ints = field(default_factory=lambda: _NO_STATES)  # fresh: one for each draft, and
     snapshots: int = 0  # this many more
+    stops: Ints | None = None  # for each seat, the sublayer before which its rows are parked
+    should_stop: Callable[[], bool] | None = None  # to be asked between sublayers
 
 
 class Writes(NamedTuple):
@@ -196,6 +208,7 @@ class Report:
     state_writes: Writes | None = None  # the fresh states that it used, in the order granted
     core_rows: int = 0
     head_rows: int = 0
+    stopped_at: int = 0  # the sublayer before which it was told to stop, if it was
     steps: int = 1  # a simulation may run one plan several times over
 
 

@@ -40,13 +40,17 @@ def _serve(front: socket.socket) -> None:
 
     engine, inbox = loaded.engine, selectors.DefaultSelector()
     inbox.register(front, selectors.EVENT_READ)
-    while True:
-        patience = min(engine.idle_seconds, _HEARTBEAT_SECONDS) if engine.busy else None
+
+    def listen(patience: float | None = 0) -> None:
         for _ in range(_MOST_ORDERS):
             if not inbox.select(patience):
                 break
             _obey(_receive(front), engine)
             patience = 0
+
+    engine.listen = listen
+    while True:
+        listen(min(engine.idle_seconds, _HEARTBEAT_SECONDS) if engine.busy else None)
         output = engine.step()
         front.sendall(frame(Step(output, _load(loaded), engine.scheduler.take_trace())))
 
@@ -58,6 +62,8 @@ def _obey(orders: Orders, engine: Engine) -> None:
         engine.submit(request, orders.sent)
     for request_id in orders.abort:
         engine.abort(request_id)
+    for request_id in orders.called_tools:
+        engine.scheduler.expect_return(request_id)
 
 
 def _load(loaded: LoadedEngine) -> Load:

@@ -84,7 +84,7 @@ CAUSES = {
         "Neighbours' prompts",
         "neighbours' prompts",
         "other requests' prompts, which took its rows or stretched its steps",
-        "Lower --max-num-batched-tokens or max_step_ms in [workloads.{workload}], or send it in a"
+        "Set a lower target_gap_ms or max_step_ms in [workloads.{workload}], or send it in a"
         " workload of higher priority than theirs.",
     ),
     "neighbours": Cause(

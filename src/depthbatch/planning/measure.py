@@ -42,7 +42,10 @@ def measure_model(
     contexts = [len(request.prompt) + request.max_tokens // 2 for request in requests]
     costs = Probe(loaded, round(np.mean(contexts or [0]))).measure(seconds)
     # The simulation has no recurrent states, so any cached prefix counts as a hit.
-    info, layout = loaded.info, replace(loaded.layout, states=0, short_context=None)
+    info, layout = (
+        loaded.info,
+        replace(loaded.layout, states=0, short_context=None, sublayer_bounds=(0.0, 1.0)),
+    )
     return Machine(checkpoint, settings.engine, info, layout, costs, exits, loaded.summary)
 
 

@@ -58,7 +58,7 @@ class RepeatingScheduler(Scheduler):
             seq, end = chunk.seq, chunk.end
             for _ in range(report.steps - 1):
                 seq.chunk = chunk.work.prompt_rows
-                end = self._advance(seq).end or end
+                end = self._advance(chunk._replace(end=0)).end or end
             pending.chunks[index] = chunk._replace(end=end)
         for _ in range(report.steps - 1 if self._rationed else 0):
             self._charge(pending.batch)

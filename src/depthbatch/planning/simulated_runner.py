@@ -168,7 +168,7 @@ def _run_steps(
         outer, core = _cost(state, model, PRELUDE, STARTED), _cost(state, model, CORE, LOOPING)
         for index, row in enumerate(rows_of(state, LOOPING)):
             model.exits[index] = _exits_now(model, row)
-        end_loop(state, model.exits)
+        end_loop(state, model.exits, state.sublayers)
         if take_leavers(state, min_batch, max_wait, False):
             outer += _cost(state, model, CODA, LEAVING) + model.by_rows[HEAD, state.counts[SAMPLED]]
         first, made = made, accept(state, rows_of(state, SAMPLED), 0, model.tokens, made)

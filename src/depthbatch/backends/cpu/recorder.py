@@ -243,6 +243,7 @@ class Recorder(Recording):
     ) -> None:
         first = matrices[0]
         self.kept.append(matrices)
+        self.weight_bytes[len(self.operations)] = first.nbytes * x.copies
         addresses = [
             tuple(0 if array is None else array.ctypes.data for array in arrays)
             for arrays in ((each.data, each.scales, each.bias, each.gain) for each in matrices)

@@ -1,5 +1,6 @@
 """A recorded stage: its values get memory, and its operations become a program."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from depthbatch.backends.cpu import linear, program
+from depthbatch.backends.cpu import linear, program, sublayers
 from depthbatch.backends.cpu.jit import BATCH
 from depthbatch.backends.cpu.target import PANEL
 from depthbatch.backends.cpu.threads import ThreadPool
@@ -51,6 +52,7 @@ class Recording:
     def __init__(self, max_rows: int) -> None:
         self.max_rows = max_rows
         self.operations: list[dict[str, Any]] = []
+        self.weight_bytes: dict[int, int] = {}  # that a row reads, by operation
         self.scratch_floats = linear.SCRATCH_FLOATS
         self.experts_read = np.zeros(1, np.int64)
         self.kept: list[object] = []  # what the operations point at in other ways
@@ -80,22 +82,43 @@ class RecordedStage(Stage):
         self._outputs = [self._memory[buffer][:, : buffer.width] for buffer in outputs]
         self._batch = Batch(max_rows)
         self.columns = self._batch.columns
-        self._program = program.assemble(
-            [
-                {"batch": self._batch.address}
-                | {name: self._argument(value) for name, value in operation.items()}
-                for operation in self._operations
-            ]
-        )
+        operations = [
+            {"batch": self._batch.address}
+            | {name: self._argument(value) for name, value in operation.items()}
+            for operation in self._operations
+        ]
+        self._program = program.assemble(operations)
+        cuts, self.sublayer_bounds = sublayers.cut(self._operations, recording.weight_bytes)
+        self._sublayers = [
+            program.assemble(sublayers.standing_alone(operations[first:end]))
+            for first, end in itertools.pairwise(cuts)
+        ]
+        self._sublayer_addresses = [each.ctypes.data for each in self._sublayers]
+        between = [
+            [self._memory[buffer][:, : buffer.width] for buffer in buffers]
+            for buffers in sublayers.live(
+                list(map(_buffers, self._operations)), cuts[1:-1], inputs, outputs
+            )
+        ]
+        self._carried = [self.inputs, *between, self._outputs]
         self._address = self._program.ctypes.data
         self._pool = pool
         pool.reserve_scratch(recording.scratch_floats)
 
     def run(self, count: int) -> list[Floats]:
-        self._batch.resize(count)
-        self._pool.run(self._address)
-        self.experts_read, self._tally[0] = self._tally[0], 0
+        self._run(self._address, count)
         return self._outputs
+
+    def run_sublayer(self, index: int, count: int) -> None:
+        self._run(self._sublayer_addresses[index], count)
+
+    def carried_into(self, index: int) -> list[Floats]:
+        return self._carried[index]
+
+    def _run(self, address: int, count: int) -> None:
+        self._batch.resize(count)
+        self._pool.run(address)
+        self.experts_read, self._tally[0] = self._tally[0], 0
 
     def _argument(self, value: Any) -> Any:
         if isinstance(value, Batch):

@@ -55,8 +55,8 @@ class Cache(NamedTuple):
 
 class Ops:
     def __init__(self, columns: Tensor, cache: Cache) -> None:
-        self._tokens, self._positions, self._planes = columns[:3]
-        self._sources, self._targets, self._long_context, self._loops = columns[3:]
+        self._tokens, self._positions, self._planes = columns[:3].unbind()
+        self._sources, self._targets, self._long_context, self._loops = columns[3:].unbind()
         self._cache, self.experts_read = cache, 0
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,19 @@ from depthbatch.engine.cache.pool import Block, Pool
 from depthbatch.engine.cache.prefixes import PrefixKeys
 from depthbatch.engine.cache.states import StateCache
 from depthbatch.engine.steps import Layout, Plan, Report
+
+# What a prefix is worth, as `Pool` counts it.
+RANK_WORTH = 8  # for each priority below its workload's
+PROMISE_WORTH = 1  # if its request had a `prompt_cache_key`
+_REUSE_WORTH = 1
+_RETURN_WORTH = 4
+
+
+class Prefix(NamedTuple):
+    """What a sequence left in the cache."""
+
+    keys: list[bytes]
+    worth: int
 
 
 @dataclass
@@ -33,6 +47,8 @@ class _Account:
     keys: PrefixKeys
     planes: int
     parts: list[_Part]
+    worth: int  # see `Pool`
+    reused: int = 0  # blocks that it found in the cache
     offered: int = 0  # blocks that were matched, or offered to others
 
 
@@ -65,7 +81,7 @@ class KVCacheManager:
             dropped = set(zip(*wrong, strict=True))
             self.states.settle(plan.states, report.state_writes, report.seats, dropped)
 
-    def open(self, seat: int, kind: Hashable, depth: int) -> None:
+    def open(self, seat: int, kind: Hashable, depth: int, worth: int = 0) -> None:
         layout, planes = self._layout, np.arange(self._layout.planes(depth))
         loops = (planes - layout.outer_planes) // layout.loop_planes
         # A loop's keys don't depend on how many follow. But those of a coda do, and the state that
@@ -81,9 +97,9 @@ class KVCacheManager:
             for traits, own in members.items()
         ]
         keys = PrefixKeys((kind, 0 if across_depths else depth))
-        self._accounts[seat] = _Account(keys, len(planes), parts)
+        self._accounts[seat] = _Account(keys, len(planes), parts, worth)
         if self.states:
-            self.states.open(seat)
+            self.states.open(seat, worth)
 
     def match(self, seat: int, tokens: Ints, known: int) -> int:
         """Use the longest cached prefix of `tokens`, and say how long it is. It may be repeated."""
@@ -104,7 +120,7 @@ class KVCacheManager:
                 usable = count
         account.offered = usable
         for part in account.parts:
-            self._release([part])
+            self._release(account, [part])
             part.start = self._first(usable) * part.is_windowed
             for index in range(part.start, usable):
                 part.blocks[index] = pool.use(account.keys(tokens, index + 1) + part.tag)
@@ -114,8 +130,9 @@ class KVCacheManager:
         return usable * BLOCK_TOKENS
 
     def matched_slots(self, seat: int) -> Ints:
-        """[plane, position]"""
+        """[plane, position], for a sequence that starts from them."""
         account = self._accounts[seat]
+        account.reused = account.offered
         slots = np.zeros((account.planes, account.offered * BLOCK_TOKENS), np.int32)
         for part in account.parts:
             if blocks := [block.slots for block in part.blocks.values()]:
@@ -144,9 +161,9 @@ class KVCacheManager:
         """Give up what has left the window, now that no row before `position` will run again."""
         # A block late, so that a next turn that differs in its last tokens still finds its window.
         start = self._first(position // BLOCK_TOKENS - 1)
-        for part in self._accounts[seat].parts:
+        for part in (account := self._accounts[seat]).parts:
             if part.is_windowed and start > part.start:
-                self._release([part], start)
+                self._release(account, [part], start)
                 self._free((seat, part.planes, _positions(part.start, start)))
                 part.start = start
 
@@ -155,18 +172,31 @@ class KVCacheManager:
         account = self._accounts[seat]
         if spent := [part for part in account.parts if part.is_prompts]:
             account.parts = [part for part in account.parts if not part.is_prompts]
-            self._release(spent)
+            self._release(account, spent)
             for part in spent:
                 self._free((seat, part.planes, slice(length)))
 
-    def close(self, seat: int, shareable: Ints, length: int) -> None:
+    def close(self, seat: int, shareable: Ints, length: int) -> Prefix:
         self.share(seat, shareable, closing=True)
         account = self._accounts.pop(seat)
-        for is_windowed in (True, False):
-            self._release([part for part in account.parts if part.is_windowed == is_windowed])
+        if 2 * account.reused >= account.offered > 0:  # a conversation, which is likely to go on
+            account.reused = account.offered
+        blocks = [
+            block
+            for is_windowed in (True, False)
+            for block in self._release(
+                account, [p for p in account.parts if p.is_windowed == is_windowed]
+            )
+        ]
         self._free((seat, slice(account.planes), slice(length)))
         if self.states:
             self.states.close(seat)
+        return Prefix([block.key for block in blocks], account.worth)
+
+    def expect_return(self, prefix: Prefix) -> None:
+        """For a request that has ended in a call to a tool."""
+        for key in prefix.keys:
+            self.pool.raise_worth(key, prefix.worth + _RETURN_WORTH)
 
     def check_integrity(self, unreported: Sequence[Plan] = ()) -> None:
         """Raise AssertionError unless each slot and state has just one holder."""
@@ -180,12 +210,17 @@ class KVCacheManager:
         """The first block that windowed layers read, for the token after this many."""
         return self._layout.window_start(blocks * BLOCK_TOKENS) // BLOCK_TOKENS
 
-    def _release(self, parts: list[_Part], end: float = math.inf) -> None:
+    def _release(self, account: _Account, parts: list[_Part], end: float = math.inf) -> list[Block]:
         """From the last block on, so that one is evicted before those that lead to it."""
+        released = []
         for index in sorted({i for part in parts for i in part.blocks if i < end}, reverse=True):
             for part in reversed(parts):
                 if block := part.blocks.pop(index, None):
-                    self.pool.release(block)
+                    self.pool.release(
+                        block, account.worth + _REUSE_WORTH * (index < account.reused)
+                    )
+                    released.append(block)
+        return released
 
     def _free(self, where: tuple[int | Ints | slice, ...]) -> None:
         owned = self._owned[where]

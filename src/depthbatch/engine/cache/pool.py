@@ -1,6 +1,10 @@
-"""A pool of numbered slots, in which what is no longer in use stays until its room is needed."""
+"""A pool of numbered slots, in which what is no longer in use stays until its room is needed.
 
-from collections import OrderedDict
+Blocks are evicted least recently used first, but one's *worth* makes it count as younger: by so
+many times the pool's size in blocks that were let go after it. So none stays for ever.
+"""
+
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -17,6 +21,7 @@ class Block:
     key: bytes
     slots: Ints
     users: int = 1
+    worth: int = 0
 
 
 class Pool:
@@ -28,13 +33,18 @@ class Pool:
         self._returned = lazy_zeros((size,), np.int32)
         self._count = 0
         self._blocks: dict[bytes, Block] = {}
-        self._idle: OrderedDict[Block, None] = OrderedDict()  # least recently used first
+        # By worth, and least recently used first: when each is due to go, by `_released`.
+        self._idle: defaultdict[int, OrderedDict[Block, int]] = defaultdict(OrderedDict)
+        self._released = 0  # slots, in all
 
     def take(self, count: int) -> Ints:
         if count > self.available:
             raise RuntimeError(f"{count} slots were asked for, and {self.available} are free")
         while self._count + self.size - self.touched < count:
-            block, _ = self._idle.popitem(last=False)
+            line = min(
+                filter(None, self._idle.values()), key=lambda line: next(iter(line.values()))
+            )
+            block, _ = line.popitem(last=False)
             del self._blocks[block.key]
             self.available -= block.slots.size
             self.give_back(block.slots.ravel())
@@ -64,16 +74,21 @@ class Pool:
     def use(self, key: bytes) -> Block:
         block = self._blocks[key]
         if not block.users:
-            del self._idle[block]
+            del self._idle[block.worth][block]
             self.available -= block.slots.size
         block.users += 1
         return block
 
-    def release(self, block: Block) -> None:
-        block.users -= 1
+    def release(self, block: Block, worth: int = 0) -> None:
+        block.users, block.worth = block.users - 1, max(block.worth, worth)
         if not block.users:
-            self._idle[block] = None
+            self._released += block.slots.size
+            self._idle[block.worth][block] = self._released + block.worth * self.size
             self.available += block.slots.size
+
+    def raise_worth(self, key: bytes, worth: int) -> None:
+        if key in self._blocks and self._blocks[key].worth < worth:
+            self.release(self.use(key), worth)
 
     def check_integrity(self, taken: list[Ints], uses: Iterator[Block]) -> None:
         """Given the slots that are out and each use of a block, every slot is in one place."""
@@ -85,6 +100,7 @@ class Pool:
         for block in uses:
             users[block] += 1
         assert all(block.users == count for block, count in users.items()), "users are miscounted"
-        assert set(self._idle) == {block for block, count in users.items() if not count}
-        idle = sum(block.slots.size for block in self._idle)
+        unused = {block for line in self._idle.values() for block in line}
+        assert unused == {block for block, count in users.items() if not count}
+        idle = sum(block.slots.size for block in unused)
         assert self.available == idle + sum(map(len, free)), "the available slots are miscounted"

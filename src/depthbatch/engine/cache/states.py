@@ -18,6 +18,7 @@ from depthbatch.engine.steps import REPLY_SNAPSHOT_TOKENS, StateStart, Writes
 
 @dataclass
 class _Account:
+    worth: int
     current: int = 0  # the state after its last token that has run
     restored: Block | None = None  # the snapshot that it starts from, until that has been read
     snapshot_at: tuple[int, int] = (0, 0)
@@ -30,8 +31,8 @@ class StateCache:
         self.pool, self._prefix_caching = Pool(states), prefix_caching
         self._accounts: dict[int, _Account] = {}
 
-    def open(self, seat: int) -> None:
-        self._accounts[seat] = _Account()
+    def open(self, seat: int, worth: int) -> None:
+        self._accounts[seat] = _Account(worth)
 
     def restore(self, seat: int, key: bytes, start: int, matched: int, known: int) -> None:
         """Start after `start` of `known` tokens, of which others have had the first `matched`."""
@@ -93,7 +94,7 @@ class StateCache:
         for length in [length for length in account.snapshots if length <= len(tokens)]:
             key, state = keys(tokens, length // BLOCK_TOKENS), np.array([account.snapshots[length]])
             if self._prefix_caching and key not in self.pool:
-                self.pool.release(self.pool.add(key, state))
+                self.pool.release(self.pool.add(key, state), account.worth)
             else:
                 self.pool.give_back(state)
             del account.snapshots[length]

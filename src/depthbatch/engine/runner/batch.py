@@ -1,5 +1,6 @@
 """The rows that a runner hands to a model's stages, and what it asks of them."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,6 +16,7 @@ ROW = np.dtype(
         ("position", np.int64),
         ("hidden", np.int64),  # where its state lies in the pool of hidden states
         ("loops", np.int64),  # run so far
+        ("sublayer", np.int64),  # at which it is parked, in its next loop
         ("depth", np.int64),  # the most loops that it will run; lowered when it exits
         ("source", np.int64),  # the recurrent state that it reads
         ("target", np.int64),  # and the one that it writes
@@ -70,6 +72,11 @@ class Stages(Seats, Protocol):
 
     def core(self, rows: RowBatch) -> Flags:
         """Run each row's next loop, and say which meet their request's exit rule."""
+
+    def sublayers(
+        self, rows: RowBatch, first: int, end: int, should_stop: Callable[[], bool] | None
+    ) -> tuple[int, Flags]:
+        """A part of `core`, of one sublayer at least. Says how far they got, and which exit."""
 
     def coda(self, rows: RowBatch) -> None:
         """Run the layers after the loop. Called only if the layout has an outer plane.

@@ -1,7 +1,10 @@
 """The CPU's runner: it calls a model's stages between the rules, and reports at once."""
 
 import functools
+import itertools
 from collections.abc import Callable
+
+import numpy as np
 
 from depthbatch.core.arrays import NO_INTS
 from depthbatch.engine.runner.base import BaseRunner
@@ -57,7 +60,7 @@ class HostRunner(BaseRunner):
         chains = self._chain_lengths(plan, drafts)
 
         began = clock()
-        live, started, looping, used = self._before_core(
+        live, started, looping, used, any_parked = self._before_core(
             state,
             stages.table,
             plan.seats,
@@ -71,10 +74,14 @@ class HostRunner(BaseRunner):
         if started:
             stages.prelude(rows(STARTED, started))
         core_began = clock()
-        exits = stages.core(rows(LOOPING, looping)) if looping else _NO_EXITS
+        should_stop, reached = None if drafts else plan.should_stop, self._layout.sublayers
+        if looping and (any_parked or should_stop or plan.stops is not None):
+            reached, exits = self._sweep(rows(LOOPING, looping), plan, should_stop)
+        else:
+            exits = stages.core(rows(LOOPING, looping)) if looping else _NO_EXITS
         core_seconds = clock() - core_began
         leaving, scored, sampled, chained = self._after_core(
-            state, stages.table, exits, min_batch, max_wait, drafts
+            state, stages.table, exits, reached, min_batch, max_wait, drafts
         )
         tokens = scores = None
         if leaving:
@@ -99,7 +106,25 @@ class HostRunner(BaseRunner):
             state_writes=self._state_writes(plan),
             core_rows=looping,
             head_rows=sampled,
+            stopped_at=reached % self._layout.sublayers,
         )
+
+    def _sweep(
+        self, rows: RowBatch, plan: Plan, should_stop: Callable[[], bool] | None
+    ) -> tuple[int, Flags]:
+        """Go through the loop once. Rows join at their sublayer, and are parked at their stop."""
+        stop_of = self._state.seats["stop"]
+        if plan.stops is not None:
+            stop_of[plan.seats] = plan.stops
+        starts, stops = rows.records["sublayer"], stop_of[rows.seats]
+        exits = np.zeros(len(rows), np.bool_)
+        for first, end in itertools.pairwise(np.union1d(starts, stops).tolist()):
+            if (running := (starts <= first) & (end <= stops)).any():
+                reached, marks = self.stages.sublayers(rows[running], first, end, should_stop)
+                if reached < end:
+                    return reached, exits
+                exits[running] = marks[: np.count_nonzero(running)]
+        return self._layout.sublayers, exits
 
 
 def _before_core(
@@ -112,28 +137,29 @@ def _before_core(
     refill: bool,
     states: Int32s,
     snapshots: int,
-) -> tuple[int, int, int, int]:
-    """Counts the live seats, the rows of the prelude and of the core, and the slots used."""
+) -> tuple[int, int, int, int, bool]:
+    """Counts live seats, rows of the prelude and the core, and slots; and says if any is parked."""
     live = open_plan(state, seats, allowed, chains)
     start_tokens(state, refill)
     if state.has_states:
         claim_states(state, states, snapshots)
-    find_looping(state)
+    any_parked = find_looping(state)
     used = claim_slots(state, rows_of(state, LOOPING), True)
     fill_table(state, table, slots)
-    return live, state.counts[STARTED], state.counts[LOOPING], used
+    return live, state.counts[STARTED], state.counts[LOOPING], used, any_parked
 
 
 def _after_core(
     state: RunnerState,
     table: SlotTable,
     exits: Flags,
+    reached: int,
     min_batch: int,
     max_wait: float,
     drafts: bool,
 ) -> tuple[int, int, int, int]:
     """Counts the rows of the coda, those to score, those to sample, and the chains' among them."""
-    end_loop(state, exits)
+    end_loop(state, exits, reached)
     share_last_slots(state, table, rows_of(state, LOOPING))
     chained = take_chains(state) if drafts else 0
     take_leavers(state, min_batch, max_wait, chained > 0)

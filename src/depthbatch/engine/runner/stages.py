@@ -3,12 +3,10 @@
 import functools
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from depthbatch.backends.interface import Experts, HostBackend, Matrix, Value
+from depthbatch.backends.interface import HostBackend, Stage, Value
 from depthbatch.core.arrays import Flags, Floats, Ints
 from depthbatch.core.host import lazy_zeros
 from depthbatch.core.options import EngineOptions
@@ -17,6 +15,7 @@ from depthbatch.core.sampling import Samples, SamplingTable
 from depthbatch.engine.runner.batch import RowBatch
 from depthbatch.engine.runner.exits import ExitRules
 from depthbatch.engine.runner.grammars import Grammars
+from depthbatch.engine.runner.meters import StageMeter, weigh
 from depthbatch.engine.runner.replay import ReplayedAgreement, ReplayedExits
 from depthbatch.engine.runner.rules import jit
 from depthbatch.engine.runner.rules.jit import FloatGrid, Int32Grid, Int64Grid, compiled
@@ -25,18 +24,6 @@ from depthbatch.engine.steps import Layout
 from depthbatch.models.base import Model
 
 _LEAST_HEAD_ROWS = 48  # logits are large, so a long prompt is scored in slices
-
-
-@dataclass
-class StageMeter:
-    """What a stage has done so far."""
-
-    weight_bytes: int  # read at each pass
-    bytes_an_expert: int = 0
-    passes: int = 0
-    rows: int = 0
-    seconds: float = 0.0
-    expert_bytes: int = 0
 
 
 class ModelStages:
@@ -81,6 +68,7 @@ class ModelStages:
         backend.allocate_cache(layout.groups, layout.slots + 1, lines, states)
         self._prelude = self._compile(model.prelude, [], layout.rows)
         self._core = self._compile(model.core, self._carried, layout.rows)
+        self.sublayer_bounds = self._core.bounds
         if layout.outer_planes:
             self._coda = self._compile(model.coda, self._carried, layout.rows)
         self._head = self._compile(model.head, [self._for_head], self._head_rows)
@@ -103,7 +91,17 @@ class ModelStages:
                 self._states[hidden] = self._model.initial_state(position)
 
     def core(self, rows: RowBatch) -> Flags:
-        results, exits = self._core(rows.records), self._no_exits
+        return self._end_loop(rows, self._core(rows.records))
+
+    def sublayers(
+        self, rows: RowBatch, first: int, end: int, should_stop: Callable[[], bool] | None
+    ) -> tuple[int, Flags]:
+        reached, results = self._core.run_part(rows.records, first, end, should_stop)
+        is_done = reached == len(self.sublayer_bounds) - 1
+        return reached, self._end_loop(rows, results) if is_done else self._no_exits
+
+    def _end_loop(self, rows: RowBatch, results: Sequence[Floats]) -> Flags:
+        exits = self._no_exits
         if self._exits.in_use:
             state, *gate = (result[: len(rows)] for result in results)
             before = self._states[rows.hidden]
@@ -135,44 +133,78 @@ class ModelStages:
 
     def _compile(
         self, definition: Callable[..., Sequence[Value]], pools: list[Floats], max_rows: int
-    ) -> Callable[[Rows], Sequence[Floats]]:
-        """A function that runs a stage on rows, with an input from each of `pools`."""
+    ) -> "_PooledStage":
         stage = self.backend.compile(definition, [self._model.width] * len(pools), max_rows)
         meter = self.meters[definition.__name__] = StageMeter(*weigh(definition, len(pools)))
-        inputs = list(zip(pools, stage.inputs, strict=True))
-        describe, gather = compiled(_describe), compiled(_gather)
-        tokens, columns, draws = self.sampling.tokens, stage.columns, self._draws
-        layout, long_context, planes = self._layout, self._long_context, self.table.shape[1]
-        in_core = definition == self._model.core
-        first_plane, loop_planes = (layout.outer_planes, layout.loop_planes) if in_core else (0, 0)
+        layout, in_core = self._layout, definition == self._model.core
+        planes = (layout.outer_planes, layout.loop_planes) if in_core else (0, 0)
+        describe = functools.partial(
+            compiled(_describe), self.sampling.tokens, self._long_context, self.table.shape[1],
+            *planes, layout.loops, stage.columns, self._draws,
+        )  # fmt: skip
+        return _PooledStage(stage, pools, meter, describe)
 
-        def run(rows: Rows) -> Sequence[Floats]:
-            count = describe(
-                rows,
-                tokens,
-                long_context,
-                planes,
-                first_plane,
-                loop_planes,
-                layout.loops,
-                columns,
-                draws,
-            )
-            for pool, buffer in inputs:
-                gather(rows, pool, buffer)
-            began = time.perf_counter()
-            results = stage.run(count)
-            meter.seconds += time.perf_counter() - began
+
+class _PooledStage:
+    """A stage that takes its rows' inputs from pools."""
+
+    def __init__(
+        self, stage: Stage, pools: list[Floats], meter: StageMeter, describe: Callable[[Rows], int]
+    ) -> None:
+        self.bounds = stage.sublayer_bounds
+        self._stage, self._meter, self._describe = stage, meter, describe
+        self._inputs = list(zip(pools, stage.inputs, strict=True))
+        self._gather, self._scatter = compiled(_gather), compiled(_scatter)
+
+    def __call__(self, rows: Rows) -> Sequence[Floats]:
+        count, stage, meter = self._describe(rows), self._stage, self._meter
+        for pool, buffer in self._inputs:
+            self._gather(rows, pool, buffer)
+        began = time.perf_counter()
+        results = stage.run(count)
+        meter.seconds += time.perf_counter() - began
+        meter.passes += 1
+        meter.rows += count
+        meter.expert_bytes += stage.experts_read * meter.bytes_an_expert
+        return results
+
+    def run_part(
+        self, rows: Rows, first: int, end: int, should_stop: Callable[[], bool] | None
+    ) -> tuple[int, Sequence[Floats]]:
+        """Returns the sublayer that it got to. Unless that is the last, the rows are parked."""
+        count, stage, meter = self._describe(rows), self._stage, self._meter
+        for pool, buffer in self._parked[first]:
+            self._gather(rows, pool, buffer)
+        began = time.perf_counter()
+        for reached in range(first + 1, end + 1):
+            stage.run_sublayer(reached - 1, count)
+            meter.expert_bytes += stage.experts_read * meter.bytes_an_expert
+            if reached < end and should_stop and should_stop():
+                break
+        meter.seconds += time.perf_counter() - began
+        if reached < len(self._parked):
+            for pool, buffer in self._parked[reached]:
+                self._scatter(rows, buffer, pool)
+        else:
             meter.passes += 1
             meter.rows += count
-            meter.expert_bytes += stage.experts_read * meter.bytes_an_expert
-            return results
+        return reached, stage.carried_into(reached)
 
-        return run
+    @functools.cached_property
+    def _parked(self) -> list[list[tuple[Floats, Floats]]]:
+        """Before each sublayer: where each of the values that it is given waits, and its buffer."""
+
+        @functools.cache
+        def pool(width: int, rank: int) -> Floats:
+            return lazy_zeros((len(self._inputs[0][0]), width), np.float32)
+
+        return [self._inputs] + [
+            [(pool(x.shape[1], rank), x) for rank, x in enumerate(self._stage.carried_into(index))]
+            for index in range(1, len(self.bounds) - 1)
+        ]
 
 
 def _describe(
-    rows: Rows,
     tokens: Int32Grid,
     long_context: jit.Flags,
     planes: int,
@@ -181,6 +213,7 @@ def _describe(
     loops: int,
     columns: Int64Grid,
     draws: Int64Grid,
+    rows: Rows,
 ) -> int:
     """Write a batch as a stage reads it, and as the sampler does. Returns its size."""
     for index, row in enumerate(rows):
@@ -210,27 +243,3 @@ def _scatter(rows: Rows, buffer: FloatGrid, pool: FloatGrid) -> None:
 def head_rows(layout: Layout) -> int:
     """The most in one pass of the head."""
     return min(max(layout.seats, _LEAST_HEAD_ROWS), layout.rows)
-
-
-def weigh(definition: Callable[..., Sequence[Value]], inputs: int) -> tuple[int, int]:
-    """The bytes of weights that a stage reads at each pass, and for each expert that it takes."""
-    scale = _Scale()
-    definition(scale, *[None] * inputs)
-    return scale.bytes, sum(scale.expert_bytes) // max(1, len(scale.expert_bytes))
-
-
-class _Scale:
-    """`Ops` that only weigh the matrices that a stage multiplies by."""
-
-    def __init__(self) -> None:
-        self.bytes = 0
-        self.expert_bytes: list[int] = []
-
-    def linear(self, x: Value, matrix: Matrix, add: Value | None = None) -> None:
-        self.bytes += matrix.nbytes
-
-    def experts(self, x: Value, logits: Value, experts: Experts, add: Value | None = None) -> None:
-        self.expert_bytes.append(experts.gate_up.nbytes + experts.down.nbytes)
-
-    def __getattr__(self, other_operation: str) -> Callable[..., Any]:
-        return lambda *arguments, **keywords: None

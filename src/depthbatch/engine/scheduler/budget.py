@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from bisect import bisect_right
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,12 +14,18 @@ from depthbatch.engine.scheduler.prompts import share_rows
 from depthbatch.engine.scheduler.queue import WorkloadQueue
 from depthbatch.engine.scheduler.seating import Seating
 from depthbatch.engine.scheduler.sequence import Sequence
+from depthbatch.engine.scheduler.targets import Targets
 from depthbatch.engine.steps import Layout
 
-# How long a step may be while a higher priority could arrive, in steps of one row. By then a step
-# is bound by arithmetic, so a longer one would gain little.
+# How long a step may be if a higher priority could arrive and not step in, in steps of one row. By
+# then a step is bound by arithmetic, so a longer one would gain little.
 _YIELD_STEPS = 4
 _DECODES_SHARE = 0.75  # of a limited step, while prompts wait for it too
+_PROMPT_STRETCH = 4.0  # how many times longer prompts may make the steps of streams beside them
+_LEAST_STRETCH = 1.25  # which they may always, so that they end even if streams miss their target
+_URGENT_SLACK = 1.5  # with less, a prompt that has a target goes at full speed
+_LAYERED_GAIN = 1.15
+_SPARE_ROWS_SHARE = 8  # a chunk that may be parked leaves one row in this many, for streams
 
 
 @dataclass
@@ -29,35 +37,48 @@ class Batch:
     # For each priority after the first: its queues, the seconds that it adds, and its credit after.
     followers: list[tuple[list[WorkloadQueue], float, float]] = field(default_factory=list)
     repeats: bool = False  # the batch before it
+    # Chunks that run only a part of their loop: the sublayer before which each stops, and the
+    # seconds by which that makes the step shorter than `work` implies.
+    stops: dict[Sequence, int] = field(default_factory=dict)
+    saved: float = 0.0
+    is_for_target: bool = False  # whether a target for gaps limits it
+
+    def seconds(self, costs: StepCosts) -> float:
+        return costs.predict(self.work) - self.saved
 
 
 class Budget:
-    def __init__(self, layout: Layout, seating: Seating, costs: StepCosts) -> None:
-        self._layout, self._seating, self._costs = layout, seating, costs
+    def __init__(
+        self, layout: Layout, seating: Seating, costs: StepCosts, targets: Targets
+    ) -> None:
+        self._layout, self._seating, self._costs, self._targets = layout, seating, costs, targets
+        self._now, self._top_priority = 0.0, 0
         self._last_run = np.zeros(layout.seats, np.int64)
         self._steps = 0
         self._steady, self._steady_at = Batch(), -1  # and `seating.changes` by then
 
-    def divide(self, queues: list[WorkloadQueue], may_open_chunks: bool) -> Batch:
+    def divide(self, queues: list[WorkloadQueue], may_open_chunks: bool, now: float) -> Batch:
         """`queues` are all of them, highest priority first."""
         seating, last = self._seating, self._steady
         if self._steady_at == seating.changes:
             context = int(seating.lengths.take(last.decodes).sum())
             work = Work(len(last.decodes), 0, context)
             return Batch(last.decodes, [], work, last.lead, repeats=True)
+        self._now = now
+        highest = next(queue for queue in queues if queue.is_named or queue.seated)
+        self._top_priority = highest.workload.priority
         batch = self._divide(queues, may_open_chunks)
         # If all decode and no step has a time limit, so it stays until somebody comes or goes.
-        highest = next(queue for queue in queues if queue.is_named or queue.seated)
-        limits = (self._longest_step(queue, highest) for queue in queues if queue.seated)
-        if len(batch.decodes) == len(seating.seqs) and min(limits, default=0) == math.inf:
-            self._steady, self._steady_at = batch, seating.changes
+        if len(batch.decodes) == len(seating.seqs) and not batch.followers:
+            limits = (self._longest_step(queue) for queue in queues if queue.seated)
+            if min(limits, default=0) == math.inf:
+                self._steady, self._steady_at = batch, seating.changes
         return batch
 
     def _divide(self, queues: list[WorkloadQueue], may_open_chunks: bool) -> Batch:
-        batch, predict = Batch(), self._costs.predict
+        batch, costs = Batch(), self._costs
         limit = math.inf
         active = [queue for queue in queues if queue.seated]
-        highest = next(queue for queue in queues if queue.is_named or queue.seated)
         groups = itertools.groupby(active, lambda queue: queue.workload.priority)
         tiers = [list(tier) for _, tier in groups]
         for tier in tiers[1:]:
@@ -65,34 +86,41 @@ class Budget:
                 catching_up.lead = active[0].workload.priority
                 return catching_up
         for tier in tiers:
-            priority = tier[0].workload.priority
-            own_limit = min(self._longest_step(queue, highest) for queue in tier)
+            own_limit = min(map(self._longest_step, tier))
             if batch.lead is None:
                 self._fill(batch, tier, own_limit, may_open_chunks, len(tier) == len(active))
-                batch.lead = priority if batch.work.rows else None
+                batch.lead = tier[0].workload.priority if batch.work.rows else None
                 if len(tier) == len(active):
                     break
-                limit = max(own_limit, predict(batch.work))
+                limit = max(own_limit, batch.seconds(costs))
             else:
-                before = predict(batch.work)
+                before = batch.seconds(costs)
                 share = min(0.9, sum(queue.workload.min_share for queue in tier))
                 owed = tier[0].credit + before * share / (1 - share)
                 allowed = max(min(limit, own_limit), before + owed)
                 self._fill(batch, tier, allowed, may_open_chunks, False)
-                added = predict(batch.work) - before
+                added = batch.seconds(costs) - before
                 credit = max(0.0, owed - added)
                 if added and batch.work.rows < self._layout.rows:
                     # Saving for more than the next row would let it stall a chat in one long step.
-                    credit = min(credit, predict(Work(1)) / 4)
+                    credit = min(credit, costs.predict(Work(1)) / 4)
                 batch.followers.append((tier, added, credit))
                 if not added:
                     continue
             if batch.work.rows:
-                slowdown = min(queue.workload.max_slowdown for queue in tier)
-                # Prompts leave no rows free, so stretching their part would gain nothing.
-                decoding = predict(Work(batch.work.decodes or 1, 0, batch.work.decode_context))
-                limit = min(limit, predict(batch.work) + (slowdown - 1) * decoding)
+                limit = min(limit, self._room_for_lower(batch, tier))
         return batch
+
+    def _room_for_lower(self, batch: Batch, tier: list[WorkloadQueue]) -> float:
+        """How long lower priorities may make a step that this one is in."""
+        by_target, seconds = self._targets.longest_step(tier), batch.seconds(self._costs)
+        if not batch.chunks and all(queue.workload.target_gap_ms for queue in tier):
+            batch.is_for_target = True
+            return max(seconds, by_target)
+        slowdown = min(queue.workload.max_slowdown for queue in tier)
+        # Prompts leave no rows free, so stretching their part would gain nothing.
+        decoding = self._costs.predict(Work(batch.work.decodes or 1, 0, batch.work.decode_context))
+        return max(seconds, min(by_target, seconds + (slowdown - 1) * decoding))
 
     def charge(self, batch: Batch, queues: list[WorkloadQueue]) -> None:
         """Note who has had a turn, for a batch that is going to run."""
@@ -110,14 +138,14 @@ class Budget:
         if credit < _YIELD_STEPS * self._costs.predict(Work(1)):
             return None
         self._fill(batch, tier, credit, may_open_chunks, False)
-        seconds = self._costs.predict(batch.work)
+        seconds = batch.seconds(self._costs)
         batch.followers.append((tier, seconds, max(0.0, credit - seconds)))
         return batch if batch.work.rows else None
 
-    def _longest_step(self, queue: WorkloadQueue, highest: WorkloadQueue) -> float:
+    def _longest_step(self, queue: WorkloadQueue) -> float:
         if queue.workload.max_step_ms:
             return queue.workload.max_step_ms / 1000
-        if queue.workload.priority == highest.workload.priority:
+        if queue.workload.priority == self._top_priority or self._layout.sublayers > 1:
             return math.inf
         return _YIELD_STEPS * self._costs.predict(Work(1))
 
@@ -135,56 +163,128 @@ class Budget:
             seats = np.logical_or.reduce([queue.seats for queue in tier])
             generating, seqs = generating & seats, [seq for seq in seqs if seats[seq.seat]]
 
-        # A chunk keeps its size through its loops. If it doesn't fit, its tier saves up for it.
-        for seq in seqs:
-            if seq.chunk_loop:
-                work = batch.work.with_prompt(seq.chunk, seq.cursor)
-                is_first = leads and not batch.chunks
-                if work.rows > self._layout.rows or (
-                    not is_first and seconds < self._costs.predict(work)
-                ):
-                    return
-                batch.work = work
-                batch.chunks.append(seq)
-        seconds_for_decodes = seconds
-        if seconds < math.inf and may_open_chunks and not all(seq.chunk_loop for seq in seqs):
-            before = self._costs.predict(batch.work)
-            seconds_for_decodes = before + _DECODES_SHARE * (seconds - before)
-        self._add_decodes(batch, generating.nonzero()[0], seconds_for_decodes, leads)
+        seats, begun = generating.nonzero()[0], [seq for seq in seqs if seq.mid_chunk]
+        slack = self._targets.slack(seqs, self._now)
+        paces = bool(leads and seqs and len(seats)) and seconds == math.inf
+        if paces:
+            rows = self._layout.rows - sum(seq.chunk for seq in begun)
+            self._add_decodes(batch, seats, seconds, leads, max(0, rows))
+            seconds = self._pace(batch, tier, min(slack.values(), default=math.inf))
+        # A chunk keeps its size to its end. If not a sublayer of it fits, its tier saves up.
+        for seq in begun:
+            if not self._go_on(batch, seq, seconds, must=leads and not batch.chunks):
+                return
+        if not paces:
+            seconds_for_decodes = seconds
+            if seconds < math.inf and may_open_chunks and len(begun) < len(seqs):
+                before = batch.seconds(self._costs)
+                seconds_for_decodes = before + _DECODES_SHARE * (seconds - before)
+            self._add_decodes(batch, seats, seconds_for_decodes, leads, self._layout.rows)
         if seqs and may_open_chunks:
-            self._open_chunks(batch, seqs, seconds, leads)
+            # A step that leads always makes some headway, and starts what a window gathered.
+            is_stalled = not (batch.chunks if paces else batch.work.rows)
+            least = max(sum(seq.starts_at_once for seq in seqs), is_stalled) * leads
+            rows = self._layout.rows
+            if self._layout.sublayers > 1 and tier[0].workload.priority > self._top_priority:
+                rows -= rows // _SPARE_ROWS_SHARE
+            self._open_chunks(batch, seqs, slack, seconds, range(least, rows - batch.work.rows))
 
-    def _add_decodes(self, batch: Batch, seats: Ints, seconds: float, leads: bool) -> None:
-        count, lengths = min(len(seats), self._layout.rows - batch.work.rows), self._seating.lengths
+    def _pace(self, batch: Batch, tier: list[WorkloadQueue], slack: float) -> float:
+        """How long prompts may make a step that has their own priority's streams in it."""
+        decoding = batch.seconds(self._costs)
+        if (by_target := self._targets.longest_step(tier)) < math.inf:
+            batch.is_for_target = True
+            return max(by_target, _LEAST_STRETCH * decoding)
+        is_watched = tier[0].workload.priority == self._top_priority
+        return _PROMPT_STRETCH * decoding if is_watched and slack > _URGENT_SLACK else math.inf
+
+    def _go_on(self, batch: Batch, seq: Sequence, seconds: float, must: bool) -> bool:
+        """Add a chunk that has begun, for as many sublayers as fit."""
+        if (work := batch.work.with_prompt(seq.chunk, seq.cursor)).rows > self._layout.rows:
+            return False
+        first = seq.chunk_sublayer
+        if (stop := max(self._reach(batch, work, first, seconds), first + must)) == first:
+            return False
+        self._add_chunks(batch, [seq], work, first, stop)
+        return True
+
+    def _reach(self, batch: Batch, work: Work, first: int, seconds: float) -> int:
+        """How far from a sublayer the rows that `work` adds can go, in a step of `seconds`."""
+        bounds, before = self._layout.sublayer_bounds, self._costs.predict(batch.work)
+        share = (seconds + batch.saved - before) / max(1e-12, self._costs.predict(work) - before)
+        return max(first, bisect_right(bounds, bounds[first] + share) - 1)
+
+    def _add_chunks(
+        self, batch: Batch, seqs: list[Sequence], work: Work, first: int, stop: int
+    ) -> None:
+        bounds, predict = self._layout.sublayer_bounds, self._costs.predict
+        if (share := bounds[stop] - bounds[first]) < 1:
+            before = predict(batch.work) if batch.work.rows else 0.0
+            batch.saved += (1 - share) * (predict(work) - before)
+            batch.stops |= dict.fromkeys(seqs, stop)
+        batch.work = work
+        batch.chunks += seqs
+
+    def _add_decodes(
+        self, batch: Batch, seats: Ints, seconds: float, leads: bool, rows: int
+    ) -> None:
+        count, lengths = min(len(seats), rows - batch.work.rows), self._seating.lengths
         if count < len(seats) or seconds < math.inf:
             seats = seats[self._last_run[seats].argsort(kind="stable")[:count]]
-            count = self._costs.most_decodes(batch.work, lengths[seats].cumsum().tolist(), seconds)
+            contexts = lengths[seats].cumsum().tolist()
+            count = self._costs.most_decodes(batch.work, contexts, seconds + batch.saved)
             seats = seats[: max(count, leads)]
         batch.work = batch.work.with_decodes(len(seats), int(lengths[seats].sum()))
         batch.decodes = np.append(batch.decodes, seats) if len(batch.decodes) else seats
 
-    def _open_chunks(self, batch: Batch, seqs: list[Sequence], seconds: float, leads: bool) -> None:
-        seating = self._seating
-        in_flight = sum(seq.chunk for seq in seqs if seq.chunk_loop)
-        places = self._layout.hidden_states - self._layout.seats - self._layout.rows
-        places -= sum(seq.chunk for seq in seating.prefilling.values() if seq.chunk_loop)
-        places -= sum(seq.chunk for seq in batch.chunks if not seq.chunk_loop)
-        free = min(self._layout.rows - batch.work.rows, places)
+    def _open_chunks(
+        self,
+        batch: Batch,
+        seqs: list[Sequence],
+        timely: Collection[Sequence],
+        seconds: float,
+        rows: range,
+    ) -> None:
+        """They get the start of `rows` whatever the time, and no more than its stop."""
+        seating, layout = self._seating, self._layout
+        in_flight = sum(seq.chunk for seq in seqs if seq.mid_chunk)
+        places = layout.hidden_states - layout.seats - layout.rows
+        places -= sum(seq.chunk for seq in seating.prefilling.values() if seq.mid_chunk)
+        places -= sum(seq.chunk for seq in batch.chunks if not seq.mid_chunk)
+        free, stop = min(rows.stop, places), layout.sublayers
         if free > 0 and seconds < math.inf:
-            farthest = max(seq.cursor for seq in share_rows(seqs, free + in_flight))
-            affordable = self._costs.most_prompt_rows(batch.work, farthest, free, seconds)
-            least = max(sum(seq.starts_at_once for seq in seqs), not batch.work.rows) * leads
-            free = max(affordable, min(least, free))
+            shares = share_rows(seqs, free + in_flight, timely)
+            farthest = max(seq.cursor for seq in shares)
+            most = min(free, sum(shares.values()))
+            free = self._costs.most_prompt_rows(batch.work, farthest, free, seconds + batch.saved)
+            if not in_flight and (layered := self._layered(batch, farthest, free, most, seconds)):
+                free, stop = most, layered
+            free = max(free, min(most, rows.start))
         if free <= 0:
             return
+        opened, work = [], batch.work
         # Those mid-chunk get a share too, or a chunk that ends out of turn would retake every row.
-        for seq, share in share_rows(seqs, free + in_flight).items():
-            if free > 0 and share and not seq.chunk_loop:
+        for seq, share in share_rows(seqs, free + in_flight, timely).items():
+            if free > 0 and share and not seq.mid_chunk:
                 if not seq.joined:
                     seating.match_prefix(seq)  # others may have computed more of it by now
                 seq.chunk = min(share, free, seq.longest_chunk)
                 free -= seq.chunk
-                batch.work = batch.work.with_prompt(seq.chunk, seq.cursor)
-                batch.chunks.append(seq)
+                work = work.with_prompt(seq.chunk, seq.cursor)
+                opened.append(seq)
+        self._add_chunks(batch, opened, work, 0, stop)
         for seq in seqs:
             seq.starts_at_once = False
+
+    def _layered(self, batch: Batch, position: int, few: int, many: int, seconds: float) -> int:
+        """The sublayer to which `many` rows can go, if that is cheaper than `few` going through.
+
+        It can be with experts, most of which even a small chunk has to read.
+        """
+        if self._layout.expert_share == 1 or few >= many:
+            return 0
+        small, large = (batch.work.with_prompt(rows, position) for rows in (few, many))
+        before, with_few, with_many = map(self._costs.predict, (batch.work, small, large))
+        if _LAYERED_GAIN * (with_many - before) * few > (with_few - before) * many:
+            return 0
+        return self._reach(batch, large, 0, seconds)

@@ -1,5 +1,7 @@
 """How prompts share the rows that a step has for them."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from depthbatch.engine.scheduler.sequence import Sequence
@@ -7,16 +9,21 @@ from depthbatch.engine.scheduler.sequence import Sequence
 _WORTH_SHARING = 128  # tokens
 
 
-def share_rows(seqs: list[Sequence], rows: int) -> dict[Sequence, int]:
+def share_rows(
+    seqs: list[Sequence], rows: int, timely: Collection[Sequence] = ()
+) -> dict[Sequence, int]:
     """Shortest first, so that none waits behind a long one; but the oldest may always take half.
 
-    Those that a window gathered start together.
+    Those that can still meet a deadline go before them, the earliest first, and leave the oldest of
+    the others an eighth. Those that a window gathered start together.
     """
     shares = dict.fromkeys(_gathered(seqs)[:rows], 1)
     rows -= len(shares)
-    oldest = min(seqs, key=lambda seq: (seq.timeline.arrived, seq.request.id))
-    turns = [(oldest, (rows + 1) // 2)]
-    turns += [(seq, rows) for seq in sorted(seqs, key=lambda seq: seq.unplanned)]
+    others = [seq for seq in seqs if seq not in timely]
+    oldest = sorted(others, key=lambda seq: (seq.timeline.arrived, seq.request.id))[:1]
+    turns = [(seq, -(-rows // (8 if timely else 2))) for seq in oldest]
+    turns += [(seq, rows) for seq in sorted(timely, key=lambda seq: seq.deadline)]
+    turns += [(seq, rows) for seq in sorted(others, key=lambda seq: seq.unplanned)]
     for seq, most in turns:
         if rows <= 0:
             break

@@ -13,6 +13,8 @@ from depthbatch.engine.scheduler.waiting import WaitingLine
 from depthbatch.observe.slowdown import Slowdown
 from depthbatch.observe.waits import WaitClock
 
+_WINDOW_SHARE = 0.25  # of a target for the first token, at most
+
 
 class WorkloadQueue:
     def __init__(
@@ -68,6 +70,7 @@ class WorkloadQueue:
     def arrive(self, seq: Sequence, now: float) -> None:
         timeline, arrived = seq.timeline, seq.timeline.arrived
         seq.held_until = arrived + self._window(arrived)
+        seq.deadline = arrived + (self.workload.target_ttft_ms or math.inf) / 1000
         if not self.line:
             self.clock.set_cause("step", now)
         lost = min(now - arrived, self._slowdown.lost_since(arrived))
@@ -114,7 +117,9 @@ class WorkloadQueue:
         workload = self.workload
         if self._policy == "static":
             return workload.static_wait_ms / 1000
-        window = workload.window_ms / 1000
+        window = (
+            min(workload.window_ms, _WINDOW_SHARE * (workload.target_ttft_ms or math.inf)) / 1000
+        )
         # Company is likely if another request came just now, and is still here.
         likely = bool(self.line or self.seated) and 0 < arrived - self._last_arrival <= window
         return window if likely or not workload.adaptive_window else 0.0

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from depthbatch.core.arrays import Floats, Ints
+from depthbatch.core.arrays import NO_INTS, Floats, Ints
 from depthbatch.core.options import EngineOptions
 from depthbatch.core.protocol import (
     BLOCK_TOKENS,
@@ -21,7 +21,7 @@ from depthbatch.core.protocol import (
 )
 from depthbatch.core.sampling import MAX_CHAIN, Samples
 from depthbatch.core.workloads import BUILT_IN, Workload, Workloads
-from depthbatch.engine.cache.manager import KVCacheManager
+from depthbatch.engine.cache.manager import PROMISE_WORTH, RANK_WORTH, KVCacheManager, Prefix
 from depthbatch.engine.scheduler.admission import Admission
 from depthbatch.engine.scheduler.attribution import step_shares
 from depthbatch.engine.scheduler.budget import Batch, Budget
@@ -32,6 +32,7 @@ from depthbatch.engine.scheduler.seating import Seating
 from depthbatch.engine.scheduler.sequence import Sequence
 from depthbatch.engine.scheduler.shares import MinShares
 from depthbatch.engine.scheduler.speculation import Speculation
+from depthbatch.engine.scheduler.targets import Targets
 from depthbatch.engine.steps import (
     BROKEN,
     FULL,
@@ -51,13 +52,15 @@ from depthbatch.observe.waits import Cause
 _REASONS: dict[int, FinishReason] = {STOPPED: "stop", FULL: "length", BROKEN: "error"}
 # While a batch repeats, its cost and who causes it change too slowly to look at in every step.
 _LEARN_EVERY, _SHARE_EVERY = 8, 32
+_LONG_STEP = 1.5  # in steps of one row
 
 
 class _Chunk(NamedTuple):
     seq: Sequence
     work: Work
     is_repeat: bool  # of what a preemption lost
-    end: int  # the position after it, if this is its last step; else 0
+    stop: int  # the sublayer before which it is to stop
+    end: int  # the position after it, if this is known to be its last step; else 0
 
 
 class _Pending(NamedTuple):
@@ -89,7 +92,8 @@ class Scheduler:
         self._admission = Admission(
             options.policy, self._seating, self._queues, self._shares, self._on_seat, self._preempt
         )
-        self._budget = Budget(layout, self._seating, self.costs)
+        self._targets = Targets(layout.seats, self.costs)
+        self._budget = Budget(layout, self._seating, self.costs, self._targets)
         self._coda = CodaPlanner(options.policy, bool(options.replay_depths))
         self._speculation = Speculation(layout, options)
         self._now = clock()  # as of the last call from outside
@@ -97,10 +101,13 @@ class Scheduler:
         self._slowdown = Slowdown(self._now, cpu_clock)
         self._seqs: dict[int, Sequence] = {}
         self._pending: deque[_Pending] = deque()
+        self._prefixes: dict[int, Prefix] = {}  # of the requests that left their seats last
         self._leaves: list[int] = []
         self._output = Output()
         self._last_step: tuple[float, Writes] | None = None
         self._repeats = 0
+        self._step_in_at = math.inf  # when the step that is running should stop
+        self._parked = NO_INTS  # seats whose decoded token may be parked
         self._step_shares: tuple[int, Floats] = -1, np.empty(0)  # at this `seating.changes`
         self._mid_depth = self._was_idle = False
         self._room_changed = True  # while False, a full cache is spared a prefix search a step
@@ -145,6 +152,7 @@ class Scheduler:
         if seq := self._seqs.get(request_id):
             self._look_at_clock()
             seq.is_compiled, self._room_changed = is_compiled, True
+            self._note_arrival(seq)
 
     def set_workloads(self, workloads: Workloads) -> None:
         """A workload that is no longer named keeps its settings, for the requests that it has."""
@@ -173,7 +181,17 @@ class Scheduler:
         self._seqs[request.id] = seq = Sequence.new(
             request, now if arrived is None else arrived, self._layout
         )
-        self._queues[request.workload].arrive(seq, now)
+        queue = self._queues[request.workload]
+        lower = {
+            q.workload.priority
+            for q in self._ranked
+            if q.workload.priority > queue.workload.priority
+        }
+        seq.worth = RANK_WORTH * len(lower) + PROMISE_WORTH * bool(
+            request.sampling.prompt_cache_key
+        )
+        queue.arrive(seq, now)
+        self._note_arrival(seq)
 
     def abort(self, request_id: int) -> None:
         """End a request, unless it has ended already."""
@@ -182,18 +200,32 @@ class Scheduler:
             self._seating.stop_planning(seq)
             self._leaves.append(seq.seat)
             self._pending[-1].aborted.append(seq)
+            if seq in self._pending[-1].batch.chunks:
+                self._step_in_at = -math.inf
         elif seq:
             self._look_at_clock()
             self._finish(seq, "abort")
 
-    def plan(self) -> Plan | None:
-        """The next step, or None if there is nothing to run before the next report or `wake_at`."""
+    def expect_return(self, request_id: int) -> None:
+        """A request has called a tool, so its prefix will soon be wanted again."""
+        if prefix := self._prefixes.pop(request_id, None):
+            self.cache.expect_return(prefix)
+
+    def wants_to_step_in(self) -> bool:
+        """Whether the step that is running should park its rows, so that a new one is planned."""
+        return self._step_in_at < math.inf and self._clock() >= self._step_in_at
+
+    def plan(self, should_stop: Callable[[], bool] | None = None) -> Plan | None:
+        """The next step, or None if there is nothing to run before the next report or `wake_at`.
+
+        A long step asks `should_stop` between its sublayers.
+        """
         now, row_slots = self._look_at_clock(), len(self._layout.groups)
         if not self._admit(now):
             return None
         while True:
             in_step = self._mid_depth and not self._coda.refills and self._seating.generating.any()
-            batch = self._budget.divide(self._ranked, may_open_chunks=not in_step)
+            batch = self._budget.divide(self._ranked, not in_step, now)
             needed = len(batch.decodes) * row_slots
             needed += sum(seq.chunk_slots(self._layout) for seq in batch.chunks)
             if needed <= self.cache.available:
@@ -201,13 +233,16 @@ class Scheduler:
             if self._pending:
                 return None
             self._preempt(self._admission.least_wanted(), "preemption.cache")
-        if not needed:
+        if not batch.work.rows:
             return None
 
         self._charge(batch)
         spare_rows = (self.cache.available - needed) // row_slots
         if self.cache.states:
             spare_rows = min(spare_rows, self.cache.states.pool.available)
+        if len(self._parked):  # a chain's rows go through the layers together
+            self._parked = self._parked[self._seating.generating[self._parked]]
+            spare_rows *= not np.isin(batch.decodes, self._parked).any()
         chains = self._speculation.grant(batch, self._seating.generating, spare_rows)
         drafts = 0 if chains is None else int(chains.sum()) - len(chains)
         states = self._grant_states(batch, drafts)
@@ -217,11 +252,19 @@ class Scheduler:
             rows[len(seats) :] = [seq.chunk for seq in batch.chunks]
             seats = np.append(seats, [seq.seat for seq in batch.chunks])
         joins = [self._join(seq) for seq in batch.chunks if not seq.joined]
-        chunks = [self._advance(seq) for seq in batch.chunks]
+        should_stop = should_stop if chains is None and self._is_worth_stopping(batch) else None
+        chunks = [self._chunk(seq, batch) for seq in batch.chunks]
+        if not should_stop:  # or else it is not yet known how far they get
+            chunks = [self._advance(chunk) for chunk in chunks]
         slots = self.cache.pool.take(needed + drafts * row_slots)
         plan = Plan(self._leaves, joins, seats, rows, slots, rule, chains, len(batch.decodes))
         if states is not None:
             plan.states, plan.snapshots = states, len(states) - drafts
+        if batch.stops:
+            plan.stops = np.full(len(seats), self._layout.sublayers)
+            plan.stops[len(batch.decodes) :] = [chunk.stop for chunk in chunks]
+        if should_stop:
+            plan.should_stop, self._step_in_at = should_stop, self._next_window(batch, now)
         self._leaves = []
         self._pending.append(_Pending(plan, now, batch, chunks, []))
         return plan
@@ -234,11 +277,21 @@ class Scheduler:
         if drafting := report.drafting:
             self._stopwatch.count_drafts(drafting.counts)
         self._repeats = self._repeats + 1 if pending.batch.repeats and not drafting else 0
-        if self._repeats % _LEARN_EVERY == 0 or self._layout.loops > 1:
+        is_whole = not (report.stopped_at or pending.batch.stops)
+        if report.stopped_at:
+            self._parked = np.union1d(self._parked, pending.batch.decodes)
+        elif len(self._parked):
+            left = np.setdiff1d(self._parked, pending.batch.decodes)
+            is_whole, self._parked = is_whole and len(left) == len(self._parked), left
+        if is_whole and (self._repeats % _LEARN_EVERY == 0 or self._layout.loops > 1):
             self._learn(pending.batch, report)
-        self._count_time(pending, report)
+        self._count_time(pending, report, is_whole)
 
-        for seq, _, _, end in pending.chunks:
+        chunks = pending.chunks
+        if pending.plan.should_stop:
+            wanted = (chunk for chunk in chunks if chunk.seq not in pending.aborted)
+            chunks = [self._advance(chunk, report.stopped_at) for chunk in wanted]
+        for seq, *_, end in chunks:
             if end:
                 seq.computed = end
                 self.cache.share(seq.seat, seq.shareable)
@@ -293,6 +346,36 @@ class Scheduler:
 
     def _on_seat(self, seq: Sequence) -> None:
         self._stopwatch.sit(seq.seat, self._now, self._slowdown.lost)
+        self._targets.sit(seq, self._queues[seq.request.workload].workload.target_gap_ms)
+
+    def _is_worth_stopping(self, batch: Batch) -> bool:
+        """Whether a step is long, and holds what could be cancelled or outranked."""
+        if self._layout.sublayers == 1:
+            return False
+        if not batch.chunks and batch.lead == self._ranked[0].workload.priority:
+            return False
+        return batch.seconds(self.costs) > _LONG_STEP * self.costs.predict(Work(1))
+
+    def _outranks(self, workload: Workload, batch: Batch) -> bool:
+        if batch.lead is None or workload.priority != batch.lead:
+            return batch.lead is not None and workload.priority < batch.lead
+        # Among equals, a prompt that has a deadline need not wait for one that has none.
+        has_none = all(seq.deadline == math.inf for seq in batch.chunks)
+        return bool(workload.target_ttft_ms and batch.chunks and has_none)
+
+    def _note_arrival(self, seq: Sequence) -> None:
+        queue = self._queues[seq.request.workload]
+        if (
+            self._pending
+            and seq.seat < 0
+            and self._outranks(queue.workload, self._pending[-1].batch)
+        ):
+            self._step_in_at = min(self._step_in_at, queue.window_closes)
+
+    def _next_window(self, batch: Batch, now: float) -> float:
+        """When a window next lets go of requests that outrank a batch."""
+        waiting = (q for q in self._ranked if q.line and self._outranks(q.workload, batch))
+        return min((q.window_closes for q in waiting if q.window_closes > now), default=math.inf)
 
     def _charge(self, batch: Batch) -> None:
         self._budget.charge(batch, self._ranked)
@@ -322,13 +405,22 @@ class Scheduler:
         self._coda.count(seq.request, 1)
         return self._seating.join(seq)
 
-    def _advance(self, seq: Sequence) -> _Chunk:
-        work, is_repeat = Work().with_prompt(seq.chunk, seq.cursor), seq.cursor < seq.lost
-        if not seq.advance_chunk(self._layout):
-            return _Chunk(seq, work, is_repeat, 0)
+    def _chunk(self, seq: Sequence, batch: Batch) -> _Chunk:
+        work, stop = Work().with_prompt(seq.chunk, seq.cursor), self._layout.sublayers
+        if seq in batch.stops:  # it counts as so many rows as would take as long
+            stop, bounds = batch.stops[seq], self._layout.sublayer_bounds
+            share = bounds[stop] - bounds[seq.chunk_sublayer]
+            work = Work(*(math.ceil(share * count) for count in work))
+        return _Chunk(seq, work, seq.cursor < seq.lost, stop, 0)
+
+    def _advance(self, chunk: _Chunk, stopped_at: int = 0) -> _Chunk:
+        seq = chunk.seq
+        stop = max(seq.chunk_sublayer, min(chunk.stop, stopped_at or chunk.stop))
+        if not seq.advance_chunk(self._layout, stop):
+            return chunk
         if not seq.unplanned:
             self._seating.start_generating(seq)
-        return _Chunk(seq, work, is_repeat, seq.cursor)
+        return chunk._replace(end=seq.cursor)
 
     def _learn(self, batch: Batch, report: Report) -> None:
         work = batch.work
@@ -338,10 +430,10 @@ class Scheduler:
         if not batch.chunks and self._layout.loops > 1:
             self._coda.observe(report)
 
-    def _count_time(self, pending: _Pending, report: Report) -> None:
+    def _count_time(self, pending: _Pending, report: Report, is_whole: bool) -> None:
         watch, work, slowdown = self._stopwatch, pending.batch.work, self._slowdown
         self._now, excess = self._clock(), 0.0
-        if report.core_rows:
+        if report.core_rows and is_whole:
             context = (work.decode_context + work.prompt_context) * report.core_rows // work.rows
             seconds = report.core_seconds / report.steps
             excess = slowdown.excess(seconds, report.core_rows, work.decodes, context)
@@ -353,7 +445,10 @@ class Scheduler:
             watch.start(join.seat, timeline, pending.time, len(report.seats))
         self._last_step = watch.now, report.writes
         self.busy_seconds += self._now - watch.now
-        self._speculation.observe(pending.batch, report, self._now - watch.now)
+        if is_whole:
+            self._speculation.observe(pending.batch, report, self._now - watch.now)
+        if pending.batch.is_for_target and not report.stopped_at:
+            self._targets.observe(pending.batch.seconds(self.costs), self._now - watch.now)
         if self._repeats % _SHARE_EVERY == 0 or self._step_shares[0] != self._seating.changes:
             self._step_shares = self._seating.changes, self._share_step(pending, report)
         watch.count(report.seats, report.steps, self._now, slowdown.lost, self._step_shares[1])
@@ -362,7 +457,13 @@ class Scheduler:
         chunks = [(chunk.seq.seat, chunk.work, chunk.is_repeat) for chunk in pending.chunks]
         too_late = self._stopwatch.came_after(max(self._stopwatch.now, pending.time))
         decoding = report.seats[: len(report.seats) - len(chunks)]
-        return step_shares(self.costs, pending.batch.work, decoding, chunks, too_late, self._ranked)
+        work = pending.batch.work
+        if pending.batch.stops:
+            work = Work(work.decodes, 0, work.decode_context)
+            work = Work(
+                *map(sum, zip(work, *(chunk.work for chunk in pending.chunks), strict=True))
+            )
+        return step_shares(self.costs, work, decoding, chunks, too_late, self._ranked)
 
     def _deliver_scores(self, scores: Scores) -> None:
         for seat in dict.fromkeys(scores.seats.tolist()):
@@ -381,6 +482,7 @@ class Scheduler:
             samples = Samples._make(array[sound] for array in new.samples)
             new = NewTokens._make([*(array[sound] for array in new[:-1]), samples])
         self._seating.record(new)
+        self._targets.count(new.seats, self._now)
         output = self._output
         output.request_ids = self._seating.request_ids[new.seats]
         output.samples, output.depths = new.samples, new.depths
@@ -426,5 +528,8 @@ class Scheduler:
             self._leaves.append(seq.seat)
             self._coda.count(seq.request, -1)
         self._stopwatch.collect(seq.seat, seq.timeline, self._now, self._slowdown.lost)
+        self._targets.stand(seq)
         self._queues[seq.request.workload].stand(seq)
-        self._seating.unseat(seq)
+        self._prefixes[seq.request.id] = self._seating.unseat(seq)
+        if len(self._prefixes) > 2 * self._layout.seats:
+            del self._prefixes[next(iter(self._prefixes))]

@@ -4,7 +4,7 @@ import numpy as np
 
 from depthbatch.core.host import lazy_zeros
 from depthbatch.core.sampling import MAX_CHAIN
-from depthbatch.engine.cache.manager import KVCacheManager
+from depthbatch.engine.cache.manager import KVCacheManager, Prefix
 from depthbatch.engine.scheduler.sequence import Sequence
 from depthbatch.engine.steps import Join, Layout, NewTokens, StateStart
 
@@ -41,7 +41,7 @@ class Seating:
         request = seq.request
         owner = None if self._share_prefixes else request.owner
         kind = request.random_state, request.long_context, owner, request.cache_salt
-        self._cache.open(seq.seat, kind, request.depth)
+        self._cache.open(seq.seat, kind, request.depth, seq.worth)
         self.match_prefix(seq)
         owed = sum(map(self._owed, self.prefilling.values())) + self._owed(seq)
         fits = not self.seqs or owed + self._promised + self._headroom(seq) <= self._cache.available
@@ -99,7 +99,7 @@ class Seating:
         self._made.put(new.seats * self._made.shape[1] + new.positions, made)
         self.lengths[new.seats] = new.positions + 1
 
-    def unseat(self, seq: Sequence) -> None:
+    def unseat(self, seq: Sequence) -> Prefix:
         """Free a sequence's seat and slots. It keeps what it needs to be resumed exactly."""
         seat, length = seq.seat, int(self.lengths[seq.seat])
         self._promised -= self._headroom(seq)
@@ -109,11 +109,13 @@ class Seating:
             seq.tokens = np.append(seq.tokens, tokens.astype(np.int32))
             seq.depths = np.append(seq.depths, depths.astype(np.int16))
             seq.computed = length - 1
-        self._cache.close(seat, seq.shareable, length + MAX_CHAIN)
+        prefix = self._cache.close(seat, seq.shareable, length + MAX_CHAIN)
         del self.seqs[seat]
         self.stop_planning(seq)
         self._free_seats.append(seat)
-        seq.seat, seq.joined, seq.chunk, seq.chunk_loop = -1, False, 0, 0
+        seq.seat, seq.joined = -1, False
+        seq.chunk = seq.chunk_loop = seq.chunk_sublayer = 0
+        return prefix
 
     def _headroom(self, seq: Sequence) -> int:
         return min(_HEADROOM, seq.tokens_left) * self._layout.planes(seq.request.depth)

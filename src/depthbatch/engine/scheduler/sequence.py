@@ -1,11 +1,12 @@
 """A request as the scheduler sees it."""
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from depthbatch.core.arrays import Ints
-from depthbatch.core.protocol import Finished, FinishReason, Request
+from depthbatch.core.protocol import Finished, FinishReason, Gaps, Request
 from depthbatch.engine.steps import Layout
 from depthbatch.observe.stopwatch import Timeline
 from depthbatch.observe.waits import Reading
@@ -23,6 +24,10 @@ class Sequence:
     last_loop_from: int
     cached_tokens: int | None = None  # of the prompt, when it first started
     scored: int = 1  # the next position of the prompt whose logprob is to be sent, if any are
+    worth: int = 0  # of its prefix, to the cache
+    deadline: float = math.inf  # of its first token
+    gaps: Gaps | None = None  # as of when it last left a seat
+    last_token_at: float = math.nan  # likewise
     lost: int = 0  # the tokens that it had computed when it was preempted
 
     # While it is in line:
@@ -40,6 +45,7 @@ class Sequence:
     cursor: int = 0  # the known tokens before this are cached, or planned to their last loop
     chunk: int = 0  # how many tokens from the cursor are in flight
     chunk_loop: int = 0
+    chunk_sublayer: int = 0  # at which it is parked
     owed_slots: int = 0  # what the known tokens still need
     computed: int = 0  # the known tokens that are reported done
 
@@ -63,6 +69,10 @@ class Sequence:
     @property
     def unplanned(self) -> int:
         return len(self.depths) - self.cursor
+
+    @property
+    def mid_chunk(self) -> bool:
+        return bool(self.chunk_loop or self.chunk_sublayer)
 
     @property
     def longest_chunk(self) -> int:
@@ -95,6 +105,7 @@ class Sequence:
             timeline.explanation(),
             request.exit_rule.threshold if request.exit_rule else None,
             lowered_depth=request.depth if request.depth < self.asked.depth else None,
+            gaps=self.gaps,
         )
 
     def skip_to(self, cursor: int, layout: Layout) -> None:
@@ -104,13 +115,18 @@ class Sequence:
 
     def chunk_slots(self, layout: Layout) -> int:
         """What the chunk writes in its next step."""
+        if self.chunk_sublayer:
+            return 0
         depths = self.depths[self.cursor : self.cursor + self.chunk]
         outer = 0 if self.chunk_loop else self.chunk * layout.outer_planes
         return int(np.count_nonzero(depths > self.chunk_loop)) * layout.loop_planes + outer
 
-    def advance_chunk(self, layout: Layout) -> bool:
-        """Note that the chunk's next step is planned, and say whether that is its last."""
+    def advance_chunk(self, layout: Layout, stop: int) -> bool:
+        """Note that the chunk runs up to a sublayer, and say whether that is its end."""
         self.owed_slots -= self.chunk_slots(layout)
+        self.chunk_sublayer = stop % layout.sublayers
+        if self.chunk_sublayer:
+            return False
         self.chunk_loop += 1
         if self.chunk_loop < self.depths[self.cursor : self.cursor + self.chunk].max():
             return False

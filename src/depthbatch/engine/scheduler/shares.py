@@ -49,7 +49,7 @@ class MinShares:
             queue.owed = max(0.0, queue.owed - self._prompt_seconds(seq))
 
     def _charge(self, queue: WorkloadQueue, batch: Batch) -> None:
-        seconds = self._costs.predict(batch.work)
+        seconds = batch.seconds(self._costs)
         decoding = int(np.count_nonzero(queue.seats[batch.decodes]))
         leads = bool(queue.seated) and queue.workload.priority == batch.lead
         waits = decoding < len(queue.seated) or (bool(queue.line) and queue.clock.cause != "window")

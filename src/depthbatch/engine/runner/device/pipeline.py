@@ -145,7 +145,7 @@ class DeviceRunner(BaseRunner):
             self.stages.core(
                 rows, conditions, _by_row(plan.slots, used, len(rows), self._layout.loop_planes)
             )
-            compiled(end_loop)(self._state, np.zeros(len(rows), np.bool_))
+            compiled(end_loop)(self._state, np.zeros(len(rows), np.bool_), 1)
         return used
 
     def _coda(self, rule: CodaRule, report: Report, drafts: bool) -> _Step:

@@ -23,8 +23,9 @@ from depthbatch.engine.runner.batch import RowBatch
 from depthbatch.engine.runner.device.interface import Outcome
 from depthbatch.engine.runner.device.programs import STAGES, Programs, Shape, buckets
 from depthbatch.engine.runner.grammars import Grammars, Guided
+from depthbatch.engine.runner.meters import StageMeter, weigh
 from depthbatch.engine.runner.replay import prompt_key
-from depthbatch.engine.runner.stages import StageMeter, head_rows, weigh
+from depthbatch.engine.runner.stages import head_rows
 from depthbatch.engine.steps import Layout
 from depthbatch.models.base import Model
 

@@ -24,6 +24,8 @@ def claim_slots(state: RunnerState, rows: Rows, in_core: bool) -> int:
     """Give rows the plan's next slots, one cache group after another. Returns how many are used."""
     for group in range(state.loop_planes if in_core else state.outer_planes):
         for row in rows:
+            if row.sublayer:  # it got them when it began this loop
+                continue
             write = state.writes[:, state.write_count]
             write[0], write[2] = row.seat, row.position
             write[1] = (

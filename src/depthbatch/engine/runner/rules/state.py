@@ -40,6 +40,7 @@ _SEAT_FIELDS = (
     # The rest are of the current step.
     "granted",
     "allowed",  # how many tokens it may start, if it has none in flight
+    "stop",  # the sublayer before which its rows are parked
     "chain",  # how many tokens it may have in flight, if it decodes in a step with drafts
     "drafting",  # whether its rows are sampled at whatever loop they are
     "starting",
@@ -63,6 +64,7 @@ Rows = Annotated[NDArray[Any], numba.from_dtype(ROW)[:]]
 class RunnerState(Shared):
     outer_planes: int
     loop_planes: int
+    sublayers: int
     keeps_last_loop: int
     has_states: int
     seats: Annotated[NDArray[Any], numba.from_dtype(SEAT)[::1]]
@@ -99,6 +101,7 @@ class RunnerState(Shared):
         super().__init__(
             outer_planes=layout.outer_planes,
             loop_planes=layout.loop_planes,
+            sublayers=layout.sublayers,
             keeps_last_loop=layout.keeps_last_loop,
             has_states=layout.states > 0,
             seats=np.zeros(layout.seats, SEAT),

@@ -33,7 +33,7 @@ def open_plan(state: RunnerState, seats: Int64s, allowed: Int64s, chains: Int64s
     for index, seat in enumerate(seats):
         own = state.seats[seat]
         if own.live:
-            own.granted, own.allowed = True, allowed[index]
+            own.granted, own.allowed, own.stop = True, allowed[index], state.sublayers
             own.chain = chains[index] if index < len(chains) else 0
             state.granted[state.granted_count] = seat
             state.granted_count += 1
@@ -65,6 +65,7 @@ def start_tokens(state: RunnerState, refill: bool) -> None:
                 hidden += 1
             row = state.lists[IN_FLIGHT, state.counts[IN_FLIGHT]]
             row.seat, row.position, row.hidden, row.loops = seat, position, hidden, 0
+            row.sublayer = 0
             is_known = position < own.known
             row.depth = state.known_depths[seat, position] if is_known else own.full_depth
             row.least_loop = row.depth - 1 if position >= own.last_loop_from else 0
@@ -79,23 +80,31 @@ def start_tokens(state: RunnerState, refill: bool) -> None:
 
 
 @rule
-def find_looping(state: RunnerState) -> None:
-    """List the rows that have a loop to run."""
-    state.counts[LOOPING] = 0
+def find_looping(state: RunnerState) -> bool:
+    """List the rows that have a loop to run, and say whether any of them is parked."""
+    state.counts[LOOPING] = parked = 0
     for row in rows_of(state, IN_FLIGHT):
         if _loops(state, row):
             append(state, LOOPING, row)
+            parked += row.sublayer
+    return parked > 0
 
 
 @rule
-def end_loop(state: RunnerState, exits: Flags) -> None:
-    """The looping rows have run a loop. Those that `exits` marks stop, if they decode."""
+def end_loop(state: RunnerState, exits: Flags, reached: int) -> None:
+    """The looping rows have run up to a sublayer, or to their seat's stop.
+
+    Of those that ended their loop, the ones that `exits` marks run no more, if they decode.
+    """
     state.counts[LOOPING] = 0
     for row in rows_of(state, IN_FLIGHT):
         if _loops(state, row):
-            row.loops += 1
-            if exits[state.counts[LOOPING]] and row.position >= state.seats[row.seat].known:
-                row.depth = row.loops
+            own = state.seats[row.seat]
+            row.sublayer = max(row.sublayer, min(own.stop, reached))
+            if row.sublayer == state.sublayers:
+                row.loops, row.sublayer = row.loops + 1, 0
+                if exits[state.counts[LOOPING]] and row.position >= own.known:
+                    row.depth = row.loops
             append(state, LOOPING, row)
 
 
