@@ -1,5 +1,7 @@
 """A made-up machine, whose costs are known."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from depthbatch.bench.scenario import Stream
@@ -27,6 +29,7 @@ def machine(loops=1, outer=0, cache=100_000, context_cost=1e-6, workloads=BUILT_
     layout = Layout(
         seats, rows, min(cache, 1024), loops, groups([None] * outer), cache * (loops + outer)
     )
+    layout = replace(layout, sublayer_bounds=(0.0, 0.1, 0.35, 0.5, 0.8, 1.0))
     counts = np.arange(rows + 1)
     core = CORE_SECONDS + ROW_SECONDS * np.maximum(0, counts - 4)
     by_rows = np.array([outer * core / 2, core, outer * core / 3, HEAD_SECONDS + 0 * core])

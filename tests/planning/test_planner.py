@@ -10,7 +10,7 @@ from depthbatch.observe.record import Record
 from depthbatch.planning.config import config_lines
 from depthbatch.planning.findings import describe
 from depthbatch.planning.fleet import Sizing, deal
-from depthbatch.planning.machine import Candidate
+from depthbatch.planning.machine import Candidate, Target
 from depthbatch.planning.planner import POLICIES, Planner
 from depthbatch.planning.report import build_report
 from depthbatch.planning.search import Curve
@@ -86,11 +86,26 @@ def test_too_few_replicas_are_said_to_be_so():
     assert "Leave out --replicas" in findings.advice[2]
 
 
-def test_a_gap_target_gets_smaller_steps():
+def test_a_gap_limit_becomes_the_schedulers_target():
     lengths = {"input_tokens": "120", "output_tokens": "60"}
-    stream = traffic(rate=2, requests=100, slo="gap=50ms", **lengths)
-    planner, *_ = planned(machine(max_num_batched_tokens=128), stream)
-    assert planner.winner.candidate == Candidate("depth", rows=32)
+    stream = traffic(rate=2, requests=100, slo="ttft=5s,gap=40ms,tpot=45ms", **lengths)
+    planner, report, _ = planned(machine(max_num_batched_tokens=128), stream)
+    picked = planner.winner.candidate
+    assert picked == Candidate("depth", targets=(Target("interactive", 5000, 40),))
+    assert {curve["max_num_batched_tokens"] for curve in report["curves"]} == {16, 32, 128}
+    lines = config_lines(planner.study.configured(picked), ["interactive"])
+    assert {"target_ttft_ms = 5000.0", "target_gap_ms = 40.0"} <= set(lines)
+
+
+@pytest.mark.parametrize(("capacity", "wins"), [(1.99, False), (2, True)])
+def test_targets_replace_knobs_only_if_they_are_as_good(capacity, wins):
+    planner = Planner(study(machine(), traffic(rate=1, **SHORT)), [], (), None, print)
+    knobs, told = Candidate("depth", rows=16), Candidate("depth", targets=(Target("a", 1, 1),))
+    planner.curves = [
+        Curve(candidate, {}, [{"rate": rate, "passes": True}])
+        for candidate, rate in [(Candidate("depth"), 1), (knobs, 2), (told, capacity)]
+    ]
+    assert planner.winner.candidate == (told if wins else knobs)
 
 
 def test_targets_that_nothing_meets_are_said_to_be_so():

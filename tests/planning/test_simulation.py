@@ -10,9 +10,10 @@ import pytest
 from depthbatch.bench.schedule import Schedule
 from depthbatch.core.protocol import ExitRule
 from depthbatch.core.sampling import Samples, SamplingTable
-from depthbatch.core.workloads import Workload
+from depthbatch.core.workloads import BUILT_IN, Workload
 from depthbatch.engine.engine import Engine
 from depthbatch.engine.runner.host import HostRunner
+from depthbatch.engine.scheduler.cost import StepCosts
 from depthbatch.engine.scheduler.scheduler import Scheduler
 from depthbatch.planning.costs import CODA, CORE, HEAD, PRELUDE
 from depthbatch.planning.outcomes import Outcomes
@@ -30,21 +31,35 @@ class CostedStages:
 
     def __init__(self, machine, depths):
         self.now, self._costs, self._depths, self._seated = 0.0, machine.costs, depths, {}
+        self._shares = np.diff(machine.layout.sublayer_bounds)
+        self.parts = self.stops = self.preemptions = 0
         self.table = np.zeros(machine.layout.table_shape, np.int32)
         self.sampling = SamplingTable(machine.layout.seats, machine.layout.max_length, 4096)
 
     def seat(self, seat, request):
         self._seated[seat] = [request.depth] * (len(request.prompt) - 1) + self._depths[request.id]
 
-    def _spend(self, stage, rows):
-        self.now += self._costs.by_rows[stage, len(rows)]
-        self.now += self._costs.decode_context[stage] * rows.positions.sum()
+    def _spend(self, stage, rows, share=1):
+        self.now += share * self._costs.by_rows[stage, len(rows)]
+        self.now += share * self._costs.decode_context[stage] * rows.positions.sum()
 
     def prelude(self, rows):
         self._spend(PRELUDE, rows)
 
     def core(self, rows):
         self._spend(CORE, rows)
+        return self._exits(rows)
+
+    def sublayers(self, rows, first, end, should_stop):
+        self.parts += end - first < len(self._shares)
+        for reached in range(first + 1, end + 1):
+            self._spend(CORE, rows, self._shares[reached - 1])
+            if reached < end and should_stop and should_stop():
+                self.stops += 1
+                break
+        return reached, self._exits(rows)
+
+    def _exits(self, rows):
         places = zip(rows.seats, rows.positions, strict=True)
         return rows.loops + 1 >= [self._seated[seat][position] for seat, position in places]
 
@@ -57,25 +72,37 @@ class CostedStages:
 
 
 def real_times(machine, decodes, depths):
-    stages = CostedStages(machine, depths)
+    stages, layout = CostedStages(machine, depths), machine.served_layout
     options = dataclasses.replace(machine.options, speculation="off")
-    scheduler = Scheduler(machine.layout, options, lambda: stages.now, machine.info.workloads)
-    engine = Engine(scheduler, HostRunner(machine.layout, stages, lambda: stages.now))
-    schedule = Schedule(decodes, 0, {}, RequestMaker(machine.checkpoint, machine.info))
-    records, preemptions = {}, 0
-    while not schedule.done:
+    scheduler = Scheduler(layout, options, lambda: stages.now, machine.info.workloads)
+    engine = Engine(scheduler, HostRunner(layout, stages, lambda: stages.now))
+    maker = RequestMaker(machine.checkpoint, machine.info)
+    schedule = Schedule(decodes, 0, {}, maker, prepare_ahead=False)
+    records = {}
+
+    def listen():
         for record, request in schedule.take_due(stages.now):
             records[request.id] = record
             engine.submit(request, record.scheduled)
+
+    engine.listen = listen
+    while not schedule.done:
+        listen()
         output = engine.step()
         for request_id in output.request_ids:
             records[request_id].arrivals.append(stages.now)
         for finished in output.finished:
             schedule.finish(records[finished.id], stages.now, "ok")
-            preemptions += finished.timings.preemptions
+            stages.preemptions += finished.timings.preemptions
         if not (scheduler.running or schedule.done) and (scheduler.wake_at or not engine.busy):
             stages.now = max(stages.now, min(schedule.next_due, scheduler.wake_at or np.inf))
-    return [list(record.arrivals) for record in schedule.records], preemptions
+    return [list(record.arrivals) for record in schedule.records], stages
+
+
+@pytest.fixture
+def fixed_costs(monkeypatch):
+    """A plan that repeats is learned from once, so costs that are learned would drift apart."""
+    monkeypatch.setattr(StepCosts, "observe", lambda *_: None)
 
 
 @pytest.fixture
@@ -105,7 +132,7 @@ def assert_same(times, expected):
 
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("loops", [1, 3])
-def test_every_token_comes_when_the_real_runner_would_make_it(simulate, policy, loops):
+def test_every_token_comes_when_the_real_runner_would_make_it(simulate, fixed_costs, policy, loops):
     server = machine(loops, policy=policy)
     decodes = [traffic(rate=3 / loops, requests=25, arrival="gamma:2", **LENGTHS)]
     times, depths, plans = simulate(server, decodes)
@@ -118,13 +145,42 @@ def test_so_do_early_exits_outer_layers_and_preemptions(simulate, policy):
     server = machine(4, 1, cache=170, policy=policy, replay_depths=(1, 2, 4), prefix_caching=False)
     decodes = [traffic(rate=2, requests=20, input_tokens="5-40", output_tokens="20-70")]
     stepwise, depths, _ = simulate(server, decodes, repeats=False)
-    expected, preemptions = real_times(server, decodes, depths)
-    assert preemptions
+    expected, stages = real_times(server, decodes, depths)
+    assert stages.preemptions
     assert {depth for own in depths.values() for depth in own} == {1, 2, 4}
     assert_same(stepwise, expected)
     # The coda's rule is learned from fewer reports, so it may differ now and then.
     ends = [np.mean([own[-1] for own in run]) for run in (simulate(server, decodes)[0], expected)]
     assert ends[0] == pytest.approx(ends[1], rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("loops", "layout", "targets"),
+    [
+        (1, {}, {}),
+        (1, {"expert_share": 0.1}, {"target_ttft_ms": 400, "target_gap_ms": 30}),
+        (4, {}, {"target_gap_ms": 150}),
+        (4, {"keeps_last_loop": True}, {}),
+    ],
+)
+def test_so_do_parked_rows_and_mixed_depths(simulate, loops, layout, targets):
+    workloads = BUILT_IN | {"interactive": Workload(window_ms=20, **targets)}
+    server = machine(loops, int(loops > 1), workloads=workloads, prefix_caching=False)
+    server = dataclasses.replace(server, layout=dataclasses.replace(server.layout, **layout))
+    pace = {"rate": 0.6 / loops, "requests": 10, **LENGTHS}
+    decodes = [
+        traffic(name="quick", body={"depth": 1}, **pace),
+        traffic(name="deep", **pace),
+        traffic(name="bulk", workload="background", **pace | {"input_tokens": "300"}),
+    ]
+    stepwise, depths, steps = simulate(server, decodes, repeats=False)
+    expected, stages = real_times(server, decodes, depths)
+    assert stages.stops and stages.parts
+    assert_same(stepwise, expected)
+    repeated, _, plans = simulate(server, decodes)
+    assert plans < steps
+    lengths = [np.mean([own[-1] - own[0] for own in run]) for run in (repeated, expected)]
+    assert lengths[0] == pytest.approx(lengths[1], rel=0.05)
 
 
 def test_a_traces_shared_prefixes_are_reused(simulate, tmp_path):

@@ -9,6 +9,7 @@ from depthbatch.bench.scenario import MAX_REQUESTS
 from depthbatch.bench.settings import BenchError
 from depthbatch.bench.traffic import Draw, Traffic
 from depthbatch.core.protocol import ModelInfo
+from depthbatch.planning.machine import Target
 from depthbatch.planning.requests import RequestMaker
 
 Arrival = tuple[float, int, Draw]  # its time, and the index of its stream
@@ -67,6 +68,19 @@ class Demand:
     def tuned(self) -> list[str]:
         """The workloads whose window is varied."""
         return list(dict.fromkeys(self.groups[index].workload for index in self.judged))
+
+    @property
+    def targets(self) -> tuple[Target, ...]:
+        """The limits, as a server takes them. Where every gap meets one, so does their mean."""
+
+        def least(workload: str, *figures: str) -> float | None:
+            own = [group.limits_ms for group in self.groups if group.workload == workload]
+            return min((each[key] for each in own for key in figures if key in each), default=None)
+
+        found = (
+            Target(each, least(each, "ttft"), least(each, "gap", "tpot")) for each in self.tuned
+        )
+        return tuple(target for target in found if target.ttft_ms or target.gap_ms)
 
     def only(self, arrivals: list[Arrival]) -> list[Traffic]:
         draws: list[list[Draw]] = [[] for _ in self.traffic]

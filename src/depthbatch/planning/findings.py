@@ -35,7 +35,7 @@ def describe(report: Report, config: list[str], notes: list[str]) -> Findings:
         Table("Measured cost of a stage, in ms", ["Stage"], list(_costs(report))),
         Table(
             "Simulated on the sample: one replica, at the highest rate that meets the targets",
-            ["Policy", "Window", "Step rows"],
+            ["Policy", "Window", "Step rows", "Told targets"],
             list(_capacities(report)),
         ),
         Table(
@@ -83,6 +83,9 @@ def _capacities(report: Report) -> Iterator[dict[str, str]]:
             "Policy": curve["policy"] + " (picked)" * curve["recommended"],
             "Window": _window(curve),
             "Step rows": str(curve["max_num_batched_tokens"]) * (len(sizes) > 1),
+            "Told targets": ", ".join(
+                name for name in ("ttft", "gap") if curve[f"target_{name}_ms"]
+            ),
             "Requests/s": number(capacity) if capacity else "none",
             "Tokens out/s": number(point.get("output_tokens_per_s")),
             "Added ms": number(look_up(point, ("added_ms", "mean"))),

@@ -11,12 +11,19 @@ from depthbatch.engine.steps import Layout
 from depthbatch.planning.costs import Costs
 
 
+class Target(NamedTuple):
+    workload: str
+    ttft_ms: float | None
+    gap_ms: float | None
+
+
 class Candidate(NamedTuple):
     """A configuration to try. What is None stays as configured."""
 
     policy: Policy
     window_ms: float | None = None
     rows: int | None = None
+    targets: tuple[Target, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -29,9 +36,16 @@ class Machine:
     exits: dict[tuple[int, ExitRule], Ints] = field(default_factory=dict)  # depths that were seen
     summary: str = ""
 
+    @property
+    def served_layout(self) -> Layout:
+        """Only the depth policy parks rows between sublayers."""
+        if self.options.policy == "depth":
+            return self.layout
+        return replace(self.layout, sublayer_bounds=(0.0, 1.0))
+
     def configured(self, candidate: Candidate, tuned: list[str]) -> "Machine":
         """The window is that of the `tuned` workloads."""
-        policy, window, rows = candidate
+        policy, window, rows, targets = candidate
         rows = rows or self.layout.rows
         workloads = dict(self.info.workloads)
         for name in tuned if window is not None else ():
@@ -40,6 +54,14 @@ class Machine:
             else:
                 fixed = replace(workloads[name], adaptive_window=False)
                 workloads[name] = replace(fixed, window_ms=window or 0)
+        for name, ttft, gap in targets:
+            own = workloads[name]
+            workloads[name] = replace(
+                own,
+                target_ttft_ms=ttft or own.target_ttft_ms,
+                target_gap_ms=gap or own.target_gap_ms,
+                max_step_ms=None if gap else own.max_step_ms,
+            )
         return replace(
             self,
             options=replace(self.options, policy=policy, max_num_batched_tokens=rows),

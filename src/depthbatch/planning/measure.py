@@ -25,7 +25,8 @@ _EXIT_REQUESTS, _EXIT_PROMPT, _EXIT_TOKENS = 8, 48, 32
 def measure_model(
     checkpoint: Checkpoint, settings: Settings, traffic: list[Traffic], seconds: float
 ) -> Machine:
-    loaded = load_engine(checkpoint, replace(settings.engine, speculation="off"), settings.file)
+    options = replace(settings.engine, policy="depth", speculation="off")
+    loaded = load_engine(checkpoint, options, settings.file)
     maker = RequestMaker(checkpoint, loaded.info)
     patterns = [maker.pattern(body) for each in traffic for body in each.bodies({})]
     made = (
@@ -42,11 +43,8 @@ def measure_model(
     contexts = [len(request.prompt) + request.max_tokens // 2 for request in requests]
     costs = Probe(loaded, round(np.mean(contexts or [0]))).measure(seconds)
     # The simulation has no recurrent states, so any cached prefix counts as a hit.
-    info, layout = (
-        loaded.info,
-        replace(loaded.layout, states=0, short_context=None, sublayer_bounds=(0.0, 1.0)),
-    )
-    return Machine(checkpoint, settings.engine, info, layout, costs, exits, loaded.summary)
+    layout = replace(loaded.layout, states=0, short_context=None)
+    return Machine(checkpoint, settings.engine, loaded.info, layout, costs, exits, loaded.summary)
 
 
 def _depths(

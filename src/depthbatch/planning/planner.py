@@ -36,6 +36,7 @@ class Planner:
         self._add_curves([Candidate(policy) for policy in reversed(POLICIES)])
         self._try_smaller_steps()
         self._try_windows()
+        self._try_targets()
         sizing = Sizing(self.study, self.winner.candidate, self.arrivals, self.run, self.say)
         if self.replicas:
             self.fleet = sizing.simulate(self.replicas)
@@ -46,14 +47,16 @@ class Planner:
     def winner(self) -> Curve:
         """The configuration as it is, unless another is clearly better.
 
-        Of those that are about as good as each other, the one with the later policy wins.
+        Of those that are about as good as each other, the one with the later policy wins. Targets
+        win if they are as good as that, since they still hold when the traffic changes.
         """
         configured = self.study.machine.options.policy
         best = next(curve for curve in self.curves if curve.candidate == Candidate(configured))
         for curve in sorted(self.curves, key=lambda each: -POLICIES.index(each.candidate.policy)):
-            if curve.capacity > best.capacity * _CLEARLY_BETTER:
+            if not curve.candidate.targets and curve.capacity > best.capacity * _CLEARLY_BETTER:
                 best = curve
-        return best
+        targeted = (curve for curve in self.curves if curve.candidate.targets and curve.capacity)
+        return next((curve for curve in targeted if curve.capacity >= best.capacity), best)
 
     def best_of(self, policy: Policy) -> Curve:
         own = [curve for curve in self.curves if curve.candidate.policy == policy]
@@ -93,6 +96,14 @@ class Planner:
             if more_met or _added(own[best]) * _CLEARLY_BETTER < _added(own[base]):
                 promising.append(best)
         self._add_curves(promising)
+
+    def _try_targets(self) -> None:
+        """The scheduler is told the targets, in place of a window or a size of step."""
+        winner, study = self.winner, self.study
+        candidate = Candidate(winner.candidate.policy, targets=study.demand.targets)
+        if study.configured(candidate).info.workloads != study.machine.info.workloads:
+            self.say("Simulating a scheduler that is told the targets")
+            self.curves += self.run(Study.curve, [(candidate, winner.capacity)])
 
 
 def _added(figures: Figures) -> float:

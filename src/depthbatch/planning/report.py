@@ -47,6 +47,8 @@ def _candidate(planner: Planner, candidate: Candidate) -> Report:
         "adaptive_window": workload.adaptive_window and not static,
         "window_as_configured": candidate.window_ms is None,
         "max_num_batched_tokens": machine.layout.rows,
+        "target_ttft_ms": workload.target_ttft_ms,
+        "target_gap_ms": workload.target_gap_ms,
     }
 
 

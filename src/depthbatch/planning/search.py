@@ -1,6 +1,7 @@
 """What one replica can take, found on a sample of the traffic."""
 
 import math
+from bisect import insort
 from dataclasses import dataclass
 
 from depthbatch.bench.figures import Figures
@@ -57,7 +58,8 @@ class Study:
         outcomes = self.outcomes(candidate, at_rate(self.sample[:size], rate))
         return {"rate": rate} | outcomes.figures(self.demand, self.attainment)
 
-    def curve(self, candidate: Candidate) -> Curve:
+    def curve(self, candidate: Candidate, rival: float = 0) -> Curve:
+        """It is tried at a `rival`'s capacity too, so that the search's steps can't hide a tie."""
         machine = self.configured(candidate).without_queue_limits()
         flood = Outcomes.simulate(machine, self.demand, at_rate(self.sample, math.inf))
         peak = flood.figures(self.demand, self.attainment)
@@ -70,6 +72,8 @@ class Study:
             if not points[0]["passes"]:
                 size = max(_LEAST_SAMPLE, round(len(self.sample) * share / _LADDER[0]))
                 points.insert(0, self.point(candidate, share * most, size))
+        if rival:
+            insort(points, self.point(candidate, rival), key=lambda point: point["rate"])
         curve = Curve(candidate, peak, points)
         for _ in range(_BISECTIONS):
             if (best := curve.best) and best is not points[-1]:

@@ -39,28 +39,20 @@ class Simulation:
             machine, lambda count: self._scheduler.cache.pool.take(count)
         )
         self._scheduler: RepeatingScheduler = RepeatingScheduler(
-            machine.layout, options, lambda: self._runner.now, machine.info.workloads
+            machine.served_layout, options, lambda: self._runner.now, machine.info.workloads
         )
         prepare = RequestMaker(machine.checkpoint, machine.info)
-        # Learning is a fifth of the scheduler's work, and only steps rationed by time need it.
-        workloads = machine.info.workloads
-        highest = min(workload.priority for workload in workloads.values())
-        used = (prepare.pattern(body).workload for each in traffic for body in each.bodies({}))
-        self._scheduler.learns_costs = any(
-            workloads[name].priority > highest or workloads[name].max_step_ms for name in used
-        )
         self._schedule = Schedule(traffic, 0, {}, prepare, prepare_ahead=False)
         self._open: dict[int, Record] = {}
 
     def run(self) -> list[Record]:
         schedule, scheduler, runner = self._schedule, self._scheduler, self._runner
         while not schedule.done:
-            for record, request in schedule.take_due(runner.now):
-                self._submit(record, request)
-            plan, began = scheduler.plan(), runner.now
+            self._listen()
+            plan, began = scheduler.plan(self._should_stop), runner.now
             until = min(schedule.next_due, scheduler.next_deadline)
             if plan:
-                steps = scheduler.steady_steps() if self._repeats else 1
+                steps = scheduler.steady_steps if self._repeats else 1
                 report = runner.run(plan, steps, scheduler.cache.available, until)
                 scheduler.reconcile_steps(report, runner.codas)
                 self.busy_seconds += runner.now - began
@@ -78,6 +70,14 @@ class Simulation:
             record.arrivals.frombytes(runner.take_times(request_id).tobytes())
         schedule.cancel_open(runner.now)
         return schedule.records
+
+    def _listen(self) -> None:
+        for record, request in self._schedule.take_due(self._runner.now):
+            self._submit(record, request)
+
+    def _should_stop(self) -> bool:
+        self._listen()
+        return self._scheduler.wants_to_step_in()
 
     def _submit(self, record: Record, request: Request | RequestError) -> None:
         if isinstance(request, RequestError):
