@@ -1,8 +1,7 @@
-"""Chat alone, chat beside bulk, and bulk alone, in turns, each by `depthbatch bench`.
+"""Chat, bulk work and a long prompt, alone and together, in turns, by `depthbatch bench`."""
 
-Usage: chat_beside_bulk.py URL ROUNDS CASE [CASE ...], where a case is one of those below.
-"""
-
+import argparse
+import contextlib
 import json
 import subprocess
 import sys
@@ -11,39 +10,53 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
+from serving import launched
 
 CHAT = """
 [streams.chat]
-rate = 0.7
-requests = 34
+rate = {rate}
+requests = {chats}
 input_tokens = "p50=40,p99=200,max=200"
-output_tokens = 24
-start = {start}
+output_tokens = {reply}
+start = {lead}
 """
-BULK = """
-[streams.bulk]
-concurrency = {open}
-input_tokens = 500
-output_tokens = 16
+BULK = "[streams.bulk]\ninput_tokens = 500\noutput_tokens = 16\n"
+BESIDE = CHAT + BULK + "until_others_end = true\n"
+BULK_ALONE = BULK + "concurrency = {bulk}\nrequests = {bulk}\n"
+STREAM = (
+    "[streams.chat]\nconcurrency = 1\nrequests = 1\ninput_tokens = 20\noutput_tokens = {stream}\n"
+)
+LONG = """
+[streams.long]
+concurrency = 1
+requests = 1
+input_tokens = {long}
+output_tokens = 1
+start = {lead}
 """
-BESIDE = CHAT.format(start=2) + BULK + "until_others_end = true\n"
+# As `background`, but nothing outranks it and no step is cut short.
+LARGEST_STEPS = "version = 1\n[workloads.largest]\nwindow_ms = 200\nmax_step_ms = 1e6"
 CASES = {
-    "chat": CHAT.format(start=0),
-    "beside": BESIDE.format(open=40) + 'workload = "background"',
-    "one-class": BESIDE.format(open=40),
-    "held-back": BESIDE.format(open=16),  # for a server whose queue is first come, first served
-    "bulk": BULK.format(open=20) + "requests = 20",  # in the first class, so with no limit on steps
+    "chat": CHAT,
+    "beside": BESIDE + 'concurrency = 40\nworkload = "background"',
+    "one-class": BESIDE + "concurrency = 40",
+    "held-back": BESIDE + "concurrency = 16",  # for a server that is first come, first served
+    "background": BULK_ALONE + 'workload = "background"',
+    "bulk": BULK_ALONE + 'workload = "largest"',
+    "stream": STREAM,
+    "long": LONG,
+    "stream-and-long": STREAM + LONG,
 }
 
 
-def bench(url, case, seed):
+def bench(url, case, seed, sizes):
     with tempfile.TemporaryDirectory() as folder:
         scenario, report = Path(folder, "scenario.toml"), Path(folder, "report.json")
-        scenario.write_text("version = 1\n" + CASES[case])
+        scenario.write_text("version = 1\n" + CASES[case].format(**sizes))
         flags = "--url", url, "--scenario", scenario, "--json", report, "--seed", str(seed)
         if case == "held-back":  # or a chat that starves would keep the run going
             flags += "--timeout", "60"
-        command = [sys.executable, "-m", "depthbatch", "bench", *flags]
+        command = [sys.executable, "-m", "depthbatch", "bench", "--warmup", "0", *flags]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         [run] = json.loads(report.read_text())["runs"]
     return run["requests"]
@@ -57,36 +70,60 @@ def busy_seconds(requests):
     return total
 
 
+def quantiles(values, *shares):
+    found = np.percentile(values, shares, method="inverted_cdf")
+    return " / ".join(f"{value:,.1f}" for value in found)
+
+
+def gaps_during(chats, first, last):
+    times = [np.array(chat["chunks_s"]) for chat in chats]
+    return np.concatenate([np.diff(t)[(t[1:] > first) & (t[:-1] < last)] for t in times]) * 1000
+
+
 def describe(runs):
-    chats = [[r for r in run if r["stream"] == "chat"] for run in runs]
+    chats, bulk, longs = (
+        [[r for r in run if r["stream"] == name and r["status"] == "ok"] for run in runs]
+        for name in ("chat", "bulk", "long")
+    )
     parts = []
-    if everyone := [r for run in chats for r in run]:
-        served = [r for r in everyone if r["status"] == "ok"]
-        first = [r["ttft_ms"] for r in served]
-        gaps = np.concatenate([np.diff(r["chunks_s"]) for r in served]) * 1000
-        parts.append(f"{len(served)} of {len(everyone)} chats")
-        for name, values in (("TTFT", first), ("gap", gaps)):
-            p50, p99 = np.percentile(values, [50, 99], method="inverted_cdf")
-            parts.append(f"{name} {p50:,.0f} / {p99:,.0f} ms")
-    bulk = [r for run in runs for r in run if r["stream"] == "bulk" and r["status"] == "ok"]
-    if tokens := sum(r["input_tokens"] + r["output_tokens"] for r in bulk):
-        seconds = sum(max(r["ended_s"] for r in run) for run in runs)
-        parts.append(f"bulk {tokens / seconds:.0f} tokens/s")
-    if everyone:
+    if first := [r["ttft_ms"] for run in chats for r in run]:
+        sent = sum(r["stream"] == "chat" for run in runs for r in run)
+        parts.append(f"{len(first)} of {sent} chats, TTFT p50/90/99 {quantiles(first, 50, 90, 99)}")
+        spans = [(run[0]["scheduled_s"], run[0]["ended_s"]) if run else (0, 1e9) for run in longs]
+        gaps = np.concatenate([gaps_during(c, *s) for c, s in zip(chats, spans, strict=True)])
+        parts.append(f"{len(gaps)} gaps, p50/99/max {quantiles(gaps, 50, 99, 100)}")
         parts.append(f"a chat was open for {sum(map(busy_seconds, chats)):.1f} s")
-    parts.append(f"in {sum(max(r['ended_s'] for r in run) for run in runs):.1f} s")
-    return "; ".join(parts)
+    if first := [r["ttft_ms"] for run in longs for r in run]:
+        parts.append(f"the long prompt's TTFT {np.median(first):,.0f}")
+    seconds = sum(max(r["ended_s"] for r in run) for run in runs)
+    if tokens := sum(r["input_tokens"] + r["output_tokens"] for run in bulk for r in run):
+        parts.append(f"bulk {tokens / seconds:.0f} tokens/s")
+    return "; ".join([*parts, f"in {seconds:.1f} s"])
 
 
-def main(url, rounds, *cases):
+def main():
+    parser = argparse.ArgumentParser(description=__doc__ + " Times are in ms.")
+    parser.add_argument("target", help="a model to serve, with any other flags, or HOST:PORT")
+    parser.add_argument("cases", nargs="+", choices=CASES)
+    numbers = {"rounds": 2, "chats": 34, "reply": 24, "bulk": 20, "stream": 150, "long": 2000}
+    for name, usual in (numbers | {"rate": 0.7, "lead": 0.5}).items():
+        parser.add_argument(f"--{name}", type=type(usual), default=usual)
+    given, flags = parser.parse_known_args()
     runs = defaultdict(list)
-    for turn in range(int(rounds)):
-        for case in cases[:: -1 if turn % 2 else 1]:
-            runs[case].append(bench(url, case, turn))
-            print(f"round {turn + 1}, {case}: {describe(runs[case][-1:])}", flush=True)
-    for case in cases:
+    with contextlib.ExitStack() as stack:
+        url = given.target
+        if not url.rpartition(":")[2].isdigit():
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            (folder / "config.toml").write_text(LARGEST_STEPS)
+            flags += ["--config", folder / "config.toml"]
+            url, _ = stack.enter_context(launched(url, folder, "--no-prefix-caching", *flags))
+        bench(url, "stream-and-long", 0, {"stream": 20, "long": 300, "lead": 0})  # to warm it
+        for turn in range(given.rounds):
+            for case in given.cases[:: -1 if turn % 2 else 1]:
+                runs[case].append(bench(url, case, turn, vars(given)))
+    for case in given.cases:
         print(f"{case}: {describe(runs[case])}")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

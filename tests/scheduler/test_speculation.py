@@ -9,7 +9,7 @@ def seconds(mode, streams, seed, loops, outer_cost):
     shape = layout(seats=16, rows=256, max_length=900, loops=loops, cache_tokens=20_000)
     rig = Rig(shape, outer_cost=outer_cost, row_cost=0.1, speculation=mode)
     for index in range(streams):
-        rig.submit([index], 800 if streams == 1 else 250, seed=seed)
+        rig.submit([index], 800 if streams == 1 else 400, seed=seed)
     rig.drain()
     return rig.clock()
 

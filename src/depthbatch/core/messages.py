@@ -45,6 +45,7 @@ class Ready:
     info: ModelInfo
     summary: str
     load: Load
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ class Workload:
     max_queue: int = 256
     queue_timeout_ms: float | None = None
     min_share: float = 0  # of the engine's time, however busy higher priorities are
-    max_slowdown: float = 1.5  # how much lower priorities may stretch its steps
+    max_slowdown: float = 1.3  # how much lower priorities may stretch its steps
     max_step_ms: float | None = None  # of the steps that it leads
     target_ttft_ms: float | None = None  # to the first token
     target_gap_ms: float | None = None  # between tokens

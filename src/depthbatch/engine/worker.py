@@ -15,6 +15,7 @@ from depthbatch.core.host import release_freed_memory
 from depthbatch.core.messages import LENGTH, Load, Orders, Ready, Start, Step, frame
 from depthbatch.engine.build import LoadedEngine, build_engine
 from depthbatch.engine.engine import Engine
+from depthbatch.engine.idle_latency import targets_out_of_reach
 
 _HEARTBEAT_SECONDS = 1.0
 _MOST_ORDERS = 4096  # between two steps, so that a flood of them stops nobody
@@ -33,10 +34,11 @@ def _serve(front: socket.socket) -> None:
         advice = "lower --max-num-seqs, --max-model-len or --max-num-batched-tokens"
         front.sendall(frame(ConfigError(f"there is not enough memory for the engine: {advice}")))
         return
+    warnings = tuple(targets_out_of_reach(loaded))
     gc.collect()
     gc.freeze()  # or a full collection would walk all of torch and Numba in the middle of a step
     release_freed_memory()
-    front.sendall(frame(Ready(loaded.info, loaded.summary, _load(loaded))))
+    front.sendall(frame(Ready(loaded.info, loaded.summary, _load(loaded), warnings)))
 
     engine, inbox = loaded.engine, selectors.DefaultSelector()
     inbox.register(front, selectors.EVENT_READ)

@@ -55,6 +55,8 @@ async def running_service(
         tokenizer, template = Tokenizer(checkpoint), ChatTemplate(checkpoint, server.chat_template)
         ready = await engine.ready()
         logger.info("%s", ready.summary)
+        for warning in ready.warnings:
+            logger.warning("%s", warning)
         if not tokenizer.exists:
             logger.warning(
                 "There is no tokenizer.json: prompts must be token ids, and text is empty."

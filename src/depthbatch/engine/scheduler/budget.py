@@ -5,6 +5,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,12 +21,22 @@ from depthbatch.engine.steps import Layout
 # How long a step may be if a higher priority could arrive and not step in, in steps of one row. By
 # then a step is bound by arithmetic, so a longer one would gain little.
 _YIELD_STEPS = 4
+_PUT_OFF_STEPS = 4  # how much of a minimum share may wait for a prompt, likewise
+_SAVING_STEPS = 4
 _DECODES_SHARE = 0.75  # of a limited step, while prompts wait for it too
-_PROMPT_STRETCH = 4.0  # how many times longer prompts may make the steps of streams beside them
+_PROMPT_STRETCH = 3.0  # how many times longer prompts may make the steps of streams beside them
 _LEAST_STRETCH = 1.25  # which they may always, so that they end even if streams miss their target
 _URGENT_SLACK = 1.5  # with less, a prompt that has a target goes at full speed
 _LAYERED_GAIN = 1.15
 _SPARE_ROWS_SHARE = 8  # a chunk that may be parked leaves one row in this many, for streams
+
+
+class Follower(NamedTuple):
+    """A priority after the first. Both numbers are in seconds."""
+
+    queues: list[WorkloadQueue]
+    added: float  # to the step
+    credit: float  # after it
 
 
 @dataclass
@@ -34,8 +45,9 @@ class Batch:
     chunks: list[Sequence] = field(default_factory=list)
     work: Work = field(default_factory=Work)
     lead: int | None = None  # the highest priority in it
-    # For each priority after the first: its queues, the seconds that it adds, and its credit after.
-    followers: list[tuple[list[WorkloadQueue], float, float]] = field(default_factory=list)
+    followers: list[Follower] = field(default_factory=list)
+    lower_decodes: int = 0  # the followers'
+    put_off: dict[WorkloadQueue, float] = field(default_factory=dict)  # negative if paid back
     repeats: bool = False  # the batch before it
     # Chunks that run only a part of their loop: the sublayer before which each stops, and the
     # seconds by which that makes the step shorter than `work` implies.
@@ -56,23 +68,32 @@ class Budget:
         self._last_run = np.zeros(layout.seats, np.int64)
         self._steps = 0
         self._steady, self._steady_at = Batch(), -1  # and `seating.changes` by then
+        self._steady_until = math.inf
 
     def divide(self, queues: list[WorkloadQueue], may_open_chunks: bool, now: float) -> Batch:
         """`queues` are all of them, highest priority first."""
         seating, last = self._seating, self._steady
-        if self._steady_at == seating.changes:
+        if self._steady_at == seating.changes and self._steps < self._steady_until:
             context = int(seating.lengths.take(last.decodes).sum())
-            work = Work(len(last.decodes), 0, context)
-            return Batch(last.decodes, [], work, last.lead, repeats=True)
+            batch = Batch(last.decodes, [], Work(len(last.decodes), 0, context), last.lead)
+            batch.repeats = True
+            for tier, *_ in last.followers:
+                batch.followers.append(Follower(tier, 0.0, tier[0].credit + self._due(batch, tier)))
+            return batch
         self._now = now
         highest = next(queue for queue in queues if queue.is_named or queue.seated)
         self._top_priority = highest.workload.priority
         batch = self._divide(queues, may_open_chunks)
-        # If all decode and no step has a time limit, so it stays until somebody comes or goes.
-        if len(batch.decodes) == len(seating.seqs) and not batch.followers:
-            limits = (self._longest_step(queue) for queue in queues if queue.seated)
-            if min(limits, default=0) == math.inf:
-                self._steady, self._steady_at = batch, seating.changes
+        if batch.chunks or any(follower.added for follower in batch.followers):
+            return batch
+        # If all decode and no step has a time limit, so it stays until somebody comes or goes. It
+        # also does for a few steps while lower priorities save up, since planning takes time too.
+        leaders = [queue for queue in queues if queue.workload.priority == batch.lead]
+        seated = sum(len(queue.seated) for queue in leaders)
+        all_decode = len(batch.decodes) == (seated if batch.followers else len(seating.seqs))
+        if all_decode and min(map(self._longest_step, leaders), default=0) == math.inf:
+            self._steady, self._steady_at = batch, seating.changes
+            self._steady_until = self._steps + _SAVING_STEPS if batch.followers else math.inf
         return batch
 
     def _divide(self, queues: list[WorkloadQueue], may_open_chunks: bool) -> Batch:
@@ -95,21 +116,34 @@ class Budget:
                 limit = max(own_limit, batch.seconds(costs))
             else:
                 before = batch.seconds(costs)
-                share = min(0.9, sum(queue.workload.min_share for queue in tier))
-                owed = tier[0].credit + before * share / (1 - share)
+                due = self._due(batch, tier)
+                # A first token needn't wait for them, while they can be paid back soon after.
+                if batch.chunks and tier[0].put_off + due < _PUT_OFF_STEPS * costs.predict(Work(1)):
+                    batch.followers.append(Follower(tier, 0.0, tier[0].credit))
+                    batch.put_off[tier[0]] = due
+                    continue
+                owed = tier[0].credit + due
                 allowed = max(min(limit, own_limit), before + owed)
+                decodes = len(batch.decodes)
                 self._fill(batch, tier, allowed, may_open_chunks, False)
+                batch.lower_decodes += len(batch.decodes) - decodes
                 added = batch.seconds(costs) - before
                 credit = max(0.0, owed - added)
                 if added and batch.work.rows < self._layout.rows:
                     # Saving for more than the next row would let it stall a chat in one long step.
                     credit = min(credit, costs.predict(Work(1)) / 4)
-                batch.followers.append((tier, added, credit))
+                batch.followers.append(Follower(tier, added, credit))
+                batch.put_off[tier[0]] = min(0.0, owed - added)
                 if not added:
                     continue
             if batch.work.rows:
                 limit = min(limit, self._room_for_lower(batch, tier))
         return batch
+
+    def _due(self, batch: Batch, tier: list[WorkloadQueue]) -> float:
+        """A lower priority's minimum share, of a step that is so far this batch."""
+        share = min(0.9, sum(queue.workload.min_share for queue in tier))
+        return batch.seconds(self._costs) * share / (1 - share)
 
     def _room_for_lower(self, batch: Batch, tier: list[WorkloadQueue]) -> float:
         """How long lower priorities may make a step that this one is in."""
@@ -128,9 +162,11 @@ class Budget:
         self._last_run[batch.decodes] = self._steps
         for queue in queues:
             if queue.workload.priority == batch.lead:
-                queue.credit = 0.0
+                queue.credit = queue.put_off = 0.0
         for tier, _, credit in batch.followers:
             tier[0].credit = credit
+        for queue, seconds in batch.put_off.items():
+            queue.put_off = max(0.0, queue.put_off + seconds)
 
     def _catch_up(self, tier: list[WorkloadQueue], may_open_chunks: bool) -> Batch | None:
         """A step of its own for a priority whose share has piled up, since no rows were left."""
@@ -139,7 +175,7 @@ class Budget:
             return None
         self._fill(batch, tier, credit, may_open_chunks, False)
         seconds = batch.seconds(self._costs)
-        batch.followers.append((tier, seconds, max(0.0, credit - seconds)))
+        batch.followers.append(Follower(tier, seconds, max(0.0, credit - seconds)))
         return batch if batch.work.rows else None
 
     def _longest_step(self, queue: WorkloadQueue) -> float:

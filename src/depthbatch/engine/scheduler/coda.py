@@ -5,6 +5,7 @@ from collections import Counter
 
 from depthbatch.core.options import Policy
 from depthbatch.core.protocol import Request
+from depthbatch.engine.scheduler.budget import Batch
 from depthbatch.engine.scheduler.means import Mean
 from depthbatch.engine.steps import CodaRule, Report
 
@@ -32,9 +33,12 @@ class CodaPlanner:
         if report.tokens:
             self._depth.add(int(report.tokens.depths.sum()), len(report.tokens.depths))
 
-    def rule(self, decodes: int) -> CodaRule:
+    def rule(self, batch: Batch) -> CodaRule:
         if not self.refills:
-            return CodaRule(decodes + 1, math.inf, refill=False)
+            return CodaRule(len(batch.decodes) + 1, math.inf, refill=False)
+        if batch.is_for_target:  # its steps are sized for a token that never waits
+            return CodaRule(1, 0, refill=True)
+        decodes = len(batch.decodes) - batch.lower_decodes  # nobody waits for a lower priority
         if len(self._running) == 1 and _VARIED not in self._running:
             # At one depth, a stream that waits once for the majority stays in step for good.
             return CodaRule(decodes // 2 + 1, next(iter(self._running)) - 1, refill=True)

@@ -10,6 +10,10 @@ class Mean:
         self._total = self._total * self._decay + total
         self._count = self._count * self._decay + count
 
+    def fade(self, share: float) -> None:
+        """Make what has been added so far count for less."""
+        self._total, self._count = self._total * share, self._count * share
+
     @property
     def value(self) -> float:
         """0 until something is added."""

@@ -32,6 +32,7 @@ class WorkloadQueue:
         self.waiting_choices: Counter[int] = Counter()  # by parent
         self.seated_choices: Counter[int] = Counter()
         self.credit = 0.0  # seconds of its minimum share that were too few to run anything
+        self.put_off = 0.0  # seconds of it that were left for after a higher priority's prompt
         self.owed = 0.0  # these two are kept by `MinShares`
         self.protected: dict[Sequence, float] = {}
         self._slowdown = slowdown

@@ -246,7 +246,7 @@ class Scheduler:
         chains = self._speculation.grant(batch, self._seating.generating, spare_rows)
         drafts = 0 if chains is None else int(chains.sum()) - len(chains)
         states = self._grant_states(batch, drafts)
-        seats, rule = batch.decodes, self._coda.rule(len(batch.decodes))
+        seats, rule = batch.decodes, self._coda.rule(batch)
         rows = np.ones(len(seats) + len(batch.chunks), np.int64)
         if batch.chunks:
             rows[len(seats) :] = [seq.chunk for seq in batch.chunks]

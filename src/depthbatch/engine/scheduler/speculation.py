@@ -5,8 +5,8 @@ The best length of chain runs, and now and then another is tried. Trials may los
 of the time, so a length that is much worse is tried seldom and briefly.
 """
 
+import itertools
 import math
-from collections import defaultdict
 
 import numpy as np
 
@@ -18,46 +18,63 @@ from depthbatch.engine.scheduler.means import Mean
 from depthbatch.engine.steps import Layout, Report
 
 _MOST_DECODES = 64  # past this, no device has rows to spare
-_TRIAL_SHARE = 0.01
-_FIRST_CREDIT, _MOST_CREDIT = 1.0, 4.0  # in the time of a token at the best length
-_TRIAL_TOKENS = 8  # a stream, if it did not draft
-_DECAY = 0.98  # for each such token
+_TRIAL_SHARE = 0.006
+_TRIAL_CREDIT = 1.5  # that starts one, in the time of a token at the best length
+_LEAST_TOKENS, _TRIAL_TOKENS = 3, 8  # of a run, for each stream if it did not draft
+_DECAY = 0.995  # for each such token
+_RIVALS_DECAY = 0.98  # for each run of another length
+_OUTLIER = 4  # times the step before
+_SIZES = {count: round(2 * math.log2(count)) for count in range(1, _MOST_DECODES + 1)}
 
 
 class _Contest:
     """Between the lengths of chain, for batches of about one size."""
 
-    def __init__(self, lengths: list[int], loops: int) -> None:
+    def __init__(self, lengths: list[int], loops: int, first: int) -> None:
+        self.length = self.best = first
         self._loops = loops
-        self._rates = {length: Mean(_DECAY ** (1 / loops)) for length in lengths}  # of each stream
-        self._tried_at = dict.fromkeys(lengths, 0)
-        self.length = self._best = 1
-        self._credit = _FIRST_CREDIT
-        self._steps = self._since = 0  # in all, and when the length last changed
+        # Tokens a second, of each stream.
+        self._rates = {length: Mean(_DECAY ** (1 / loops)) for length in lengths}
+        self._last = dict.fromkeys(lengths, 0.0)  # each one's latest step, in seconds
+        self._rivals = itertools.cycle(lengths)
+        self._credit, self._best_rate = _TRIAL_CREDIT, 0.0
+        self._run = 0  # steps since the last choice
 
-    def observe(self, tokens: float, seconds: float) -> None:
-        self._steps += 1
-        best_rate, run = self._rates[self._best].value, self._steps - self._since
-        # For the first loops after a change, a chain is still filling.
-        if run >= self._loops:
-            self._rates[self.length].add(tokens, seconds)
-        due = seconds * best_rate
-        self._credit += _TRIAL_SHARE * due + (tokens - due) * (self.length != self._best)
-        self._credit = min(self._credit, _MOST_CREDIT)
-        if run % self._loops:
+    def observe(self, tokens: float, seconds: float, had_drafts: bool) -> None:
+        # A lookup that finds nothing makes a plain step, which says nothing of drafts.
+        length = self.length if had_drafts or self._loops > 1 else 1
+        # A step that lost its core to another process says little, and so does a first one.
+        previous, self._last[length] = self._last[length], seconds
+        if previous and self._run >= 0:
+            self._rates[length].add(tokens, min(seconds, _OUTLIER * previous))
+        due = seconds * self._best_rate
+        self._credit += _TRIAL_SHARE * due
+        if length != self.length:
             return
-        is_spent = self._credit < 0 and self.length != self._best and run >= 2 * self._loops
-        if is_spent or run >= _TRIAL_TOKENS * self._loops:
-            self._choose()
+        self._run += 1
+        if is_trial := self.length != self.best:
+            self._credit += tokens - due
+        if self._run >= _LEAST_TOKENS * self._loops and self._run % self._loops == 0:
+            is_losing = self._credit < 0 if is_trial else self._fastest() != self.best
+            if is_losing or self._run >= _TRIAL_TOKENS * self._loops:
+                self._choose(is_trial)
 
-    def _choose(self) -> None:
-        was_trial, self._tried_at[self.length] = self.length != self._best, self._steps
-        length = self._best = max(self._rates, key=lambda length: self._rates[length].value)
-        if not was_trial and self._credit >= _FIRST_CREDIT:
-            others = (each for each in self._rates if each != self._best)
-            length = min(others, key=self._tried_at.__getitem__)
-        # A run that goes on needs no filling.
-        self._since, self.length = self._steps - self._loops * (length == self.length), length
+    def _fastest(self) -> int:
+        return max(self._rates, key=lambda length: self._rates[length].value)
+
+    def _choose(self, was_trial: bool) -> None:
+        length = self.best = self._fastest()
+        self._best_rate = self._rates[length].value
+        for rival, rate in self._rates.items():  # the text and the machine change
+            rate.fade(_RIVALS_DECAY if rival != self.length else 1)
+        if was_trial:  # one that was lucky earns no more of them
+            self._credit = min(self._credit, _TRIAL_CREDIT / 2)
+        elif self._credit >= _TRIAL_CREDIT:
+            length = next(rival for rival in self._rivals if rival != self.best)
+        # After a change, a looped model's chain takes a token's time to fill.
+        filling = (self._loops - 1) * (length != self.length)
+        self._credit -= filling / self._loops * was_trial
+        self._run, self.length = -filling, length
 
 
 class Speculation:
@@ -68,8 +85,8 @@ class Speculation:
         self._mode = options.speculation if possible else "off"
         self._held = np.zeros(layout.seats, np.int64)  # places that drafts may have
         self._longest = MAX_CHAIN if layout.loops == 1 else min(MAX_CHAIN, layout.loops)
-        lengths = list(dict.fromkeys([1, self._longest, max(2, self._longest // 2 - 1)]))
-        self._contests = defaultdict[int, _Contest](lambda: _Contest(lengths, layout.loops))
+        self._lengths = list(dict.fromkeys([1, self._longest, max(2, self._longest // 2 - 1)]))
+        self._contests: dict[int, _Contest] = {}  # by size of batch, in half octaves
 
     def grant(self, batch: Batch, generating: Flags, spare_rows: int) -> Ints | None:
         """The chain's length for each stream. `spare_rows` are those that there are slots for."""
@@ -77,8 +94,7 @@ class Speculation:
         if self._mode == "off" or not len(decodes):
             return None
         if self._mode == "auto":
-            contest = None if batch.chunks or batch.followers else self._contest(len(decodes))
-            length = contest.length if contest else 1
+            length = self._choose(batch)
         self._held[decodes] = 0
         if length == 1:
             return None
@@ -95,9 +111,28 @@ class Speculation:
             return
         if contest := self._contest(decodes := len(batch.decodes)):
             tokens = len(report.tokens.seats) / decodes if report.tokens else 0.0
-            contest.observe(tokens, seconds)
+            had_drafts = report.core_rows > decodes
+            contest.observe(tokens, seconds, had_drafts)
+
+    def _choose(self, batch: Batch) -> int:
+        # Drafts would lengthen a step that was sized to the limit of what a stream bears.
+        if (
+            batch.followers
+            or batch.is_for_target
+            or not (contest := self._contest(len(batch.decodes)))
+        ):
+            return 1
+        return contest.best if batch.chunks else contest.length
 
     def _contest(self, decodes: int) -> _Contest | None:
         if not 0 < decodes <= _MOST_DECODES:
             return None
-        return self._contests[round(2 * math.log2(decodes))]
+        if (size := _SIZES[decodes]) not in self._contests:
+            # It starts from the nearest size's winner. Else it drafts if rows are likely to be
+            # free, or if drafts are looked up, which makes none for a text that doesn't repeat.
+            loops = self._layout.loops
+            first = self._longest if loops == 1 or decodes == 1 else 1
+            if near := [other for other in self._contests if abs(other - size) <= 2]:
+                first = self._contests[min(near, key=lambda other: abs(other - size))].best
+            self._contests[size] = _Contest(self._lengths, loops, first)
+        return self._contests[size]
