@@ -31,6 +31,15 @@ def test_the_other_dialects_are_marked_by_what_was_said():
     assert marks(system=system, messages=[said("Hi", cache_control={})]) == chat("Rules", "Hi")
 
 
+def test_requests_with_one_prompt_cache_key_go_to_one_replica():
+    placement, idle = Placement(8), dict.fromkeys("abcdefgh", 0)
+    for replica in idle:
+        placement.remember(replica, marks(input="Hi", prompt_cache_key=f"task {replica}"))
+    for replica in idle:
+        other_prompt = marks(prompt="Bye", prompt_cache_key=f"task {replica}")
+        assert placement.choose(other_prompt, idle) == replica
+
+
 @pytest.mark.parametrize("prompt", ["abc" * 100, list(range(80))])
 def test_a_longer_prompt_shares_the_whole_pieces_of_a_shorter_one(prompt):
     assert len(marks(prompt=prompt)) == 3

@@ -207,6 +207,10 @@ def _typed(value: Any, kind: Any, name: str, folder: Path) -> Any:
             raise ConfigError(f"{name} must be a list")
         [item_kind] = typing.get_args(kind)
         return tuple(_typed(item, item_kind, f"each of {name}", folder) for item in value)
+    if typing.get_origin(kind) is Mapping:
+        _, item_kind = typing.get_args(kind)
+        items = _typed(value, dict, name, folder).items()
+        return {str(key): _typed(item, item_kind, f"{name}.{key}", folder) for key, item in items}
     plain = str if kind is Path or typing.get_origin(kind) is Literal else kind
     if type(value) is not plain and (plain, type(value)) != (float, int):
         raise ConfigError(f"{name} must be {_NOUNS.get(plain, 'a string')}")

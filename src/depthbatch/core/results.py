@@ -36,6 +36,7 @@ class CompletionOutput:
     reasoning: str = ""
     content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    depth: int | None = None  # only if overload lowered it
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ class Choice:
         self.index, self.request, self.turn, self.echo = index, request, turn, echo
         self.token_count = self.reasoning_tokens = self.loops = 0
         self.finished: Finished | None = None
+        self.ended_in_call = False
         self.first_token_at: float | None = None
         self._tokenizer = tokenizer
         self._tags = set(map(tokenizer.added_token, turn.tags if turn else ()))
@@ -132,9 +133,9 @@ class Choice:
         if reason == "stop" and self.echo and self.echo.alone:
             reason = "length"
         elif reason == "stop" and self._reader.has_whole_calls:
-            reason = "tool_calls"
+            reason, self.ended_in_call = "tool_calls", True
         error = str(self.failure) if self.failure else None
-        self._events.append(End(reason, error, self.overload_threshold))
+        self._events.append(End(reason, error, self.overload_threshold, finished.lowered_depth))
 
     def read(self) -> list[Event]:
         """What is new since the last read."""

@@ -29,6 +29,13 @@ class End:
     reason: str
     error: str | None = None
     exit_threshold: float | None = None  # only if overload moved it
+    depth: int | None = None  # likewise
+
+    @property
+    def moved_by_overload(self) -> dict[str, float]:
+        """The fields that a request must send to get this answer again."""
+        moved = {"exit_threshold": self.exit_threshold, "depth": self.depth}
+        return {name: value for name, value in moved.items() if value is not None}
 
 
 Event = Text | Reasoning | ToolCall | Tokens | End
@@ -71,6 +78,7 @@ def gather(index: int, events: Iterable[Event]) -> CompletionOutput:
                     output.logprobs = (output.logprobs or []) + event.logprobs
             case End():
                 output.finish_reason, output.error = event.reason, event.error
+                output.depth = event.depth
     output.content, output.reasoning = "".join(content), "".join(reasoning)
     for pieces in calls.values():
         arguments = "".join(piece.arguments for piece in pieces)

@@ -53,12 +53,20 @@ class Supervisor:
         self.set_workloads(self._start.workloads)  # they may have changed while it loaded
         return ready
 
-    def send(self, submit: Sequence[Request] = (), abort: Sequence[int] = ()) -> None:
+    def send(
+        self,
+        submit: Sequence[Request] = (),
+        abort: Sequence[int] = (),
+        called_tools: Sequence[int] = (),
+    ) -> None:
         if self.failure is None:
+            now = time.monotonic()
             if not self._open:
-                self._heard = time.monotonic()
+                self._heard = now
             self._open += len(submit)
-            self._process.send(Orders(list(submit), list(abort), time.monotonic()))
+            self._process.send(
+                Orders(list(submit), list(abort), now, called_tools=tuple(called_tools))
+            )
 
     def set_workloads(self, workloads: Workloads) -> None:
         self._start = dataclasses.replace(self._start, workloads=workloads)

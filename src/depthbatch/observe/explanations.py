@@ -44,6 +44,8 @@ def explain_one(record: Record) -> Json:
         verdict["sentence"] = f"{_ending(record)} {verdict['sentence']}".lstrip()
         if verdict["cause"] == "own_reply" and record.depth > 1:
             verdict["setting"] += f" {cause('depth').setting}"
+        if asked := record.requested_depth:
+            verdict["sentence"] += f" Overload lowered its depth from {asked} to {record.depth}."
     fields = dataclasses.asdict(record)
     del fields["text"]
     return {"id": record.id, "verdict": verdict, "waterfall": waterfall, "record": fields}

@@ -45,6 +45,7 @@ class Record:
     max_tokens: Count = 0
     finish_reasons: dict[str, int] = field(default_factory=dict)
     depth: Count = 0
+    requested_depth: Count | None = None
     exit_threshold: float | None = None
     total_ms: Amount
     causes: dict[str, Amount] = field(default_factory=dict)
@@ -60,6 +61,11 @@ class Record:
         if self.http_status is None:
             return self.status
         return self.error_code or _REASONS.get(self.http_status, f"http_{self.http_status}")
+
+    @property
+    def has_run(self) -> bool:
+        """Whether it was in any step."""
+        return bool(self.completion_tokens or (self.timings and self.timings.batch_size.max))
 
     def to_line(self) -> bytes:
         return f"{_encode(self)}\n".encode()

@@ -40,6 +40,9 @@ def _chain(mark: int, piece: str) -> int:
 
 def _pieces(fields: Any) -> Iterator[str]:
     match fields:
+        case {"prompt_cache_key": str(key)} if key:
+            yield key  # so requests with one key have a mark in common, whatever their prompts
+    match fields:
         case {"messages": list()} | {"input": str() | list()}:
             # A message ends a piece, so that a later turn matches all of an earlier one.
             yield from _cut(without_billing_line(_text(fields.get("system"))), _PIECE)

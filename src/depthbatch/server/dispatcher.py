@@ -86,13 +86,15 @@ class Dispatcher:
             self._announce(exchange)
 
     def _deliver(self, step: Step) -> None:
-        stopped = []
+        stopped, called_tools = [], set()
         for choice in deliver(step.output, self._choices, self._fail_alone):
             self._open[choice.request.id].waker.set()
             if choice.stopped and not choice.finished:
                 stopped.append(choice.request.id)
-        if stopped:
-            self.engine.send(abort=stopped)
+            if choice.ended_in_call:
+                called_tools.add(choice.request.id)
+        if stopped or called_tools:
+            self.engine.send(abort=stopped, called_tools=sorted(called_tools))
         for watcher in self.watchers:
             try:
                 watcher.on_step(step, self._choices)

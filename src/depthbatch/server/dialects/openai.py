@@ -54,8 +54,8 @@ class OpenAIDialect(Dialect):
         }
         if self._body.return_token_ids:
             choice |= {"token_ids": output.token_ids, "depths": output.depths}
-        if events and isinstance(end := events[-1], End) and end.exit_threshold is not None:
-            choice["exit_threshold"] = end.exit_threshold  # so that the answer can be reproduced
+        if events and isinstance(end := events[-1], End):
+            choice |= end.moved_by_overload
         return choice
 
     def _opening_choices(self) -> list[Json]:

@@ -102,8 +102,7 @@ class PartsDialect(Dialect):
 def measures(end: End, update: Update) -> Json:
     """Our additions to a reply that has ended."""
     assert update.timings
-    threshold = {} if end.exit_threshold is None else {"exit_threshold": end.exit_threshold}
-    return threshold | {"timings": dataclasses.asdict(update.timings)}
+    return {**end.moved_by_overload, "timings": dataclasses.asdict(update.timings)}
 
 
 def _key(event: Reasoning | Text | ToolCall) -> tuple[Kind, int | None]:

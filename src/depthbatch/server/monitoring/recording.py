@@ -37,9 +37,11 @@ def make_record(exchange: Exchange, model: str, with_text: bool) -> Record:
         error = _whole_characters(error[:_MAX_ERROR])
         if not with_text:
             error = _QUOTATION.sub(lambda q: q[0] if q[2] == exchange.workload else "'...'", error)
+    depth = choices[0].request.depth if choices else 0
+    lowered = min((each.lowered_depth for each in finished if each.lowered_depth), default=None)
     return Record(
         id=exchange.id,
-        time=round(time.time() - (now - exchange.began), 6),
+        time=exchange.arrived,
         route=exchange.route,
         model=_whole_characters(model),
         key=exchange.caller.name,
@@ -58,7 +60,8 @@ def make_record(exchange: Exchange, model: str, with_text: bool) -> Record:
         finish_reasons=dict(
             Counter("stop" if c.stopped else c.finished.reason for c in choices if c.finished)
         ),
-        depth=choices[0].request.depth if choices else 0,
+        depth=lowered or depth,
+        requested_depth=depth if lowered else None,
         exit_threshold=slowest.exit_threshold if slowest else None,
         total_ms=total_ms,
         causes=causes,

@@ -102,6 +102,8 @@ def read_messages_request(fields: Json) -> Query:
         messages.pop()
     elif messages[-1]["role"] == "assistant":
         chat.setdefault("continue_final_message", True)
+    if chat.get("prompt_cache_key") is None and _has_cache_control(fields):
+        chat["prompt_cache_key"] = "cache_control"  # the engine asks only whether there is one
     chat["messages"] = [*_system(body.system), *messages]
     return with_format_named(read_chat(chat)[1], "output_config.format")
 
@@ -122,6 +124,13 @@ def _hidden_thinking(given: Any, where: str) -> str:
         return base64.b64decode(given.removeprefix(_SIGNATURE), validate=True).decode()
     except ValueError:
         refuse(where, "has a signature that was changed")
+
+
+def _has_cache_control(value: Any) -> bool:
+    if isinstance(value, dict):
+        inner = [value.get(name) for name in ("system", "tools", "messages", "content")]
+        return bool(value.get("cache_control")) or _has_cache_control(inner)
+    return isinstance(value, list) and any(map(_has_cache_control, value))
 
 
 def _check_context_edits(management: Json | None) -> None:
