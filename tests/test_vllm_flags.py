@@ -53,6 +53,8 @@ def test_flags_that_ask_for_what_we_do_anyway_change_nothing(serve, caplog):
         ("m --dtype=float", {"dtype": "float32"}),
         ("m --no-enable-prefix-caching", {"prefix_caching": False}),
         ("m --no_prefix_caching --max_num_seqs 3", {"prefix_caching": False, "max_num_seqs": 3}),
+        ("m --reasoning-parser openai_gptoss --tool-call-parser openai", {}),
+        ("m --ssl_certfile a.pem", {"ssl_certfile": Path("a.pem")}),
         ("m -q int8", {"quantization": "int8"}),
         ("m --load-format dummy", {"random_weights": True}),
         ("""m --allowed-origins '["*"]'""", {"cors_origins": ["*"]}),
@@ -75,7 +77,8 @@ def test_flags_are_honoured(serve, line, changes):
     [
         ("-tp 2", "--tensor-parallel-size is not implemented, except as 1: .*--replicas"),
         ("--tokenizer_revision=a", "--tokenizer-revision .*--tokenizer"),
-        ("--reasoning-parser granite", "<think>"),
+        ("--reasoning-parser hunyuan_a13b", "gemma4.*granite.*mistral.*openai_gptoss"),
+        ("--enable-ssl-refresh", "SIGHUP"),
         ("--enable-lora", "merge the adapter"),
         ("--lora-modules a=b c=d", "merge the adapter"),
         ("--speculative-config.method mtp", "--speculation"),

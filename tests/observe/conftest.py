@@ -13,6 +13,8 @@ chat_template = "slow.jinja"
 state_dir = "state"
 [workloads.held]
 window_ms = 500
+[workloads.forever]
+window_ms = 600_000
 [workloads.single]
 max_batch_size = 1
 max_queue = 64
@@ -31,6 +33,10 @@ priority = 20
 secret = "ann's"
 [keys.bob]
 secret = "bob's"
+[keys.cy]
+secret = "cy's"
+admin = true
+requests_per_minute = 1200
 """
 TEMPLATE = """
 {%- for _ in range(spins | default(0)) %}{% for _ in range(100000) %}{% endfor %}{% endfor %}

@@ -62,6 +62,19 @@ def test_it_shows_nothing_without_the_key(page):
     expect(page.locator("#state")).to_have_text("Live")
 
 
+def test_an_admin_sees_each_keys_usage_and_cancels_its_requests(page, server):
+    complete(server, key="cy's", prompt=[5, 6, 7], max_tokens=2)
+    log_in(page, "cy's")
+    row = page.locator("#keys tr", has_text="cy (admin)")
+    expect(row.locator("td")).to_have_text(["cy (admin)", *"010302", "1,200 · – · –"])
+    with held(server, workload="forever") as (id, _):
+        page.get_by_label(f"Cancel {id}").click()
+        assert explanation(server, id)["record"]["error"] == "an admin key cancelled this request"
+    page.get_by_role("button", name="Sign out").click()
+    log_in(page, "bob's")
+    expect(page.locator("#keys td:first-child")).to_have_text(["bob"])
+
+
 def test_the_steps_are_laid_out_by_seat_workload_and_loop(server):
     explanation(server, complete(server, workload="few", prompt=[5, 6, 7], max_tokens=2, depth=3))
     data = server.http.get("/dashboard/data").json()

@@ -8,12 +8,14 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.observe.helpers import bearer
 from tests.server.running import serving, wait_for
 from tests.support import HI, MINI_PROMPTS, OURO_MINI
 
@@ -25,6 +27,13 @@ max_num_seqs = 4
 window_ms = 60000
 [keys.ours]
 secret = "{secret}"
+[keys.sparing]
+secret = "sparing"
+tokens_per_minute = 60
+max_concurrent_requests = 1
+[keys.boss]
+secret = "boss"
+admin = true
 """
 
 
@@ -198,6 +207,27 @@ def test_a_batch_job_spreads_over_the_replicas(server):
     assert explained(server, results[0]["response"]["request_id"])["workload"] == "background"
     spread = ended_by_replica(server) - before
     assert spread.total() == 24 and len(spread) == 2
+
+
+def test_a_key_has_one_allowance_for_all_replicas_and_an_admin_cancels_on_any(server):
+    first, second = (f"/replicas/{name}/v1/completions" for name in working(server))
+
+    def post(path, **body):
+        headers = bearer("sparing") | {"x-request-id": body.get("workload", "other")}
+        return server.http.post(path, json={"prompt": [5], "max_tokens": 1} | body, headers=headers)
+
+    with ThreadPoolExecutor() as pool:
+        held = pool.submit(post, first, workload="held")
+        wait_for(lambda: server.load()["waiting"])
+        assert "max_concurrent_requests" in post(second).json()["error"]["message"]
+        assert server.http.post("/v1/requests/held/cancel", headers=bearer("boss")).is_success
+        assert held.result().json()["error"]["code"] == "request_cancelled"
+    server.wait_until_idle()
+    assert post(first, prompt=[5] * 199).headers["x-ratelimit-remaining-tokens"] == "0"
+    refused = post(second)
+    assert refused.status_code == 429 and 100 < int(refused.headers["retry-after"]) <= 142
+    metrics = server.http.get("/metrics", headers=bearer("boss")).text
+    assert 'key_prompt_tokens_total{key="sparing",replica="front"} 199.0' in metrics
 
 
 def test_keys_are_reloaded(server, folder):

@@ -12,6 +12,7 @@ from depthbatch.core.options import EngineOptions, ServerOptions
 if TYPE_CHECKING:
     from depthbatch.core.config import Settings
 
+_PATHS = "config", "chat_template", "state_dir", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs"
 _LISTS: dict[str, tuple[type, str]] = {
     "replay_depths": (int, "1,2,3,4"),
     "replay_acceptance": (float, ".56,.86,.95"),
@@ -45,6 +46,13 @@ def serve(
     drain_seconds: Annotated[
         float, _in("Server", "How long open requests get after SIGTERM.")
     ] = ServerOptions.drain_seconds,
+    ssl_certfile: Annotated[Path | None, _in("TLS", "Serve HTTPS with this, in PEM.")] = None,
+    ssl_keyfile: Annotated[Path | None, _in("TLS", "Its key, if that is in another file.")] = None,
+    ssl_ca_certs: Annotated[Path | None, _in("TLS", "Who signs clients' certificates.")] = None,
+    ssl_cert_reqs: Annotated[
+        int, _in("TLS", "A client's certificate: 0 none, 1 optional, 2 required.")
+    ] = ServerOptions.ssl_cert_reqs,
+    ssl_ciphers: Annotated[str | None, _in("TLS", "OpenSSL's list, for TLS 1.2.")] = None,
     state_dir: Annotated[
         Path | None, _in("State", "Default: ~/.local/state/depthbatch/PORT.")
     ] = None,
@@ -55,6 +63,9 @@ def serve(
         bool, _in("State", "Print each request's record.", "--log-stdout")
     ] = False,
     log_text: Annotated[bool, _in("State", "Log prompts and answers too.", "--log-text")] = False,
+    otlp_traces_endpoint: Annotated[
+        str | None, _in("State", "Send a span for each request to this OpenTelemetry collector.")
+    ] = None,
     replicas: Annotated[int | None, _in("Replicas", "Run this many engines on Ray.")] = None,
     max_replicas: Annotated[
         int | None, _in("Replicas", "Add replicas up to this many while work queues.")
@@ -169,7 +180,7 @@ def settings_of(context: typer.Context) -> "Settings":
         for name, value in context.params.items()
         if (source := context.get_parameter_source(name)) and source.name != "DEFAULT"
     } | context.meta["options"]
-    for name in given.keys() & {"config", "chat_template", "state_dir"}:
+    for name in given.keys() & _PATHS:
         given[name] = Path(given[name])
     for name in given.keys() & _LISTS.keys():
         kind, example = _LISTS[name]

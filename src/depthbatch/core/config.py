@@ -34,7 +34,18 @@ _TOP = _FLAGS | {
     "no_prefix_caching": bool,
     "cors_origin": Sequence[str],
 }
-_KEY = {"secret": str, "secret_env": str, "secret_file": Path, "workloads": Sequence[str]}
+_SECRETS = {"secret": str, "secret_env": str, "secret_file": Path}
+
+
+@dataclass(frozen=True)
+class Limits:
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+    max_concurrent_requests: int | None = None
+
+
+_LIMITS = typing.get_type_hints(Limits)
+_KEY = _SECRETS | _LIMITS | {"workloads": Sequence[str], "admin": bool}
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,8 @@ class Key:
     secret: str = field(repr=False)
     workloads: tuple[str, ...] = ()  # what it may use, its default first; none means all
     table: Mapping[str, Any] = field(default_factory=dict, repr=False)  # as the file has it
+    limits: Limits = Limits()
+    is_admin: bool = False
 
 
 @dataclass(frozen=True)
@@ -161,7 +174,11 @@ def _key(name: str, table: Any, folder: Path) -> Key:
         raise ConfigError(f"keys.{name}: this name is kept for api_key")
     if given.get("workloads") == ():
         raise ConfigError(f"keys.{name}.workloads is empty; leave it out to allow all")
-    if len(sources := [item for item in given.items() if item[0] != "workloads"]) != 1:
+    limits = {limit: value for limit, value in given.items() if limit in _LIMITS}
+    for limit, value in limits.items():
+        if value < 1:
+            raise ConfigError(f"keys.{name}.{limit} must be at least 1; leave it out for no limit")
+    if len(sources := [item for item in given.items() if item[0] in _SECRETS]) != 1:
         raise ConfigError(f"keys.{name} needs one of secret_env, secret_file and secret")
     [(source, value)] = sources
     if source == "secret_env":
@@ -170,7 +187,8 @@ def _key(name: str, table: Any, folder: Path) -> Key:
         secret = _read_text(value) if source == "secret_file" else value
     if not secret.strip():
         raise ConfigError(f"keys.{name}: {source} is empty or not set")
-    return Key(secret.strip(), given.get("workloads", ()), given)
+    workloads, is_admin = given.get("workloads", ()), given.get("admin", False)
+    return Key(secret.strip(), workloads, given, Limits(**limits), is_admin)
 
 
 def _named(top: dict[str, Any], section: str) -> dict[str, Any]:

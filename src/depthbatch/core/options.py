@@ -140,13 +140,25 @@ class ServerOptions:
     max_replicas: int | None = None
     ray_address: str | None = None
     drain_seconds: float = 25  # Kubernetes kills after 30
+    ssl_certfile: Path | None = None
+    ssl_keyfile: Path | None = None
+    ssl_ca_certs: Path | None = None
+    ssl_cert_reqs: int = 0  # a client's certificate: 0 is not asked for, 1 optional, 2 required
+    ssl_ciphers: str | None = None
+    otlp_traces_endpoint: str | None = None
 
     def __post_init__(self) -> None:
         if self.api_key is not None and not self.api_key.strip():
             raise ConfigError("the API key is empty; leave it out to serve without one")
         if self.ray_address is not None and self.ray_address.strip() in ("", "local"):
             raise ConfigError("ray_address takes HOST:PORT or auto; leave it out for a local Ray")
+        for name in ("ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers"):
+            if getattr(self, name) and not self.ssl_certfile:
+                raise ConfigError(f"{name} needs ssl_certfile")
+        if self.ssl_cert_reqs and not self.ssl_ca_certs:
+            raise ConfigError("ssl_cert_reqs needs ssl_ca_certs, to check clients' certificates")
         try:
+            check_number("ssl_cert_reqs", self.ssl_cert_reqs, 0, 2, whole=True)
             check_number("port", self.port, 0, 65535, whole=True)
             if self.replicas is not None:
                 check_number("replicas", self.replicas, 1, _MOST_REPLICAS, whole=True)

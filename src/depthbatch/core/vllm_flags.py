@@ -28,7 +28,11 @@ SHORT_FORMS = {
 }
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "": 1}
 _SWITCH, _OFF, _NEVER = ("true", "false"), ("false",), ()
-_THINK_PARSERS = "deepseek_r1", "deepseek_v3", "glm45", "kimi_k2", "minimax_m2", "olmo3", "qwen3"
+# Those whose markers frontend/formats/known.py has.
+_REASONING_PARSERS = (
+    *("deepseek_r1", "deepseek_v3", "gemma4", "glm45", "granite", "kimi_k2", "minimax_m2"),
+    *("mistral", "olmo3", "openai_gptoss", "qwen3"),
+)
 
 Options = dict[str, Any]
 
@@ -100,7 +104,7 @@ _TABLE = {
     ),
     "tool_call_parser": Flag(note="the chat template decides how calls are written and read"),
     "reasoning_parser": Flag(
-        _THINK_PARSERS, "leave it out, and reasoning between <think> and </think> is set apart"
+        _REASONING_PARSERS, "leave it out, and the chat template decides how reasoning is read"
     ),
     "enable_auto_tool_choice enable_prompt_tokens_details enable_request_id_headers"
     " language_model_only": Flag(_SWITCH),
@@ -147,10 +151,12 @@ _TABLE = {
     ),
     "enable_lora": Flag(_OFF, "merge the adapter into the weights"),
     "lora_modules max_loras max_lora_rank": Flag(_NEVER, "merge the adapter into the weights"),
-    "ssl_keyfile ssl_certfile ssl_ca_certs uds middleware": Flag(_NEVER, "put a proxy in front"),
+    "uds middleware": Flag(_NEVER, "put a proxy in front"),
+    "enable_ssl_refresh": Flag(_OFF, "send SIGHUP when the certificate has been renewed"),
+    "collect_detailed_traces": Flag(_NEVER, "leave it out, since every span has its parts"),
     "enable_sleep_mode headless": Flag(_OFF, "leave it out"),
-    "kv_transfer_config logits_processors tool_parser_plugin reasoning_parser_plugin tool_server"
-    " otlp_traces_endpoint": Flag(_NEVER, "leave it out, since we load no plugins or connectors"),
+    "kv_transfer_config logits_processors tool_parser_plugin reasoning_parser_plugin"
+    " tool_server": Flag(_NEVER, "leave it out, since we load no plugins or connectors"),
 }
 FLAGS = {name: flag for names, flag in _TABLE.items() for name in names.split()}
 FLAGS |= {

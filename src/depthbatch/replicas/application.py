@@ -17,7 +17,7 @@ from depthbatch.replicas.deployment import replicas_of
 from depthbatch.replicas.front import running_front
 from depthbatch.server.connection import MAX_CONNECTIONS
 
-_SERVE_DECIDES = "host", "port", "ray_address"
+_SERVE_DECIDES = "host", "port", "ray_address", "ssl_certfile"
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import contextvars
 import dataclasses
-import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -15,8 +14,9 @@ from starlette.types import Message, Send
 
 from depthbatch.core.errors import EngineError
 from depthbatch.observe.record import Record
-from depthbatch.replicas.messages import Call, Declined, Status, is_last
+from depthbatch.replicas.messages import Call, Declined, Status
 from depthbatch.server.exchange import Exchange
+from depthbatch.server.wire import is_last
 
 _POLL_SECONDS = 2  # for every replica to answer
 _HANG_UP_SECONDS = 5  # for the record of a call whose client has left
@@ -37,8 +37,14 @@ class Fleet:
         self._context = contextvars.copy_context()
 
     async def ask(self, call: Call, exchange: Exchange, send: Send) -> None:
-        """Pass the reply on to `send`. Raises `EngineError`. Cancel the task to abort the call."""
+        """Pass the reply on to `send`. Cancel the task to abort the call.
+
+        Raises `EngineError`, or the error that the exchange was cancelled with.
+        """
         inbox = _Inbox()
+        exchange.on_cancel = inbox.put_nowait
+        if exchange.cancellation:  # while it was being read
+            exchange.cancel(exchange.cancellation)
         following = self._spawn(self._follow(call, exchange, inbox))
         self._inboxes.add(inbox)
         done = False
@@ -51,7 +57,7 @@ class Fleet:
         finally:
             self._inboxes.remove(inbox)
             if not (done or following.done()):
-                exchange.ended = time.monotonic()
+                exchange.end()
                 self._spawn(self._hang_up(call, following))
 
     async def poll(self, method: str, *arguments: Any) -> list[Any]:

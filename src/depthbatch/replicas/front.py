@@ -19,12 +19,13 @@ from depthbatch.replicas.fleet import Fleet
 from depthbatch.replicas.metrics import merge_metrics
 from depthbatch.replicas.relay import FleetRunner, Relay
 from depthbatch.server.access import Access
+from depthbatch.server.accounts import Accounts
 from depthbatch.server.batches import attach as batches
 from depthbatch.server.exchange import Exchange
 from depthbatch.server.gate import guarded
 from depthbatch.server.listen import Endpoint
-from depthbatch.server.monitoring.attach import request_log
-from depthbatch.server.monitoring.metrics import FrontRecords
+from depthbatch.server.monitoring.attach import accounting, request_log
+from depthbatch.server.monitoring.metrics import FrontRecords, key_metrics
 from depthbatch.server.monitoring.recording import make_record
 from depthbatch.server.responses import attach as responses
 from depthbatch.server.routes import bare_app
@@ -42,6 +43,7 @@ async def running_front(
         if record is None:
             own_records.add(record := make_record(exchange, name, options.log_text))
         journal.add(record)
+        account_for(exchange, record)
 
     def log_unless_relayed(exchange: Exchange) -> None:
         if exchange not in relay.relayed:
@@ -52,22 +54,25 @@ async def running_front(
         if (file.workloads, file.default_workload) != (old.workloads, old.default_workload):
             raise ConfigError("with replicas, only a restart changes workloads")
 
-    fleet, own_records = Fleet(replicas, log), FrontRecords()
+    fleet, own_records, accounts = Fleet(replicas, log), FrontRecords(), Accounts(access)
     relay = Relay(fleet, settings.engine.share_prefixes, own_records)
     app.state.describe_open = relay.describe_open
     runner = FleetRunner(relay, options.most_replicas * settings.engine.max_num_seqs)
     async with contextlib.AsyncExitStack() as stack:
         journal = stack.enter_context(request_log(app, state_dir, options))
+        account_for = stack.enter_context(accounting(app, accounts, options))
         stack.push_async_callback(fleet.wait_for_records)
-        _add_fleet_routes(app, fleet, relay, own_records)
+        _add_fleet_routes(app, fleet, relay, own_records, accounts)
         storing = await stack.enter_async_context(responses.attach(app, runner, state_dir))
         await stack.enter_async_context(batches.attach(app, storing, state_dir, name))
         app.router.default = relay
-        outer = guarded(app, access, log_unless_relayed, options, has_replicas=True)
+        outer = guarded(app, access, accounts, log_unless_relayed, options, has_replicas=True)
         yield Endpoint(outer, access, fleet.close, keep_workloads)
 
 
-def _add_fleet_routes(app: FastAPI, fleet: Fleet, relay: Relay, own_records: FrontRecords) -> None:
+def _add_fleet_routes(
+    app: FastAPI, fleet: Fleet, relay: Relay, own_records: FrontRecords, accounts: Accounts
+) -> None:
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         statuses = await fleet.check()
@@ -86,12 +91,13 @@ def _add_fleet_routes(app: FastAPI, fleet: Fleet, relay: Relay, own_records: Fro
         return JsonResponse({"status": "ok"})
 
     @app.get("/metrics")
-    async def scrape() -> Response:
+    async def scrape(request: Request) -> Response:
         try:
             texts = dict(await fleet.poll("metrics"))
         except TimeoutError:
             raise EngineError("a replica did not answer in time") from None
-        text = await asyncio.to_thread(merge_metrics, texts | {"front": own_records.metrics()})
+        texts["front"] = own_records.metrics() + key_metrics(accounts, request.state.caller)
+        text = await asyncio.to_thread(merge_metrics, texts)
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.get("/dashboard")

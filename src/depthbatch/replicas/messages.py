@@ -63,7 +63,3 @@ class Status:
     failure: str | None
     running: int
     waiting: int
-
-
-def is_last(message: Message) -> bool:
-    return message["type"] == "http.response.body" and not message.get("more_body")

@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from depthbatch.core.errors import EngineError
+from depthbatch.core.errors import EngineError, RequestError
 from depthbatch.replicas.fleet import Fleet
 from depthbatch.replicas.messages import Call
 from depthbatch.replicas.placement import prefix_marks
@@ -62,7 +62,7 @@ class Relay(Response):
         )
         call.headers = [header for header in scope["headers"] if header[0] in _PASSED_HEADERS]
         if call.path == "/dashboard/data":
-            call.front_records = self._own_records.recent(exchange.caller.name)
+            call.front_records = self._own_records.recent(exchange.caller.view)
         await until_client_leaves(self._reply(call, exchange, scope, receive, send), receive)
 
     async def call_for(self, exchange: Exchange) -> Call:
@@ -89,7 +89,7 @@ class Relay(Response):
         self.relayed.add(exchange)
         try:
             await self.fleet.ask(call, exchange, pass_on)
-        except EngineError as error:
+        except (EngineError, RequestError) as error:
             if opened:  # only a stream comes in several parcels
                 last = error_event(error, call.path, events)
                 await send({"type": "http.response.body", "body": last})

@@ -2,9 +2,9 @@
 
 import hashlib
 import hmac
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from depthbatch.core.config import OPERATOR, ConfigFile, Key
+from depthbatch.core.config import OPERATOR, ConfigFile, Key, Limits
 from depthbatch.core.errors import ConfigError, RequestError
 from depthbatch.core.requests import find_workload
 from depthbatch.core.workloads import Workloads
@@ -14,6 +14,20 @@ from depthbatch.core.workloads import Workloads
 class Caller:
     name: str = ""  # of its key; empty if the server has none
     workloads: tuple[str, ...] = ()  # what it may use, its default first; none means all
+    limits: Limits = field(default_factory=Limits)
+    is_admin: bool = False
+
+    @property
+    def view(self) -> str:
+        """The key whose requests it may see, or empty for all."""
+        return "" if self.is_admin or self.name == OPERATOR else self.name
+
+    def may_cancel(self, owner: str) -> bool:
+        return self.is_admin or owner == self.name
+
+
+def may_see(view: str, owner: str) -> bool:
+    return view in ("", owner)
 
 
 class Access:
@@ -23,6 +37,10 @@ class Access:
     @property
     def has_keys(self) -> bool:
         return bool(self._callers)
+
+    @property
+    def callers(self) -> list[Caller]:
+        return list(self._callers.values())
 
     def load(self, config: ConfigFile, api_key: str | None) -> None:
         """Changes nothing if it fails."""
@@ -34,7 +52,7 @@ class Access:
                 raise ConfigError(
                     f"the keys {callers[digest].name} and {name} have the same secret"
                 )
-            callers[digest] = Caller(name, key.workloads)
+            callers[digest] = Caller(name, key.workloads, key.limits, key.is_admin)
         self._callers = callers
         self.workloads: Workloads = config.workloads
         self.default_workload = config.default_workload

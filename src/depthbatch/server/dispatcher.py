@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -36,6 +35,10 @@ class _Open:
     waker: asyncio.Event = field(default_factory=asyncio.Event)
     error: Exception | None = None
 
+    def fail(self, error: Exception) -> None:
+        self.error = self.error or error
+        self.waker.set()
+
 
 class Dispatcher:
     def __init__(self, engine: Supervisor, seats: int) -> None:
@@ -66,11 +69,14 @@ class Dispatcher:
         `bound` limits the queue. Whoever made the exchange must `end` it.
         """
         self.check()
+        if exchange.cancellation:  # while it was being read
+            raise exchange.cancellation
         requests = [choice.request for choice in exchange.choices]
         if bound:
             load = self.engine.load.workloads.get(exchange.workload, WorkloadLoad())
             self._queues.check(requests[0], len(requests), bound, load)
         entry = _Open(exchange, len(requests))
+        exchange.on_cancel = entry.fail
         for choice in exchange.choices:
             self._choices[choice.request.id], self._open[choice.request.id] = choice, entry
             self._queues.enter(choice.request)
@@ -79,7 +85,7 @@ class Dispatcher:
 
     def end(self, exchange: Exchange) -> None:
         """Abort what is left of an exchange."""
-        exchange.ended = time.monotonic()
+        exchange.end()
         if left := [c.request.id for c in exchange.choices if c.request.id in self._open]:
             self.engine.send(abort=left)
         else:
@@ -110,9 +116,7 @@ class Dispatcher:
                 self._release(finished.id)
 
     def _fail_alone(self, choice: Choice, error: Exception) -> None:
-        entry = self._open[choice.request.id]
-        entry.error = entry.error or error
-        entry.waker.set()
+        self._open[choice.request.id].fail(error)
 
     def _fail(self, reason: str) -> None:
         for request_id, entry in list(self._open.items()):

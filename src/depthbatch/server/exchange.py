@@ -4,9 +4,10 @@ import functools
 import re
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from depthbatch.core.errors import RequestError
 from depthbatch.core.timings import Timings
 from depthbatch.frontend.choice import Choice, joint_timings
 from depthbatch.frontend.events import Update, Usage
@@ -17,6 +18,7 @@ RESPONSES_ROUTE, MESSAGES_ROUTE = "/v1/responses", "/v1/messages"
 GENERATING_ROUTES = CHAT_ROUTE, COMPLETION_ROUTE, RESPONSES_ROUTE, MESSAGES_ROUTE
 RESPONSES_COUNT_ROUTE = f"{RESPONSES_ROUTE}/input_tokens"
 MESSAGES_COUNT_ROUTE = f"{MESSAGES_ROUTE}/count_tokens"
+CANCELLED = "request_cancelled"
 
 # Clients of these routes rely on an id's prefix and on its being unique, so only we choose one.
 _ID_PREFIXES = {RESPONSES_ROUTE: "resp_", MESSAGES_ROUTE: "msg_"}
@@ -46,15 +48,39 @@ class Exchange:
     client_seconds: float = 0.0  # waiting for the client to send its body or read the reply
     timings: Timings | None = None  # as sent
     ended: float | None = None
+    trace_headers: Mapping[str, str] = field(default_factory=dict)
+    outlives_reply: bool = False  # as a background response does
+    cancellation: RequestError | None = None
+    on_cancel: Callable[[RequestError], None] | None = None  # set by whatever runs it
 
     @property
     def choices(self) -> list[Choice]:
         return [choice for prompt in self.prompts for choice in prompt]
 
+    @property
+    def tokens(self) -> int:
+        """Of its prompts, and of its replies so far."""
+        prompt_tokens = sum(len(prompt[0].request.prompt) for prompt in self.prompts)
+        return prompt_tokens + sum(choice.token_count for choice in self.choices)
+
+    @functools.cached_property
+    def arrived(self) -> float:
+        """`began`, as Unix time."""
+        return round(time.time() - (time.monotonic() - self.began), 6)
+
     @functools.cached_property
     def reply_id(self) -> str:
         is_callers = self.route in _ID_PREFIXES and not is_reply_id(self.id, self.route)
         return new_request_id(self.route) if is_callers else self.id
+
+    def cancel(self, error: RequestError) -> None:
+        self.cancellation = error
+        if self.on_cancel:
+            self.on_cancel(error)
+
+    def end(self) -> None:
+        self.ended = time.monotonic()
+        self.on_cancel = None  # it may refer back to this, and so keep the body in memory
 
     def read(self) -> Update:
         """Raises if a choice has failed."""

@@ -7,6 +7,7 @@ import ipaddress
 import logging
 import signal
 import socket
+import ssl
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager
@@ -22,6 +23,7 @@ from depthbatch.core.options import ServerOptions
 from depthbatch.core.state import default_state_dir, holding
 from depthbatch.server.access import Access
 from depthbatch.server.connection import Connection
+from depthbatch.server.tls import renew_certificate, tls_context
 
 logger = logging.getLogger("depthbatch")
 
@@ -62,6 +64,7 @@ class _Server(uvicorn.Server):
 def claimed(options: ServerOptions) -> Iterator[tuple[socket.socket, Path]]:
     """The port and the state folder."""
     host, port = options.host, options.port
+    tls_context(options)  # its errors, before the wait for the model
     # Leave by an exception, so that the engine is ended. Uvicorn passes this on after draining.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
@@ -91,7 +94,10 @@ async def answer_on(
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=int(options.drain_seconds) + _LAST_WORDS_SECONDS + 2,
         )
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _reload, endpoint, settings)
+        config.load()
+        config.ssl = tls = tls_context(options)
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGHUP, _reload, endpoint, settings, tls)
         gc.freeze()
         host, port = listener.getsockname()[:2]
         # Another server may have bound it too, and been ready first.
@@ -99,14 +105,22 @@ async def answer_on(
             listener.listen(config.backlog)
         if not endpoint.access.has_keys and not ipaddress.ip_address(host).is_loopback:
             logger.warning("Anyone who can reach %s can use this server: set --api-key.", host)
-        logger.info("Ready at http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
+        scheme, host = "https" if tls else "http", f"[{host}]" if ":" in host else host
+        logger.info("Ready at %s://%s:%d/v1", scheme, host, port)
         await _Server(config, endpoint, options.drain_seconds).serve([listener])
 
 
-def _reload(endpoint: Endpoint, settings: Settings) -> None:
-    """Read workloads and keys again. Other settings last as long as the server."""
+def _reload(endpoint: Endpoint, settings: Settings, tls: ssl.SSLContext | None) -> None:
+    """Read the certificate, workloads and keys again. Other settings last as long as the server."""
+    if tls:
+        try:
+            renew_certificate(tls, settings.server)
+            logger.info("Reloaded the certificate.")
+        except ConfigError as error:
+            logger.error("The certificate was not reloaded, and the old one stays: %s", error)
     if settings.path is None:
-        logger.warning("There is no --config file to reload.")
+        if not tls:
+            logger.warning("There is no --config file to reload.")
         return
     try:
         file = read_config(settings.path)

@@ -20,12 +20,13 @@ from depthbatch.frontend.supervisor import Supervisor
 from depthbatch.frontend.template import ChatTemplate
 from depthbatch.frontend.tokenizer import Tokenizer
 from depthbatch.server.access import Access
+from depthbatch.server.accounts import Accounts
 from depthbatch.server.batches import attach as batches
 from depthbatch.server.batches.lines import ServiceRunner
 from depthbatch.server.dispatcher import Dispatcher
 from depthbatch.server.gate import guarded
 from depthbatch.server.listen import Endpoint, answer_on, claimed
-from depthbatch.server.monitoring.attach import request_log, watching
+from depthbatch.server.monitoring.attach import accounting, request_log, watching
 from depthbatch.server.monitoring.observer import Observer
 from depthbatch.server.responses import attach as responses
 from depthbatch.server.routes import make_app
@@ -87,12 +88,15 @@ async def _running_endpoint(
             service.intake.info = info
             dispatcher.engine.set_workloads(file.workloads)
 
-        app = make_app(service)
-        with request_log(app, state_dir, options) as journal:
+        app, accounts = make_app(service), Accounts(access)
+        with (
+            request_log(app, state_dir, options) as journal,
+            accounting(app, accounts, options) as account_for,
+        ):
             async with (
                 responses.attach(app, ServiceRunner(service), state_dir) as runner,
-                watching(app, Observer(service, journal, options.log_text)),
+                watching(app, Observer(service, journal, options.log_text, account_for), accounts),
                 batches.attach(app, runner, state_dir, service.model_name),
             ):
-                outer = guarded(app, access, dispatcher.end, options)
+                outer = guarded(app, access, accounts, dispatcher.end, options)
                 yield Endpoint(outer, access, dispatcher.close, set_workloads)

@@ -7,6 +7,7 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
+from starlette.types import Message
 
 from depthbatch.core.errors import EngineError, RequestError
 from depthbatch.server.exchange import MESSAGES_ROUTE, RESPONSES_ROUTE
@@ -52,6 +53,10 @@ def named_event(content: Json) -> bytes:
 def count_events(data: bytes) -> int:
     """Of those that have a name."""
     return data.count(b"\ndata: ")
+
+
+def is_last(message: Message) -> bool:
+    return message["type"] == "http.response.body" and not message.get("more_body")
 
 
 def describe_error(error: Exception, route: str = "") -> tuple[Json, int]:

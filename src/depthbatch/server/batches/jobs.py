@@ -52,21 +52,21 @@ class Jobs:
             self._db.execute(query, row)
         return self.get(owner, id)
 
-    def get(self, owner: str, id: str) -> Job:
-        query = "SELECT * FROM jobs WHERE owner = ? AND id = ?"
+    def get(self, owner: str | None, id: str) -> Job:
+        query = f"SELECT * FROM jobs WHERE {_owned(owner)} AND id = ?"
         job: Job | None = self._db.execute(query, [owner, id]).fetchone()
         if job is None:
             raise not_found("batch", id)
         return job
 
-    def page(self, owner: str, after: str | None, limit: int) -> list[Job]:
-        query = "SELECT * FROM jobs WHERE owner = ? AND id < ? ORDER BY id DESC LIMIT ?"
+    def page(self, owner: str | None, after: str | None, limit: int) -> list[Job]:
+        query = f"SELECT * FROM jobs WHERE {_owned(owner)} AND id < ? ORDER BY id DESC LIMIT ?"
         return self._db.execute(query, [owner, after or "~", limit]).fetchall()
 
     def unfinished(self) -> list[Job]:
         return self._db.execute(f"SELECT * FROM jobs WHERE {_OPEN} ORDER BY number").fetchall()
 
-    def cancel(self, owner: str, id: str) -> Job:
+    def cancel(self, owner: str | None, id: str) -> Job:
         job = self.get(owner, id)
         if job["status"] in ("validating", "in_progress"):
             with durably(self._db):
@@ -203,6 +203,11 @@ class Jobs:
         changes = ", ".join(f"{name} = ?" for name in values)
         query = f"UPDATE jobs SET {changes} WHERE number = ?"
         self._db.execute(query, [*values.values(), job["number"]])
+
+
+def _owned(owner: str | None) -> str:
+    """A condition that takes the owner as its parameter. None stands for anyone."""
+    return "? IS NULL" if owner is None else "owner = ?"
 
 
 def _errors(problems: list[Problem]) -> str:

@@ -60,7 +60,7 @@ class Manager:
         self._start(job)
         return job
 
-    async def cancel(self, owner: str, id: str) -> Job:
+    async def cancel(self, owner: str | None, id: str) -> Job:
         job = await self.disk.call(self.jobs.cancel, owner, id)
         if cancel := self._cancels.get(id):
             cancel.set()

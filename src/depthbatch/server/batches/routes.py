@@ -1,4 +1,4 @@
-"""`/v1/files` and `/v1/batches`. Every lookup is by the caller's name too."""
+"""`/v1/files` and `/v1/batches`. A key finds only its own, but an admin key finds every job."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from starlette.responses import StreamingResponse
 
 from depthbatch.server.batches.bodies import BatchQuery, FileQuery, NewBatch, NewFile
 from depthbatch.server.batches.files import Json
-from depthbatch.server.batches.jobs import describe
+from depthbatch.server.batches.jobs import Job, describe
 from depthbatch.server.batches.manager import Manager
 from depthbatch.server.batches.upload import Upload
 from depthbatch.server.bodies import checked, parse_object, read_body
@@ -70,22 +70,30 @@ def make_routes(manager: Manager, model_name: str) -> APIRouter:
     @routes.get("/batches")
     async def list_batches(request: Request) -> Response:
         query = checked(BatchQuery, dict(request.query_params))
-        page = await call(jobs.page, _owner(request), query.after, query.limit + 1)
-        return await _listing([describe(job) for job in page], query.limit)
+        page = await call(jobs.page, _job_owner(request), query.after, query.limit + 1)
+        return await _listing([_shown(request, job) for job in page], query.limit)
 
     @routes.get("/batches/{id}")
     async def get_batch(request: Request, id: str) -> Response:
-        return JsonResponse(describe(await call(jobs.get, _owner(request), id)))
+        return JsonResponse(_shown(request, await call(jobs.get, _job_owner(request), id)))
 
     @routes.post("/batches/{id}/cancel")
     async def cancel_batch(request: Request, id: str) -> Response:
-        return JsonResponse(describe(await manager.cancel(_owner(request), id)))
+        return JsonResponse(_shown(request, await manager.cancel(_job_owner(request), id)))
 
     return routes
 
 
 def _owner(request: Request) -> str:
     return str(request.state.caller.name)
+
+
+def _job_owner(request: Request) -> str | None:
+    return None if request.state.caller.is_admin else _owner(request)
+
+
+def _shown(request: Request, job: Job) -> Json:
+    return describe(job) | ({"key": job["owner"]} if request.state.caller.is_admin else {})
 
 
 async def _listing(items: list[Json], limit: int) -> Response:

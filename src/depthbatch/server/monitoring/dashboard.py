@@ -13,7 +13,7 @@ from depthbatch.observe.explanations import Json, explain_one, percentiles
 from depthbatch.observe.record import Record
 from depthbatch.server.monitoring.observer import Observer
 
-_SCRIPTS = "common.js", "charts.js", "requests.js", "prompt.js", "main.js"
+_SCRIPTS = "common.js", "charts.js", "requests.js", "keys.js", "prompt.js", "main.js"
 _RECENT_SECONDS = 300
 _SLOWEST = 10
 

@@ -9,22 +9,17 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from depthbatch.core.config import OPERATOR
 from depthbatch.core.errors import RequestError
 from depthbatch.observe.explanations import Json, explain_many
 from depthbatch.observe.logfiles import LogReader, LogWriter, write_whole
 from depthbatch.observe.lookup import explain_named
 from depthbatch.observe.record import Record
+from depthbatch.server.access import may_see
 from depthbatch.server.monitoring.writer import BackgroundWriter
 
 MAX_RANGE = 100_000  # records, which bounds the memory and time that one question takes
 _RECENT = 1000
 _STDOUT = 1  # not sys.stdout, whose lock a blocked thread would hold at exit
-
-
-def may_see(key: str, owner: str) -> bool:
-    """Both are names of keys. On a server with no keys, every name is empty."""
-    return key in ("", OPERATOR, owner)
 
 
 class RecentRecords:
@@ -38,7 +33,7 @@ class RecentRecords:
         self._recent.append(dataclasses.replace(record, text=None) if record.text else record)
 
     def recent(self, key: str) -> list[Record]:
-        """The last to end comes first."""
+        """The last to end comes first. Here and below, `key` is a caller's `view`."""
         return list(_visible(reversed(self._recent), key))
 
 

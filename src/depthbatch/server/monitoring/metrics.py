@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
+from types import SimpleNamespace
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
@@ -15,6 +16,8 @@ from depthbatch.core.messages import Load
 from depthbatch.core.protocol import BLOCK_TOKENS
 from depthbatch.observe.causes import CAUSES, ONLY_IN_COMPARISONS
 from depthbatch.observe.record import Record, Status
+from depthbatch.server.access import Caller
+from depthbatch.server.accounts import Account, Accounts
 from depthbatch.server.monitoring.counts import Buckets, WorkloadCounts
 from depthbatch.server.monitoring.journal import RecentRecords
 from depthbatch.server.monitoring.observer import Observer
@@ -37,6 +40,13 @@ _COUNTERS = [
     ("preemptions", "preemptions", "Times that a sequence was preempted."),
     ("drafts_made", "drafts_made", "Tokens drafted by speculation."),
     ("drafts_kept", "drafts_kept", "Drafts that were confirmed."),
+]
+# These read `Account`.
+_KEY_COUNTERS = [
+    ("prompt_tokens", "prompt_tokens", "Prompt tokens read, cached ones included."),
+    ("cached_prompt_tokens", "cached_tokens", "Prompt tokens that the prefix cache held."),
+    ("output_tokens", "completion_tokens", "Tokens made."),
+    ("rate_limited", "rate_limited", "Requests refused by the key's limits."),
 ]
 _VLLM_HISTOGRAMS = [
     ("time_to_first_token_seconds", "first_token", "From arrival to the first token."),
@@ -112,6 +122,27 @@ class Metrics:
         for writer in self._observer.journal.writers:
             dropped.add_metric([writer.name], writer.dropped)
         yield dropped
+
+
+def key_metrics(accounts: Accounts, viewer: Caller) -> bytes:
+    """Of the keys that the viewer may see. A server with no keys has none."""
+    named = {key.name: account for key, account in accounts.seen_by(viewer).items() if key.name}
+    return generate_latest(SimpleNamespace(collect=lambda: _by_key(named))) if named else b""
+
+
+def _by_key(accounts: Mapping[str, Account]) -> Iterator[Metric]:
+    ended = Counter("depthbatch_key_requests", "Requests that ended.", labels=["key", "status"])
+    opened = Gauge("depthbatch_key_requests_open", "Requests not yet ended.", labels=["key"])
+    for key, account in accounts.items():
+        opened.add_metric([key], len(account.limiter.open))
+        for status in get_args(Status):
+            ended.add_metric([key, status], account.statuses[status])
+    yield from (ended, opened)
+    for name, source, help in _KEY_COUNTERS:
+        counter = Counter(f"depthbatch_key_{name}", help, labels=["key"])
+        for key, account in accounts.items():
+            counter.add_metric([key], getattr(account, source))
+        yield counter
 
 
 def _vllm(observer: Observer, workloads: Sequence[WorkloadCounts]) -> Iterator[Metric]:

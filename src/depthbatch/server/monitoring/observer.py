@@ -10,10 +10,11 @@ from depthbatch.frontend.choice import Choice
 from depthbatch.observe.causes import duration
 from depthbatch.observe.moments import local
 from depthbatch.observe.record import Record
+from depthbatch.server.access import may_see
 from depthbatch.server.exchange import GENERATING_ROUTES, Exchange
 from depthbatch.server.monitoring.activity import RecentSteps, Throughput
 from depthbatch.server.monitoring.counts import Counts
-from depthbatch.server.monitoring.journal import RecentRecords, may_see
+from depthbatch.server.monitoring.journal import RecentRecords
 from depthbatch.server.monitoring.recording import make_record
 from depthbatch.server.service import Service
 
@@ -83,6 +84,6 @@ def find_open(exchanges: Iterable[Exchange], request_id: str, key: str) -> Excha
 def open_sentence(exchange: Exchange, state: str) -> str:
     age = time.monotonic() - exchange.began
     return (
-        f"{exchange.id} is {state}. It arrived at {local(time.time() - age)},"
+        f"{exchange.id} is {state}. It arrived at {local(exchange.arrived)},"
         f" {duration(1000 * age)} ago, and can be explained once it has ended."
     )

@@ -10,7 +10,7 @@ from depthbatch.core.errors import EngineError, RequestError
 from depthbatch.core.timings import Explanation, milliseconds
 from depthbatch.frontend.choice import joint_timings
 from depthbatch.observe.record import Record, Status, Texts
-from depthbatch.server.exchange import Exchange
+from depthbatch.server.exchange import CANCELLED, Exchange
 from depthbatch.server.wire import describe_error
 
 MAX_TEXT = 32_768  # characters of the request, and of its answers together
@@ -90,6 +90,8 @@ def _outcome(exchange: Exchange) -> tuple[Status, int | None, str | None]:
     status: Status = "refused" if http_status < 500 else "failed"
     if body["error"]["code"] == "queue_timeout":
         status = "timeout"
+    elif body["error"]["code"] == CANCELLED:
+        status = "aborted"
     return status, http_status, body["error"]["message"]
 
 

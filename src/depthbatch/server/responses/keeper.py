@@ -77,6 +77,7 @@ class Keeper:
         exchange: Exchange = scope["state"]["exchange"]
         owner, body, run = exchange.caller.name, exchange.body, Run()
         status, replying = 0, None
+        exchange.outlives_reply = True
 
         async def cancellation() -> Message:
             await run.cancelled.wait()
@@ -85,6 +86,7 @@ class Keeper:
         async def begin() -> None:
             nonlocal replying
             self._runs[owner, run.response["id"]] = run
+            exchange.on_cancel = lambda _: run.cancelled.set()  # so it ends cancelled, not failed
             reply = event_stream(run.follow(0)) if is_streamed else JsonResponse(run.response)
             try:
                 await self._history.save(owner, body, json.dumps(run.response).encode())
@@ -113,6 +115,7 @@ class Keeper:
                     await self._history.try_to_save(owner, body, response.encode(), events)
                 finally:
                     del self._runs[owner, run.response["id"]]
+                    exchange.outlives_reply = False
                     run.end()
         if replying:
             await replying

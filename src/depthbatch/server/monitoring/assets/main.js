@@ -55,6 +55,7 @@ function show() {
   showTiles(latest);
   drawBatch(latest, colourBy);
   showWorkloads(latest);
+  showKeys(latest.keys);
   showRequests(latest);
 }
 
@@ -94,8 +95,10 @@ async function refresh() {
   const { signal } = session;
   let data;
   try {
-    const path = `dashboard/data?${new URLSearchParams({ workload: $("filter").value })}`;
-    data = await (await call(path, { signal: AbortSignal.any([signal, AbortSignal.timeout(3000)]) })).json();
+    const options = { signal: AbortSignal.any([signal, AbortSignal.timeout(3000)]) };
+    const get = async (path) => (await call(path, options)).json();
+    data = await get(`dashboard/data?${new URLSearchParams({ workload: $("filter").value })}`);
+    data.keys = (await get("v1/keys")).data; // apart, since with replicas only the front knows them
   } catch (error) {
     if (signal.aborted) return;
     if (error.status === 401) return askForKey(apiKey ? "That key is wrong." : "");

@@ -24,8 +24,8 @@ function requestButton(explanation, ...children) {
 }
 
 // Rows that have not changed are left alone, or a click or the focus would be lost.
-function showRows(list, rows) {
-  const fresh = make("div", {}, ...(rows.length ? rows : [note("None lately.")]));
+function showRows(list, rows, ifNone = "None lately.") {
+  const fresh = make("div", {}, ...(rows.length ? rows : [note(ifNone)]));
   markChosen(fresh);
   if (fresh.innerHTML !== list.innerHTML) list.replaceChildren(...fresh.children);
 }
