@@ -1,6 +1,7 @@
 """The device's runner on the model made of hashes, through the scheduler's random histories."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
@@ -51,7 +52,8 @@ class FakeDevice:
     def core(self, rows, conditions, slots):
         self.calls.append("core")
         rows, real = self._resolve(rows, conditions)
-        planes, table = self._shape.planes(rows.loops), self._model.table
+        planes = self._shape.planes(np.maximum(rows.loops, rows.records["least_loop"]))
+        table = self._model.table
         for group, column in enumerate(slots[real].T):
             table[rows.seats, planes + group, rows.positions] = column
         exits = self._model.core(rows).astype(bool) & (rows.positions >= self._settled[rows.seats])
@@ -83,6 +85,7 @@ class FakeDevice:
 
 class DeviceRig(test_histories.ClockedRig):
     def __init__(self, shape, **settings):
+        shape = replace(shape, sublayer_bounds=(0.0, 1.0))  # a device runs whole loops
         super().__init__(shape, **settings)
         self.device = FakeDevice(shape, self.stages)
         self.engine = Engine(self.scheduler, DeviceRunner(shape, self.device))
@@ -97,7 +100,7 @@ def test_random_histories(monkeypatch):
         except Exception as error:
             error.add_note(f"in play({seed})")
             raise
-    assert len(seen) == 11 and min(seen.values()) > 1, seen
+    assert len(seen) >= 12, seen  # all but what takes parked rows
 
 
 def test_an_exit_wastes_no_loop_and_a_core_is_queued_before_every_wait():

@@ -39,13 +39,13 @@ def both(logits, settings, positions=None, masks=None):
     table, seats = SamplingTable(count, 64, vocabulary), np.arange(count)[::-1]
     table.tokens[:] = np.random.default_rng(1).integers(0, 20, (1, 64))
     on_device = SeatTables(DEVICE, table)
-    for seat, chosen in zip(seats.tolist(), settings, strict=True):
+    positions = np.full(count, POSITION) if positions is None else np.array(positions)
+    for seat, chosen, position in zip(seats.tolist(), settings, positions.tolist(), strict=True):
         table.seat(seat, SamplingParams(**chosen), 2**64 - 1 - seat, range(18), prompt_length=10)
         if masks is not None:
             table.settings["masked"][seat], table.masks[seat] = True, masks[seat]
-            on_device.send_mask(seat)
+            on_device.send_mask(seat, position)
         on_device.send(seat, 64)
-    positions = np.full(count, POSITION) if positions is None else np.array(positions)
     rows = send(records(count, 1, seat=seats, position=positions - 1))
     results = torch.full((count + 1, RESULT_WORDS.value), 77, dtype=torch.int32).to(DEVICE.place)
     sample(send(np.concatenate([logits, logits[:1]])), rows, on_device, results)
