@@ -1,8 +1,10 @@
 import json
 import math
+import shutil
 
 import numpy as np
 import pytest
+import torch
 
 from depthbatch.calibration.choice import choose
 from depthbatch.calibration.forcing import Scorer, Scores
@@ -16,6 +18,8 @@ from depthbatch.core.config import Settings
 from depthbatch.core.options import EngineOptions
 from depthbatch.engine.build import build_engine
 from depthbatch.frontend.tokenizer import Tokenizer
+from tests.models.test_depths import model_of
+from tests.models.tiny import random_prompts
 from tests.support import DATA, GOLDEN, OURO_MINI, run_command
 
 PROMPTS = DATA / "ouro-mini-prompts.jsonl"
@@ -52,6 +56,26 @@ def test_forced_tokens_get_the_publishers_losses_and_exits(family):
             depths = run.get("depths") or [fields["depth"]] * len(run["tokens"])
             assert scores.depths.tolist() == depths
             np.testing.assert_allclose(-scores.losses, run["logprobs"], atol=5e-4)
+
+
+@pytest.mark.parametrize("kind", ["dory", "inkling"])
+def test_a_model_that_may_go_deeper_is_scored_at_every_depth(kind, tmp_path):
+    model_of(kind).save_pretrained(tmp_path)
+    shutil.copy(OURO_MINI / "tokenizer.json", tmp_path)
+    texts = random_prompts(*range(12, 20))
+    lines = (json.dumps({"prompt": tokens}) for tokens in texts)
+    (prompts := tmp_path / "prompts.jsonl").write_text("\n".join(lines))
+    flags = "--own-words --rounds 4 --set kv_cache_tokens=512 --json"
+    run_calibrate(flags, out := tmp_path / "out.json", "--prompts", prompts, model=tmp_path)
+    trials = json.loads(out.read_text())["trials"]
+    assert [trial["name"] for trial in trials] == ["depth 2", "depth 4", "depth 3", "depth 1"]
+    for trial in trials:
+        model, losses = model_of(kind, trial["fields"]["depth"]), []
+        for tokens in texts:
+            cut = len(tokens) // 4
+            logprobs = model(torch.tensor([tokens[:-1]])).logits[0, cut - 1 :].log_softmax(-1)
+            losses += (-logprobs[range(len(logprobs)), tokens[cut:]]).tolist()
+        assert trial["loss"]["value"] == pytest.approx(np.mean(losses), abs=1e-3)
 
 
 def test_tokens_that_the_model_would_not_choose_are_scored_all_the_same():
@@ -113,6 +137,11 @@ def gate(threshold):
             "A fixed depth does as well as early exits",
         ),
         ([measurement({"depth": 3}, 3, 0.01, held_out=0.05)], ["depth = 4"], "it fails the check"),
+        (
+            [measurement({"depth": 6}, 8, -0.25), measurement({"depth": 3}, 3, 0.01)],
+            ["depth = 3"],
+            "depth 6 lowers the loss by 0.250, at 0.50 times the speed of depth 4",
+        ),
         (
             [measurement({"depth": 2}, 2, 0.5), measurement(gate(0.9), 5, 0)],
             ["depth = 4"],

@@ -56,13 +56,18 @@ class Calibration:
         from depthbatch.calibration.forcing import Scorer
         from depthbatch.calibration.replies import with_replies
         from depthbatch.calibration.report import build_report, describe
-        from depthbatch.calibration.sweep import make_measurements, run_measurements
+        from depthbatch.calibration.sweep import (
+            deeper_than_full,
+            make_measurements,
+            run_measurements,
+        )
         from depthbatch.engine.build import build_engine
 
         loaded = build_engine(checkpoint, options, workloads=_WORKLOADS)
         info = loaded.info
+        deepest = options.depth or info.max_depth
         measurements = make_measurements(
-            info, self.depths, self.thresholds, self.exit_criterion, self.min_depth
+            info, self.depths, self.thresholds, self.exit_criterion, self.min_depth, deepest
         )
         passages = reader.passages(
             self.passages, self.max_tokens, info.context, info.vocabulary, self.seed
@@ -70,7 +75,13 @@ class Calibration:
         scorer = Scorer(loaded, self.concurrency)
         for measurement in measurements:
             scorer.check(measurement.fields)
+        notes = ["The weights are random, so losses mean nothing."] * options.random_weights
         if not all(passage.scored for passage in passages):
+            if deeper := deeper_than_full(measurements):
+                notes.append(
+                    f"No depth can beat {measurements[0].name} on its own replies. To judge deeper"
+                    f" ones, give answers, or --set depth={deeper[0].value:g}."
+                )
             say("Replying at full depth")
             ends = reader.turn_ends(info)
             passages = with_replies(loaded, passages, self.max_tokens, ends, self.seed)
@@ -78,5 +89,4 @@ class Calibration:
         choice = choose(measurements, self.max_loss)
         settings = vars(self) | {"prompts": self.prompts.name, "engine": loaded.summary}
         report = build_report(measurements, choice, settings | {"depth": options.depth})
-        notes = ["The weights are random, so losses mean nothing."] * options.random_weights
         return report, describe(report, measurements, choice, notes + reader.notes)

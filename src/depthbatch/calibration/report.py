@@ -9,7 +9,7 @@ from depthbatch.bench.report import Report, stamp
 from depthbatch.bench.tables import Table, number, processor
 from depthbatch.calibration.choice import TUNING, Choice
 from depthbatch.calibration.intervals import Interval, added_loss, figures, speedup
-from depthbatch.calibration.sweep import Measurement
+from depthbatch.calibration.sweep import Measurement, deeper_than_full
 
 VERSION = 1
 _FEW_TOKENS = 5000
@@ -63,7 +63,7 @@ def describe(
     table = Table("Beside full depth: loss in nats a token, and 95% intervals", ["Setting"], rows)
     if report["tokens"] < _FEW_TOKENS:
         notes = [*notes, f"With under {_FEW_TOKENS:,} tokens, rare large losses can be missed."]
-    advice = list(_advice(measurements, choice, settings["max_loss"]))
+    advice = [*_advice(measurements, choice, settings["max_loss"]), *_gains(measurements)]
     config = [f"{key} = {json.dumps(value)}" for key, value in choice.recommended.fields.items()]
     if choice.recommended.exits and settings["depth"]:
         config.insert(0, f"depth = {settings['depth']}")
@@ -107,6 +107,19 @@ def _advice(measurements: list[Measurement], choice: Choice, max_loss: float) ->
             "A fixed depth does as well as early exits here: no threshold was surely faster than"
             " full depth, and surely within the limit."
         )
+
+
+def _gains(measurements: list[Measurement]) -> Iterator[str]:
+    """What loops beyond the default buy, where they surely buy something."""
+    full = measurements[0]
+    for deeper in deeper_than_full(measurements):
+        if (added := added_loss(deeper, full)).high < 0:
+            saved = _spelled(Interval(-added.value, -added.high, -added.low), ".3f")
+            speed = _spelled(speedup(deeper, full), ".2f")
+            yield (
+                f"For hard requests, {deeper.name} lowers the loss by {saved}, at {speed} times"
+                f" the speed of {full.name}."
+            )
 
 
 def _plots(report: Report, measurements: list[Measurement]) -> list[Plot]:

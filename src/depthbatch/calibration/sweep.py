@@ -49,13 +49,15 @@ def make_measurements(
     thresholds: Sequence[float] | None,
     criterion: str | None,
     min_depth: int | None,
+    deepest: int,
 ) -> list[Measurement]:
-    """Full depth comes first."""
+    """Full depth comes first. It is the server's default, which may be less than `deepest`."""
     full = info.defaults.depth or info.max_depth
-    if full == 1:
+    if deepest == 1:
         raise BenchError("this model runs one loop, so it has no depth to calibrate")
     if not depths:
-        depths = np.linspace(full, 0, min(full, _MOST_DEPTHS), endpoint=False).round().tolist()
+        count = min(deepest, _MOST_DEPTHS)
+        depths = np.linspace(deepest, 0, count, endpoint=False).round().tolist()
     fixed = dict.fromkeys([full, *sorted(map(int, depths), reverse=True)])
     measurements = [Measurement({"depth": depth}) for depth in fixed]
     if info.exit_criteria or thresholds or criterion or min_depth:
@@ -67,6 +69,11 @@ def make_measurements(
                 Measurement({"exit_criterion": criterion, "exit_threshold": threshold} | least)
             )
     return measurements
+
+
+def deeper_than_full(measurements: list[Measurement]) -> list[Measurement]:
+    """The deepest first."""
+    return [each for each in measurements if not each.exits and each.value > measurements[0].value]
 
 
 def run_measurements(
