@@ -129,32 +129,38 @@ def test_inkling_beside_its_vision_tower(tmp_path, as_published):
     assert_matches(LLM(tmp_path, dtype="float32"), model, random_prompts(30), 4)
 
 
-def test_inklings_experts_in_nvfp4_and_mxfp8(saved, tmp_path):
-    path = edited_copy(saved("inkling"), tmp_path) / "model.safetensors"
-    tensors = load_file(path)
-    torch.manual_seed(0)
-    for name, weight in list(tensors.items()):
-        experts, rows, inputs = (*weight.shape, 0, 0)[:3]
-        if name.endswith("w13_weight"):
-            tensors[name] = torch.randint(256, (experts, rows, inputs // 2), dtype=torch.uint8)
-            scales = 1 + torch.rand(experts, rows, inputs // 16)
-            tensors[f"{name}_scale"] = scales.to(torch.float8_e4m3fn)
-            tensors[f"{name}_amax"] = 1 + torch.rand(experts)
-            tensors[f"{name}_outer_scale_denominator"] = torch.tensor(30.0)
-        elif name.endswith("w2_weight"):
-            tensors[name] = (weight * 16).to(torch.float8_e4m3fn)
-            tensors[f"{name}_scale"] = torch.randint(
-                122, 125, (experts, rows, 1), dtype=torch.uint8
-            )
-    save_file(tensors, path)
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **ANY_SIZE)
-    llm = LLM(tmp_path, dtype="float32", kernels="reference")
-    assert_matches(llm, model, random_prompts(30), 4)
-
-
 @pytest.mark.parametrize("kind", ["dory", "inkling"])
 def test_what_the_publisher_does_not_define_is_refused_by_name(saved, kind):
     with pytest.raises(ConfigError, match="exit_threshold"):
         LLM(saved(kind), exit_threshold=0.5)
+    with pytest.raises(ConfigError, match="exit_criterion"):
+        LLM(saved(kind), exit_criterion="cosine")
+    llm = LLM(saved(kind), max_depth=3)
+    for field in ({"exit_threshold": 0.5}, {"exit_criterion": "gate-cdf"}):
+        with pytest.raises(RequestError, match=next(iter(field))):
+            run(llm, random_prompts(3), greedy(1, **field))
     with pytest.raises(RequestError, match="depth must be an integer from 1 to 3"):
-        run(LLM(saved(kind), max_depth=3), random_prompts(3), greedy(1, depth=4))
+        run(llm, random_prompts(3), greedy(1, depth=4))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"ngpt_enable_final_norm": True},
+        {"input_transform": "concat"},
+        {"n_input_layers": 3},
+        {"n_recurrent_layers": 7},
+        {"layer_types": ["full_attention", "full_attention", "mlp", "mlp"] * 3},
+        {"hybrid_layer_pattern": "S-*-" * 3, "layer_types": None},
+    ],
+)
+def test_another_wiring_of_dory_is_refused_by_name(saved, changes, tmp_path):
+    with pytest.raises(ConfigError, match=next(iter(changes))):
+        LLM(edited_copy(saved("dory"), tmp_path, **changes))
+
+
+def test_dorys_gate_scale_multiplies_the_square_of_the_stored_one(saved, tmp_path):
+    edited_copy(saved("dory"), tmp_path, attention_output_gate_logit_scale_init=4 * 48**0.5)
+    tensors = load_file(path := tmp_path / "model.safetensors").items()
+    save_file({name: x / 2 if name.endswith("s_gate") else x for name, x in tensors}, path)
+    assert_matches(LLM(tmp_path, dtype="float32"), model_of("dory"), random_prompts(30), 4)

@@ -213,6 +213,7 @@ def test_a_split_file_opens_by_any_part_or_by_its_type(tmp_path):
     ("changes", "named"),
     [
         ({"metadata": {"general.architecture": "mamba"}}, "'mamba'.*qwen3"),
+        ({"metadata": {"general.architecture": "inkling2_loop"}}, "'inkling2_loop'.*dory"),
         ({"metadata": {"qwen2.attention.clamp_kqv": 8.0}}, "qwen2.attention.clamp_kqv"),
         ({"metadata": {"qwen2.attention.head_count": "four"}}, "metadata"),
         ({"metadata": {"qwen2.block_count": 2**31 - 1}}, "block_count is more than"),

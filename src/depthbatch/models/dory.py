@@ -21,6 +21,17 @@ from depthbatch.models.rope import read_rope
 _EPSILON = 1e-6
 _BASES = {SLIDING: 1e4, FULL: 1e7}
 _COUNTS = "num_hidden_layers", "n_input_layers", "n_output_layers"
+# The publisher's config names these choices, though each has only one value that is defined.
+_FIXED = {
+    "dory_format_version": 1,
+    "ngpt": True,
+    "fngpt": True,
+    "ngpt_enable_final_norm": False,
+    "attention_output_gate": True,
+    "initial_state": "input_copy",
+    "input_transform": "residual",
+    "output_transform": "replace",
+}
 
 
 def _l2_norm(scope: Scope, width: int, gain: Floats | float = 1.0) -> RMSNorm:
@@ -74,12 +85,20 @@ class Dory(Llama):
     def __init__(self, config: Config) -> None:
         config.only("recurrent_kv_cache_mode", "per_loop", "last_loop")
         self.keeps_last_loop = config.get("recurrent_kv_cache_mode") == "last_loop"
-        kinds = config.get("layer_types")
+        for key, value in _FIXED.items():
+            config.only(key, value)
+        if (kinds := config.get("layer_types")) is None:  # older configs name all else otherwise
+            config.unset("hybrid_layer_pattern", "layers_block_type")
         # The publisher's config counts attention and the MLP as a layer each.
         share = 2 if isinstance(kinds, list) and "mlp" in kinds else 1
+        if share == 2 and any(kind != "mlp" for kind in kinds[1::2]):
+            config.refuse("layer_types", "; attention and MLPs must take turns")
+        for key in _COUNTS:
+            if config.count(key, least=0) % share:
+                config.invalid(key, "even, since layer_types counts the MLPs too")
         layers, self.before, self.after = (config.count(key, least=0) // share for key in _COUNTS)
         inside = layers - self.before - self.after
-        if inside < 1 or config.count("n_recurrent_layers", inside * share) // share != inside:
+        if inside < 1 or config.count("n_recurrent_layers", inside * share) != inside * share:
             config.invalid("n_recurrent_layers", "what the input and output layers leave")
         own = {"num_hidden_layers": layers, "layer_types": kinds[::2] if share == 2 else kinds}
         super().__init__(config.updated(own))
@@ -87,6 +106,7 @@ class Dory(Llama):
         # Scales are stored as multiples of this, so that all parameters learn at one speed.
         self.stored_one = config.number("initializer_range", 0.0177)
         self.rate_scale = config.number("ngpt_alpha_init", 0.05) / self.stored_one
+        self.gate_scale = config.number("attention_output_gate_logit_scale_init", self.width**0.5)
 
     def read_kinds(self, config: Config) -> list[str]:
         usual = [SLIDING if (index + 1) % 4 else FULL for index in range(self.depth)]
@@ -132,7 +152,7 @@ class Dory(Llama):
             key_norm=norm.weight,
             epsilon=norm.epsilon,
             query_gain=scope.vector(squared("sqk", math.sqrt(shape.head_size))),
-        ).with_gate(Linear.load(gate, width, inner, gain=squared("s_gate", width**0.25)))
+        ).with_gate(Linear.load(gate, width, inner, gain=squared("s_gate", self.gate_scale**0.5)))
 
     def prelude(self, ops: Ops) -> Sequence[Value]:
         x = run_layers(ops, self.layers[: self.before], self.embedding(ops))

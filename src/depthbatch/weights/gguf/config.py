@@ -27,6 +27,7 @@ MODEL_TYPES = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "nanbeige": "nanbeige",
+    "dory": "dory",
 }
 ROPE_TENSORS = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
 
@@ -51,6 +52,15 @@ _YARN = {
     "rope.scaling.yarn_beta_slow": "beta_slow",
     "rope.scaling.yarn_truncate": "truncate",
     "rope.scaling.yarn_log_multiplier": "mscale_all_dim",
+}
+_DORY = {
+    "input_layer_count": "n_input_layers",
+    "recurrent_layer_count": "n_recurrent_layers",
+    "output_layer_count": "n_output_layers",
+    "recurrent_kv_cache_mode": "recurrent_kv_cache_mode",
+    "init_std": "initializer_range",
+    "alpha_init": "ngpt_alpha_init",
+    "gate_init": "attention_output_gate_logit_scale_init",
 }
 _SAMPLING = {
     "temp": "temperature",
@@ -322,6 +332,24 @@ def _nanbeige(keys: _Keys, config: Values) -> Values:
     return keys.renamed({name: name for name in ("num_loops", "skip_loop_final_norm")})
 
 
+def _dory(keys: _Keys, config: Values) -> Values:
+    """A block is attention or an MLP. Its profile says which of two bases RoPE has there."""
+    pattern = keys.take("layer_pattern")
+    kinds = [{"S": _SLIDING, "*": _FULL, "-": "mlp"}[letter] for letter in pattern]
+    profiles = zip(kinds, keys.take("rope.profile"), strict=True)
+    if any(kind != "mlp" and profile != 1 + (kind == _SLIDING) for kind, profile in profiles):
+        keys.refuse("rope.profile")
+    local = {"rope_theta": keys.take("rope.freq_base_2")}
+    if keys.take("rope.freq_base_swa", local["rope_theta"]) != local["rope_theta"]:
+        keys.refuse("rope.freq_base_swa")
+    own = {
+        "layer_types": kinds,
+        "n_recurrent_loops": keys.count("num_loops", keys.take("recurrent_loop_count")),
+        "rope_parameters": {_FULL: config["rope_parameters"], _SLIDING: local},
+    }
+    return own | _windowed(keys, config) | keys.renamed(_DORY)
+
+
 _FAMILIES: dict[str, Callable[[_Keys, Values], Values]] = {
     "llama": _llama,
     "ministral3": _ministral3,
@@ -336,4 +364,5 @@ _FAMILIES: dict[str, Callable[[_Keys, Values], Values]] = {
     "gemma3_text": _gemma3,
     "gemma4_text": _gemma4,
     "nanbeige": _nanbeige,
+    "dory": _dory,
 }

@@ -19,6 +19,7 @@ _OUTSIDE_LAYERS = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
     "output": "lm_head",
+    "output_scale.weight": "lm_head.logit_scale",
     "per_layer_token_embd": "model.embed_tokens_per_layer",
     "per_layer_model_proj": "model.per_layer_model_projection",
     "per_layer_proj_norm": "model.per_layer_projection_norm",
@@ -63,7 +64,17 @@ _QWEN3_5 = {
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
     **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
 }
+_DORY = {
+    "attn_gate": "mixer.g_proj",
+    "attn_output": "mixer.o_proj",
+    "attn_qk_scale.weight": "mixer.sqk",
+    "attn_gate_scale.weight": "mixer.s_gate",
+    **{f"attn_{part}": f"mixer.{part}_proj" for part in "qkv"},
+    **{f"ffn_{part}": f"mixer.{part}_proj" for part in ("gate", "up", "down")},
+    **{f"ffn_{part}_scale.weight": f"mixer.suv_{part}" for part in ("gate", "up")},
+}
 _BY_ARCHITECTURE = {
+    "dory": _DORY,
     "gemma3": _GEMMA,
     "gemma4": _GEMMA,
     "qwen35": _QWEN3_5,
@@ -114,6 +125,8 @@ class _Translator:
         if not (layer := _LAYER.fullmatch(name)):
             if name not in ROPE_TENSORS:
                 yield _renamed(name, _OUTSIDE_LAYERS) or name, self._restored(name, weight)
+        elif (self._architecture, layer[2]) == ("dory", "residual_alpha.weight"):
+            yield f"model.layers.{layer[1]}.{'mlp' if int(layer[1]) % 2 else 'attn'}_alpha", weight
         else:
             for own, part in self._in_layer(layer[2], weight):
                 yield f"model.layers.{layer[1]}.{own}" if own else name, part
