@@ -3,6 +3,7 @@
 Each takes a back end, and gives a stage for it.
 """
 
+import numpy as np
 import torch
 
 from depthbatch.backends.interface import (
@@ -14,6 +15,8 @@ from depthbatch.backends.interface import (
     Convolution,
     DeltaRule,
     Experts,
+    PackedAttention,
+    Rows,
 )
 
 CLAMPED = Activation("swish", 1.702, limit=0.7, shift=1.0)
@@ -106,3 +109,67 @@ def delta_rule(backend):
     return lambda ops, qkv, gates, z, extra: [
         ops.delta_rule(ops.convolve(qkv, convolution, extra), gates, z, layer)
     ]
+
+
+def encoder_layer(activation):
+    def define(backend):
+        up = backend.matrix(noise(150, 48, seed=1) / 7, noise(150, seed=2))
+        down = backend.matrix(noise(37, 150, seed=3) / 12, noise(37, seed=4))
+        first, second = (
+            [backend.vector(noise(width, seed=seed)) for seed in (5, 6)] for width in (48, 37)
+        )
+        places = backend.vector(noise(5, 48))
+
+        def stage(ops, x, add):
+            x = ops.layer_norm(ops.add_places(x, places), *first, 0.1)
+            x = ops.feed_forward(x, up, Activation(activation), down, add)
+            return [ops.layer_norm(x, *second, 1e-12)]
+
+        return stage
+
+    return define, [48, 37]
+
+
+def packed_attention(query_heads, heads, size, kind):
+    def define(backend):
+        details = {}
+        if kind == "biased":
+            details = {"biases": backend.vector(noise(query_heads, 2 * 600 + 1))}
+        elif kind == "causal":
+            query_norm, key_norm = (backend.vector(noise(size, seed=seed)) for seed in (1, 2))
+            details = {"causal": True, "query_norm": query_norm, "key_norm": key_norm}
+        layer = PackedAttention(query_heads, heads, size, epsilon=1e-6, **details)
+        rotary = backend.rotary(noise(size // 2).abs() / 9) if kind == "causal" else None
+        return lambda ops, qkv: [ops.packed_attention(qkv, rotary and ops.rotation(rotary), layer)]
+
+    return define, [(query_heads + 2 * heads) * size]
+
+
+ENCODER = {
+    "gelu": encoder_layer("gelu"),
+    "relu": encoder_layer("relu"),
+    "plain attention": packed_attention(2, 2, 32, "plain"),
+    "biased attention": packed_attention(2, 2, 21, "biased"),
+    "causal attention": packed_attention(4, 2, 20, "causal"),
+}
+
+
+def check_packed(name, compile_ours, compile_reference, lengths, tolerance):
+    """Close to the reference; and a sequence has the same bits alone and among others."""
+    define, widths = ENCODER[name]
+    positions = np.concatenate([np.arange(length) for length in lengths])
+    inputs = [noise(len(positions), width, seed=width).numpy() for width in widths]
+
+    def run(stage, rows):
+        own = positions[rows]
+        return stage(Rows(own * 0, own, own * 0, places=own % 5), *(x[rows] for x in inputs))[0]
+
+    ours, reference = (
+        make(define, widths, len(positions)) for make in (compile_ours, compile_reference)
+    )
+    whole, expected = run(ours, slice(None)).copy(), run(reference, slice(None))
+    errors = np.linalg.norm(whole - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    assert errors.max() < tolerance
+    for end, length in zip(np.cumsum(lengths), lengths, strict=True):
+        rows = slice(end - length, end)
+        np.testing.assert_array_equal(run(ours, rows), whole[rows])

@@ -8,6 +8,7 @@ from depthbatch.backends.cuda.attention import Tiling, write_tiles
 from depthbatch.backends.cuda.backend import Ops
 from depthbatch.backends.cuda.backend import TritonBackend as TakingWeights
 from depthbatch.backends.cuda.cache import Cache
+from depthbatch.backends.cuda.eager import EagerStage
 from depthbatch.backends.cuda.matrix import Matrix
 from depthbatch.backends.cuda.product import product
 from depthbatch.backends.cuda.tiles import choose_tile
@@ -241,3 +242,18 @@ def test_attention_over_scattered_slots(dtype, query_heads, heads, size, window,
         assert torch.equal(run(rows[part], tall), whole[part])
     written = cache.data.isfinite().all(2)
     assert (written[:2].sum(), written[2:].sum()) == (0, 2 * len(lines))
+
+
+@pytest.mark.parametrize("name", operations.ENCODER)
+def test_an_encoders_operations(dtype, name, monkeypatch):
+    if not ON_GPU:  # unlike a tensor core, the interpreter rounds once for each tile of inputs
+        tile = choose_tile(16, 64, 64, dtype, DEVICE.processors)
+        monkeypatch.setattr("depthbatch.backends.cuda.backend.choose_tile", lambda *_: tile)
+    backend, plain = TritonBackend(DEVICE, dtype), ReferenceBackend(dtype)
+    operations.check_packed(
+        name,
+        lambda define, *sizes: EagerStage(backend, define(backend), *sizes),
+        lambda define, *sizes: plain.compile(define(plain), *sizes),
+        [5, 1, 530, 16, 257] if ON_GPU else [3, 67, 1],
+        2e-5 if dtype == torch.float32 else 0.02,
+    )

@@ -231,3 +231,13 @@ def test_more_threads_than_cores_lose_no_task(dtype):
     for turn in range(1000):
         count = 1 + turn % 40
         np.testing.assert_array_equal(stage(plain_rows(count), x[:count])[0], expected[:count])
+
+
+@pytest.mark.parametrize("name", operations.ENCODER)
+def test_an_encoders_operations(dtype, name):
+    def on(backend):
+        return lambda define, *sizes: backend.compile(define(backend), *sizes)
+
+    ours, tolerance = on(CpuBackend(dtype, 3)), 2e-5 if dtype == torch.float32 else 0.02
+    lengths = [5, 1, 530, 16, 257, 33]
+    operations.check_packed(name, ours, on(ReferenceBackend(dtype)), lengths, tolerance)

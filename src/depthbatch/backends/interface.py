@@ -32,12 +32,13 @@ class Rows(NamedTuple):
     targets: Ints | int = 0  # and the one that it writes
     long_context: Ints | int = 0
     loops: Ints | int = 0  # run so far
+    places: Ints | int = 0  # each row's line in an encoder's table of learned positions
 
 
 class Activation(NamedTuple):
-    """With `s = slope * x + cubic * x**3`: "swish" is x * sigmoid(s), and the others are of s."""
+    """With `s = slope * x + cubic * x**3`: "swish" is x * sigmoid(s), and the next two are of s."""
 
-    kind: Literal["swish", "sigmoid", "tanh"] = "swish"
+    kind: Literal["swish", "sigmoid", "tanh", "gelu", "relu"] = "swish"
     slope: float = 1.0
     cubic: float = 0.0
     # Of a gated matrix only. The gate is cut off above the limit. What it gates is cut off on both
@@ -79,6 +80,21 @@ class Attention:
     stores: bool = True  # if not, it is given queries alone, and reads another layer's cache
     # [feature, distance], for `ScoreBias`. Keys that are farther back get no bias.
     distances: Vector | None = None
+
+
+@dataclass(frozen=True)
+class PackedAttention:
+    """One layer's attention in a batch of whole sequences, each of which starts at position 0."""
+
+    query_heads: int
+    heads: int
+    head_size: int
+    causal: bool = False
+    query_norm: Vector | None = None  # both or neither
+    key_norm: Vector | None = None
+    epsilon: float = 0.0
+    # Added to scores. [head, key's position - query's], with a distance of 0 in the middle.
+    biases: Vector | None = None
 
 
 class ScoreBias(NamedTuple):
@@ -170,6 +186,16 @@ class Ops(Protocol):
     def norm(self, x: Value, weight: Vector, epsilon: float, add: Value | None = None) -> Value:
         """`RMSNorm(x) + add`."""
 
+    def add_places(self, x: Value, table: Vector) -> Value:
+        """`x` plus the table's line for each row's place."""
+
+    def layer_norm(self, x: Value, weight: Vector, bias: Vector, epsilon: float) -> Value: ...
+
+    def feed_forward(
+        self, x: Value, up: Matrix, activation: Activation, down: Matrix, add: Value | None = None
+    ) -> Value:
+        """`down(activation(up(x))) + add`."""
+
     def linear(self, x: Value, matrix: Matrix, add: Value | None = None) -> Value:
         """`matrix(x) + add`, where a gated matrix gives `activation(gate(x)) * up(x)`."""
 
@@ -189,6 +215,9 @@ class Ops(Protocol):
 
         The rotation turns the two halves of as much of a head as it is wide.
         """
+
+    def packed_attention(self, qkv: Value, rotation: Value | None, layer: PackedAttention) -> Value:
+        """As `attention`, but a row sees its own sequence in this batch, and nothing is stored."""
 
     def experts(self, x: Value, logits: Value, experts: Experts, add: Value | None = None) -> Value:
         """`add`, plus the experts with the highest logits, weighted, in order of their index."""
@@ -275,7 +304,7 @@ class HostBackend(Backend, Protocol):
     def compile(
         self, stage: Callable[..., Sequence[Value]], input_widths: Sequence[int], max_rows: int
     ) -> Stage:
-        """Prepare `stage(ops, *inputs)` to be run many times, on the cache made last."""
+        """Prepare `stage(ops, *inputs)` to be run many times, on the cache made last, if any."""
 
     def sample(self, logits: Floats, table: SamplingTable, seats: Ints, positions: Ints) -> Samples:
         """Draw the token at each position of each seat, from the first rows of `logits`."""

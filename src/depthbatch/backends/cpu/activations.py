@@ -5,11 +5,21 @@ from typing import Any
 from depthbatch.backends.cpu.jit import Record, arguments, floats, kernel, record_at
 from depthbatch.backends.cpu.rowwise import task_rows
 from depthbatch.backends.cpu.target import LANES
-from depthbatch.backends.cpu.vectors import INFINITY, ONE, ZERO, exp, load, maximum, splat, store
+from depthbatch.backends.cpu.vectors import (
+    INFINITY,
+    ONE,
+    ZERO,
+    exp,
+    gelu,
+    load,
+    maximum,
+    splat,
+    store,
+)
 from depthbatch.backends.interface import Activation
 
-_NONE, _SWISH, _SIGMOID, _TANH = range(4)
-_KINDS = {"swish": _SWISH, "sigmoid": _SIGMOID, "tanh": _TANH}
+_NONE, _SWISH, _SIGMOID, _TANH, GELU, _RELU = range(6)
+_KINDS = {"swish": _SWISH, "sigmoid": _SIGMOID, "tanh": _TANH, "gelu": GELU, "relu": _RELU}
 ACTIVATION_FLOATS = " ".join(Activation._fields[1:])
 
 MULTIPLY = arguments(
@@ -29,6 +39,10 @@ def activation_arguments(activation: Activation | None) -> dict[str, Any]:
 def activate(op: Record, x: Any) -> Any:
     if op.activation == _NONE:
         return x
+    if op.activation == GELU:
+        return gelu(x)
+    if op.activation == _RELU:
+        return maximum(splat(ZERO), x)
     s = x * (splat(op.slope) + splat(op.cubic) * x * x) if op.cubic else x * splat(op.slope)
     if op.activation == _TANH:
         return _tanh(s)

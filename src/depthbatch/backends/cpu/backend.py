@@ -34,13 +34,22 @@ from depthbatch.weights.weight import Weight
 
 
 class CpuBackend:
+    cache: Cache | None = None
+
     def __init__(
-        self, dtype: str, threads: int, int8: bool = False, cache_type: str | None = None
+        self,
+        dtype: str,
+        threads: int,
+        int8: bool = False,
+        cache_type: str | None = None,
+        beside: "CpuBackend | None" = None,
     ) -> None:
+        """It shares the threads of the back end that it runs `beside`."""
         self._dtype, self._packed_type = dtype, "int8" if int8 else dtype
         self._cache_type = cache_type or dtype
         self._matrices: list[PackedMatrix] = []
-        self._threads, self._pool = threads, ThreadPool(threads)
+        self._threads = threads
+        self._pool: ThreadPool = beside._pool if beside else ThreadPool(threads)
         self._sampler: _Sampler | None = None
 
     def matrix(
@@ -103,7 +112,7 @@ class CpuBackend:
     def compile(
         self, stage: Callable[..., Sequence[Buffer]], input_widths: Sequence[int], max_rows: int
     ) -> Stage:
-        recorder = Recorder(self.cache, self._threads, max_rows)
+        recorder = Recorder(self.cache, self._threads, max_rows, self._dtype)
         inputs = [Buffer(width) for width in input_widths]
         return RecordedStage(recorder, inputs, stage(recorder, *inputs), self._pool)
 

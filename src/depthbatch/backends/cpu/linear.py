@@ -1,8 +1,9 @@
 """Matrix products, with bias, residual and gated activation fused in."""
 
-from depthbatch.backends.cpu.activations import ACTIVATION_FLOATS, apply_gate
+from depthbatch.backends.cpu.activations import ACTIVATION_FLOATS, GELU, activate, apply_gate
 from depthbatch.backends.cpu.integers import SUM_PAIRS
 from depthbatch.backends.cpu.jit import (
+    Pointer,
     Record,
     arguments,
     batch_at,
@@ -14,6 +15,7 @@ from depthbatch.backends.cpu.jit import (
     record_at,
     record_type,
 )
+from depthbatch.backends.cpu.pairs import store_pairs
 from depthbatch.backends.cpu.target import LANES, PANEL, STRIP, TILE_ROWS
 from depthbatch.backends.cpu.tiles import (
     COLUMN_BYTES,
@@ -22,13 +24,14 @@ from depthbatch.backends.cpu.tiles import (
     strips_at_once,
     tile_height,
 )
-from depthbatch.backends.cpu.vectors import load, splat, store
+from depthbatch.backends.cpu.vectors import gelu, load, splat, store
 
 # `matrices` points at one `MATRIX`. For experts it points at many, and the batch names them.
-# Quantized weights come with a `tile`, and their `inputs` count units.
+# Quantized weights come with a `tile`, and their `inputs` count units. With `in_pairs`, the
+# results are written in the form that the next product takes.
 LINEAR = arguments(
     "x x_stride inputs matrices of_experts item_size tile panel_bytes panels twins"
-    " add out out_stride first_output activation",
+    " add out out_stride first_output activation gated in_pairs",
     ACTIVATION_FLOATS,
 )
 MATRIX = record_type("weights scales bias gain")
@@ -159,7 +162,11 @@ def _multiply(
 
 @kernel
 def _finish(op: Record, matrix: Record, panel: int, first: int, rows: int, scratch: int) -> None:
-    width = STRIP if op.activation else PANEL
+    is_plain = not (matrix.scales or matrix.gain or op.gated)
+    if is_plain and matrix.bias and (not op.activation or op.activation == GELU):
+        _finish_with_bias(op, floats(matrix.bias, panel * PANEL), panel, first, rows, scratch)
+        return
+    width = STRIP if op.gated else PANEL
     for row in range(rows):
         sums = floats(scratch, row * PANEL)
         if matrix.scales:
@@ -175,10 +182,34 @@ def _finish(op: Record, matrix: Record, panel: int, first: int, rows: int, scrat
                 store(sums, i, load(sums, i) * load(floats(matrix.gain, panel * PANEL), i))
         at = (first + row) * op.out_stride + op.first_output + panel * width
         for column in range(0, width, LANES):
-            if op.activation:
+            if op.gated:
                 y = apply_gate(op, load(sums, 2 * column), load(sums, 2 * column + LANES))
             else:
-                y = load(sums, column)
+                y = activate(op, load(sums, column))
             if op.add:
                 y = y + load(floats(op.add, at), column)
-            store(floats(op.out, at), column, y)
+            if op.in_pairs:
+                store_pairs(op.out + 4 * (first + row) * op.out_stride, panel * PANEL + column, y)
+            else:
+                store(floats(op.out, at), column, y)
+
+
+@kernel
+def _finish_with_bias(
+    op: Record, bias: Pointer, panel: int, first: int, rows: int, scratch: int
+) -> None:
+    """An encoder's usual case. Its products are short, so reading `op` in the loop would show."""
+    out, add, stride, column = op.out, op.add, op.out_stride, op.first_output + panel * PANEL
+    is_gelu, in_pairs = op.activation == GELU, op.in_pairs
+    for row in range(rows):
+        at = (first + row) * stride
+        for i in range(0, PANEL, LANES):
+            y = load(floats(scratch, row * PANEL), i) + load(bias, i)
+            if is_gelu:
+                y = gelu(y)
+            if add:
+                y = y + load(floats(add, at), column + i)
+            if in_pairs:
+                store_pairs(out + 4 * at, column + i, y)
+            else:
+                store(floats(out, at), column + i, y)

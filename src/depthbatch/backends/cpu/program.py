@@ -14,8 +14,10 @@ from depthbatch.backends.cpu import (
     delta,
     experts,
     integers,
+    layer_norm,
     linear,
     narrowing,
+    packed,
     pairs,
     rowwise,
     sampler,
@@ -27,8 +29,10 @@ from depthbatch.backends.cpu.convolution import convolution_at
 from depthbatch.backends.cpu.delta import delta_at
 from depthbatch.backends.cpu.experts import experts_at
 from depthbatch.backends.cpu.jit import batch_at, kernel, longs
+from depthbatch.backends.cpu.layer_norm import layer_norm_at
 from depthbatch.backends.cpu.linear import linear_at
 from depthbatch.backends.cpu.narrowing import narrowing_at
+from depthbatch.backends.cpu.packed import packed_at
 from depthbatch.backends.cpu.rowwise import rowwise_at
 from depthbatch.backends.cpu.sampler import sample_at
 from depthbatch.backends.cpu.slots import attention_at
@@ -37,6 +41,7 @@ END, LINEAR, SAMPLE, GROUPING, CACHE_WRITE, ATTENTION = range(6)
 EMBED, ROTATION, NORM, QUANTIZE, PAIRING, MULTIPLY = range(6, 12)
 ROUTE, SORT, GATHER, COMBINE, CONVOLUTION, DELTA, NARROWING = range(12, 19)
 CONCAT, BLEND, CLIP, PAST_FIRST_LOOP = range(19, 23)
+PLACES, LAYER_NORM, CUTTING, PACKED_ATTENTION = range(23, 27)
 CELL_BYTES = 384
 
 _RECORDS = {
@@ -51,6 +56,8 @@ _RECORDS = {
     **dict.fromkeys((GROUPING, CACHE_WRITE, ATTENTION), slots.ATTENTION),
     **dict.fromkeys((ROUTE, SORT, GATHER, COMBINE), experts.EXPERTS),
     **dict.fromkeys((CONCAT, BLEND), combining.COMBINING),
+    **dict.fromkeys((PLACES, LAYER_NORM), layer_norm.LAYER_NORM),
+    **dict.fromkeys((CUTTING, PACKED_ATTENTION), packed.PACKED),
 }
 
 
@@ -78,7 +85,9 @@ def count_tasks(op: int) -> int:
         return convolution.convolution_tasks(convolution_at(op))
     if kind == DELTA:
         return delta.delta_tasks(delta_at(op))
-    if kind in (GROUPING, SORT):
+    if kind == PACKED_ATTENTION:
+        return packed.packed_tasks(packed_at(op))
+    if kind in (GROUPING, SORT, CUTTING):
         return 1
     return rowwise.rowwise_tasks(rowwise_at(op))
 
@@ -128,5 +137,13 @@ def run_task(op: int, task: int, scratch: int) -> None:
         rowwise.run_past_first_loop(rowwise_at(op), task)
     elif kind == DELTA:
         delta.run_delta(delta_at(op), task, scratch)
+    elif kind == PACKED_ATTENTION:
+        packed.run_packed(packed_at(op), task, scratch)
+    elif kind == LAYER_NORM:
+        layer_norm.run_layer_norm(layer_norm_at(op), task)
+    elif kind == CUTTING:
+        packed.run_cutting(packed_at(op))
+    elif kind == PLACES:
+        layer_norm.run_places(layer_norm_at(op), task)
     elif kind == SAMPLE:
         sampler.run_sample(sample_at(op), task, scratch)

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from depthbatch.backends.cpu import attention, delta, integers, linear, pairs, program
+from depthbatch.backends.cpu import attention, delta, integers, linear, packed, pairs, program
 from depthbatch.backends.cpu.activations import activation_arguments
 from depthbatch.backends.cpu.cache_codes import CODINGS
 from depthbatch.backends.cpu.packing import PackedMatrix, QuantizedMatrix
 from depthbatch.backends.cpu.quantized import unit_words
 from depthbatch.backends.cpu.quantized_tiles import column_tile, product_tile
 from depthbatch.backends.cpu.stage import Batch, Buffer, Recording
-from depthbatch.backends.cpu.target import STRIP
+from depthbatch.backends.cpu.target import BFLOAT16_DOT, LANES, PANEL, STRIP
 from depthbatch.backends.interface import (
     Activation,
     Attention,
@@ -23,6 +23,7 @@ from depthbatch.backends.interface import (
     DeltaRule,
     Experts,
     HeadClip,
+    PackedAttention,
     Rotary,
     ScoreBias,
     Segments,
@@ -45,11 +46,18 @@ class Cache:
 
 
 class Recorder(Recording):
-    def __init__(self, cache: Cache, threads: int, max_rows: int) -> None:
+    def __init__(self, cache: Cache | None, threads: int, max_rows: int, dtype: str) -> None:
         super().__init__(max_rows)
-        self._cache, self._threads = cache, threads
+        self._any_cache, self._threads, self._dtype = cache, threads, dtype
+        # Operations that can write a value in pairs too, which saves a pass over it.
+        self._can_pair: dict[Buffer, dict[str, Any]] = {}
         self._grouped_for = 0  # the query heads to a key head, for which rows were last grouped
         self._routing = functools.cache(functools.partial(_routing, max_rows))
+
+    @property
+    def _cache(self) -> Cache:
+        assert self._any_cache, "this operation needs `allocate_cache`"
+        return self._any_cache
 
     def embed(self, table: PackedMatrix, scale: float = 1.0) -> Buffer:
         tile = None
@@ -110,6 +118,34 @@ class Recorder(Recording):
 
     def norm(self, x: Buffer, weight: Floats, epsilon: float, add: Buffer | None = None) -> Buffer:
         return self._rowwise(program.NORM, x.width, x=x, weights=weight, epsilon=epsilon, add=add)
+
+    def add_places(self, x: Buffer, table: Floats) -> Buffer:
+        return self._rowwise(program.PLACES, x.width, x=x, weights=table)
+
+    def layer_norm(self, x: Buffer, weight: Floats, bias: Floats, epsilon: float) -> Buffer:
+        out = self._rowwise(
+            program.LAYER_NORM, x.width, x=x, weights=weight, bias=bias, epsilon=epsilon
+        )
+        if x.width % LANES == 0:
+            self._can_pair[out] = self.operations[-1]
+        return out
+
+    def feed_forward(
+        self,
+        x: Buffer,
+        up: PackedMatrix,
+        activation: Activation,
+        down: PackedMatrix,
+        add: Buffer | None = None,
+    ) -> Buffer:
+        in_pairs, out = _takes_pairs(down), Buffer(down.outputs)
+        inner = Buffer(round_up(up.outputs, PANEL) // 2 if in_pairs else up.outputs)
+        self._product(
+            self._narrowed(x, [up]), [up], inner, in_pairs=in_pairs,
+            **activation_arguments(activation),
+        )  # fmt: skip
+        self._product(inner if in_pairs else self._narrowed(inner, [down]), [down], out, add=add)
+        return out
 
     def multiply(
         self,
@@ -221,6 +257,27 @@ class Recorder(Recording):
         self.reserve_scratch(attention.scratch_floats(padded_size, shared))
         return out
 
+    def packed_attention(
+        self, qkv: Buffer, rotation: Buffer | None, layer: PackedAttention
+    ) -> Buffer:
+        size, padded_size = layer.head_size, round_up(layer.head_size, STRIP)
+        out, biases = Buffer(layer.query_heads * size), layer.biases
+        self.record(program.CUTTING)
+        self.record(
+            program.PACKED_ATTENTION, qkv=qkv, qkv_stride=qkv.stride, rotation=rotation,
+            rotation_stride=rotation and rotation.stride, pairs=rotation and rotation.width // 2,
+            out=out, out_stride=out.stride, query_norm=layer.query_norm, key_norm=layer.key_norm,
+            epsilon=layer.epsilon, scale=size**-0.5, query_heads=layer.query_heads,
+            heads=layer.heads, size=size, padded_size=padded_size, causal=layer.causal,
+            item_size=2 if BFLOAT16_DOT and self._dtype == "bfloat16" else 4,
+            biases=None if biases is None else packed.lay_biases(biases),
+            reach=0 if biases is None else biases.shape[1] // 2,
+        )  # fmt: skip
+        if size % LANES == 0:
+            self._can_pair[out] = self.operations[-1]
+        self.reserve_scratch(packed.scratch_floats(padded_size, layer.query_heads // layer.heads))
+        return out
+
     def delta_rule(self, qkv: Buffer, gates: Buffer, z: Buffer, layer: DeltaRule) -> Buffer:
         out = Buffer(z.width)
         self.record(
@@ -263,6 +320,7 @@ class Recorder(Recording):
             panels=first.panels,
             out=out,
             out_stride=out.stride,
+            gated=bool(first.activation),
             **activation_arguments(first.activation),
             **arguments,
         )
@@ -281,11 +339,14 @@ class Recorder(Recording):
             self.reserve_scratch(x.width)
         elif matrix.scales is not None:
             kind, words = program.QUANTIZE, integers.quantized_width(x.width)
-        elif matrix.data.ndim == 4:
+        elif _takes_pairs(matrix):
             kind, words = program.PAIRING, pairs.paired_width(x.width)
         else:
             return x
         out = Buffer(words, x.copies)
+        if kind == program.PAIRING and (maker := self._can_pair.pop(x, None)):
+            maker |= {"paired": out, "paired_stride": out.stride}
+            return out
         self.record(
             kind,
             batch=batch,
@@ -302,6 +363,10 @@ class Recorder(Recording):
         out = Buffer(width)
         self.record(kind, width=width, out=out, stride=out.stride, **arguments)
         return out
+
+
+def _takes_pairs(matrix: PackedMatrix) -> bool:
+    return matrix.scales is None and matrix.data.ndim == 4
 
 
 def _orders(matrices: Sequence[PackedMatrix]) -> NDArray[np.int32] | None:

@@ -22,7 +22,7 @@ def cut(
     sums = [index + 1 for index, operation in enumerate(operations) if "add" in operation]
     cuts = set()
     for index, operation in enumerate(operations):
-        if operation["kind"] in (program.ATTENTION, program.DELTA):
+        if operation["kind"] in (program.ATTENTION, program.DELTA, program.PACKED_ATTENTION):
             cuts.update([end for end in sums if end <= index][-1:])
             cuts.update([end for end in sums if end > index][:1])
     total = sum(weight_bytes.values()) or 1

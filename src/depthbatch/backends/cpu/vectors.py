@@ -180,6 +180,28 @@ def where_at_least(b: ir.IRBuilder, x: ir.Value, limit: ir.Value, value: ir.Valu
     return b.select(b.fcmp_ordered(">=", x, limit), value, FLOATS(0.0))
 
 
+@instruction(VECTOR, VECTOR, VECTOR, VECTOR, VECTOR)
+def where_less(
+    b: ir.IRBuilder, x: ir.Value, limit: ir.Value, value: ir.Value, other: ir.Value
+) -> ir.Value:
+    return b.select(b.fcmp_ordered("<", x, limit), value, other)
+
+
+@instruction(VECTOR, VECTOR)
+def gelu(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """With erf to within 3e-7, by formula 7.1.28 of Abramowitz and Stegun."""
+    size = call(b, f"llvm.fabs.v{LANES}f32", FLOATS, x)
+    terms = 1, 0.0705230784, 0.0422820123, 0.0092705272, 0.0001520143, 0.0002765672, 0.0000430638
+    # They are for x / sqrt(2). The 16th power is also to hold a factor of 2.
+    scaled = [FLOATS(term * 2 ** (1 / 16 - degree / 2)) for degree, term in enumerate(terms)]
+    series = scaled.pop()
+    while scaled:
+        series = emit_fma(b, series, size, scaled.pop())
+    for _ in range(4):
+        series = b.fmul(series, series)
+    return b.fsub(_emit_maximum(b, FLOATS(0.0), x), b.fdiv(size, series))
+
+
 @instruction(VECTOR, VECTOR)
 def exp(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
     """e^x to float32's precision: exactly 1 at 0, and 0 under -60.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from depthbatch.backends.cuda import attention, mixing, rowwise
+from depthbatch.backends.cuda import attention, mixing, packed, rowwise
 from depthbatch.backends.cuda.attention import Tiling
 from depthbatch.backends.cuda.cache import Cache, slot_bytes
 from depthbatch.backends.cuda.delta import convolve, delta_rule
@@ -20,7 +20,7 @@ from depthbatch.backends.cuda.experts import mix_experts
 from depthbatch.backends.cuda.matrix import Matrix
 from depthbatch.backends.cuda.overlap import is_hopper
 from depthbatch.backends.cuda.product import product
-from depthbatch.backends.cuda.rows import LOOP, TOKEN, indices
+from depthbatch.backends.cuda.rows import LOOP, PLACE, TOKEN, indices
 from depthbatch.backends.cuda.rowwise import Scale
 from depthbatch.backends.cuda.store import store
 from depthbatch.backends.cuda.tiles import choose_tile, quantized_tile
@@ -33,6 +33,7 @@ from depthbatch.backends.interface import (
     Experts,
     Gain,
     HeadClip,
+    PackedAttention,
     Rotary,
     ScoreBias,
     Segments,
@@ -112,12 +113,17 @@ class Ops:
     """`interface.Ops` on one batch. `value` turns a result into a tensor."""
 
     backend: TritonBackend
-    cache: Cache
+    any_cache: Cache | None
     rows: Tensor
     tiling: Tiling
     fixed_order: bool = False
     wide_products: bool = False  # give float32, not the weights' type
     experts_read: Tensor | None = None  # a counter
+
+    @property
+    def cache(self) -> Cache:
+        assert self.any_cache, "this operation needs a cache"
+        return self.any_cache
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
         x = table.rows(indices(self.rows, TOKEN))
@@ -144,6 +150,23 @@ class Ops:
 
     def norm(self, x: _Value, weight: Tensor, epsilon: float, add: _Value | None = None) -> _Value:
         return _Later(x, Scale(weight, epsilon), add)
+
+    def add_places(self, x: _Value, table: Tensor) -> _Value:
+        return _Later(x, None, table.index_select(0, indices(self.rows, PLACE)))
+
+    def layer_norm(self, x: _Value, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+        return packed.layer_norm(self.value(x), weight, bias, epsilon)
+
+    def feed_forward(
+        self, x: _Value, up: Matrix, activation: Activation, down: Matrix, add: _Value | None = None
+    ) -> _Value:
+        inner = self.multiply(self.linear(x, up), self.rows.new_ones(1), activation)
+        return self.linear(inner, down, add)
+
+    def packed_attention(
+        self, qkv: _Value, rotation: Tensor | None, layer: PackedAttention
+    ) -> Tensor:
+        return packed.attend(self._operand(qkv), rotation, self.rows, layer, self.tiling.tiles)
 
     def linear(self, x: _Value, matrix: Matrix | Segments, add: _Value | None = None) -> _Value:
         x = self._operand(x)

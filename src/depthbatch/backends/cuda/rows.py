@@ -30,6 +30,8 @@ LINE = tl.constexpr(10)  # of the slot table, for the stage's first cache group;
 TILE_FIRST = tl.constexpr(11)  # record i also describes attention's tile i
 TILE_ROWS = tl.constexpr(12)
 LEAST_LOOP = tl.constexpr(13)  # at earlier loops it uses this one's planes
+PLACE = tl.constexpr(14)  # in an encoder's table of learned positions
+LENGTH = tl.constexpr(15)  # of an encoder's sequence
 SLOT = tl.constexpr(16)  # one for each cache group, to go into the table; 0: the one that is there
 
 _IF_DONE, _UNLESS_DONE, _NEXT_IF_DONE = map(tl.constexpr, (IF_DONE, UNLESS_DONE, NEXT_IF_DONE))

@@ -134,6 +134,10 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
             s = x * (ACTIVATION[1] + ACTIVATION[2] * x * x)
         if ACTIVATION[0] == "tanh":
             x = _tanh(s)
+        elif ACTIVATION[0] == "gelu":
+            x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+        elif ACTIVATION[0] == "relu":
+            x = tl.where(x < 0, 0.0, x)
         elif ACTIVATION[0] == "sigmoid":
             x = 1 / (1 + tl.exp(-s))
         else:

@@ -18,6 +18,7 @@ from depthbatch.weights.weight import Weight, concat
 
 class ReferenceBackend:
     sample = staticmethod(sample)
+    cache: Cache | None = None
 
     def __init__(self, dtype: str, cache_type: str | None = None) -> None:
         self.dtype: torch.dtype = getattr(torch, dtype)
@@ -71,13 +72,13 @@ class ReferenceBackend:
         self, stage: Callable[..., Sequence[Tensor]], input_widths: Sequence[int], max_rows: int
     ) -> Stage:
         inputs = [np.empty((max_rows, width), np.float32) for width in input_widths]
-        return _Stage(stage, self.cache, np.empty((len(Rows._fields), max_rows), np.int64), inputs)
+        return _Stage(stage, self.cache, np.zeros((len(Rows._fields), max_rows), np.int64), inputs)
 
 
 @dataclass
 class _Stage(Stage):
     definition: Callable[..., Sequence[Tensor]]
-    cache: Cache
+    cache: Cache | None
     columns: Ints
     inputs: Sequence[Floats]
 

@@ -15,6 +15,7 @@ from depthbatch.backends.interface import (
     DeltaRule,
     Experts,
     HeadClip,
+    PackedAttention,
     Rotary,
     ScoreBias,
 )
@@ -54,10 +55,12 @@ class Cache(NamedTuple):
 
 
 class Ops:
-    def __init__(self, columns: Tensor, cache: Cache) -> None:
+    def __init__(self, columns: Tensor, cache: Cache | None) -> None:
         self._tokens, self._positions, self._planes = columns[:3].unbind()
-        self._sources, self._targets, self._long_context, self._loops = columns[3:].unbind()
-        self._cache, self.experts_read = cache, 0
+        self._sources, self._targets, self._long_context, self._loops = columns[3:7].unbind()
+        self._places, self.experts_read = columns[7], 0
+        if cache:
+            self._cache = cache
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
         return table.weight[self._tokens] * scale
@@ -97,6 +100,39 @@ class Ops:
 
     def norm(self, x: Tensor, weight: Tensor, epsilon: float, add: Tensor | None = None) -> Tensor:
         return _plus(functional.rms_norm(x, weight.shape, weight, epsilon), add)
+
+    def add_places(self, x: Tensor, table: Tensor) -> Tensor:
+        return x + table[self._places]
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+        return functional.layer_norm(x, weight.shape, weight, bias, epsilon)
+
+    def feed_forward(
+        self, x: Tensor, up: Matrix, activation: Activation, down: Matrix, add: Tensor | None = None
+    ) -> Tensor:
+        return self.linear(_activate(self.linear(x, up), activation), down, add)
+
+    def packed_attention(
+        self, qkv: Tensor, rotation: Tensor | None, layer: PackedAttention
+    ) -> Tensor:
+        heads = [layer.query_heads, layer.heads, layer.heads]
+        q, k, v = qkv.unflatten(1, (-1, layer.head_size)).split(heads, 1)
+        if layer.query_norm is not None and layer.key_norm is not None:
+            q = self.norm(q, layer.query_norm, layer.epsilon)
+            k = self.norm(k, layer.key_norm, layer.epsilon)
+        q, k, out = _rotate(q, rotation), _rotate(k, rotation), torch.empty_like(q)
+        sequences = (self._positions == 0).cumsum(0)
+        for sequence in sequences.unique():
+            positions = self._positions[mine := sequences == sequence]
+            distance = positions - positions[:, None]
+            added = torch.where((distance > 0) & layer.causal, -torch.inf, 0)
+            if layer.biases is not None:
+                added = added + layer.biases[:, distance + layer.biases.shape[1] // 2]
+            queries, keys, values = (x[mine].transpose(0, 1) for x in (q, k, v))
+            out[mine] = functional.scaled_dot_product_attention(
+                queries, keys, values, added, enable_gqa=True
+            ).transpose(0, 1)
+        return out.flatten(1)
 
     def linear(self, x: Tensor, matrix: Matrix, add: Tensor | None = None) -> Tensor:
         parts = 2 if matrix.activation else 1
@@ -212,6 +248,8 @@ def _gated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
 
 
 def _activate(x: Tensor, activation: Activation) -> Tensor:
+    if activation.kind in ("gelu", "relu"):
+        return functional.gelu(x) if activation.kind == "gelu" else x.relu()
     if activation == SILU:
         return functional.silu(x)
     s = activation.slope * x + activation.cubic * x**3
