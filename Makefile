@@ -15,6 +15,7 @@ test: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-real: .venv/installed-dev
+	$(BIN)/python -m pip install --constraint constraints.txt sentence-transformers==6.3.0
 	$(BIN)/pytest tests/real $(ARGS)
 
 test-clients: .venv/installed $(CLIENTS)/installed

@@ -75,7 +75,7 @@ def test_open_webuis_side_requests_leave_the_chats_prefix(mini):
 def test_routes_that_are_out_of_scope_say_so(mini):
     with pytest.raises(openai.NotFoundError, match="compaction is not implemented"):
         mini.openai.responses.compact(model="mini", input="Hi")
-    with pytest.raises(openai.NotFoundError, match="embeddings are not implemented"):
+    with pytest.raises(openai.BadRequestError, match="generates text, and cannot embed texts"):
         mini.openai.embeddings.create(model="mini", input="Hi")
 
 

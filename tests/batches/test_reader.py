@@ -33,7 +33,7 @@ BAD_LINES = {
     json.dumps(request("")): "invalid_custom_id",
     json.dumps(request("x" * 1025)): "invalid_custom_id",
     json.dumps(request("a") | {"method": "GET"}): "invalid_method",
-    json.dumps(request("a", url="/v1/embeddings")): "invalid_url",
+    json.dumps(request("a", url="/v1/moderations")): "invalid_url",
     json.dumps(request("a", url=[])): "invalid_url",
     json.dumps(request("a") | {"body": "Hi"}): "invalid_body",
 }

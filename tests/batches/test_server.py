@@ -181,7 +181,7 @@ def test_an_id_is_never_a_path(server, id):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"endpoint": "/v1/embeddings"}, "endpoint: only"),
+        ({"endpoint": "/v1/moderations"}, "endpoint: only"),
         ({"completion_window": "1h"}, "must be 24h"),
         ({"input_file_id": None}, "input_file_id"),
         ({"input_file_id": "\ud800"}, "input_file_id"),

@@ -16,6 +16,7 @@ from openai.types.completion_create_params import CompletionCreateParamsBase as 
 from depthbatch import SamplingParams
 from depthbatch.server.dialects.chat import ChatBody
 from depthbatch.server.dialects.completions import CompletionBody
+from depthbatch.server.exchange import ENCODING_ROUTES
 from depthbatch.server.tokens import DetokenizeBody, TokenizeBody
 from tests.faults.shapes import ODD, draw_fields, fields_of
 from tests.support import HI
@@ -126,7 +127,7 @@ def test_paths_queries_and_forms(tiny, routes):
             response = tiny.http.request(method, url, params=query, **options)
             check(method, path, response, (url, query))
             answered |= {(method, path)} if response.status_code == 200 else set()
-    assert len(answered) > len(routes) / 2
+    assert len(answered) > (len(routes) - len(ENCODING_ROUTES)) / 2  # it has no encoder
 
 
 @pytest.mark.parametrize("route", ["completions", "chat/completions"])

@@ -62,7 +62,7 @@ class Scripted:
             raise ConfigError("/a/private/path is damaged")
         loop.call_later(self.seconds, self.kill)
         info = ModelInfo(self.vocabulary, 99, None, 1, (), False, (), (), None)
-        return Ready(info, "", Load(cache_tokens=99))
+        return Ready((info,), ("",), Load(cache_tokens=99))
 
     async def next_step(self):
         if (step := await self.steps.get()) is None:

@@ -1,6 +1,7 @@
 """Compiles every kernel that an engine would launch, for a GPU that is not there.
 
     TRITON_INTERPRET=0 python -m tests.gpu.compile_ahead 90 ouro-1.4b [OPTION=JSON ...]
+    TRITON_INTERPRET=0 python -m tests.gpu.compile_ahead 90 encoder config=JSON
 
 The engine is built on tensors without storage, so the real launches choose the variants.
 """
@@ -19,11 +20,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from depthbatch.backends.cuda.backend import TritonBackend
+from depthbatch.backends.cuda.eager import EagerStage
 from depthbatch.backends.quantizing import QuantizingBackend
 from depthbatch.core.options import EngineOptions
 from depthbatch.engine.runner.device.stages import DeviceStages
 from depthbatch.engine.steps import Layout
+from depthbatch.layers.basic import Scope
 from depthbatch.models.config import Config
+from depthbatch.models.encoders.encoder import BACKBONES
 from depthbatch.models.families import model_for
 from depthbatch.weights.weight import Weight, as_matrix
 
@@ -51,6 +55,9 @@ class AbsentWeights:
             "float32", shape, lambda start, stop: np.zeros((stop - start, *shape[1:]), "f")
         )
 
+    def skip(self, prefix):
+        pass
+
 
 def pretend_gpu(capability):
     driver = mock.Mock(get_current_target=lambda: GPUTarget("cuda", capability, 32))
@@ -58,14 +65,36 @@ def pretend_gpu(capability):
     triton.runtime.driver.set_active(driver)
 
 
-def compile_engine(capability, shape, settings):
+def compiled(capability, work, left_out=()):
+    """The kernels that `work` launches."""
     pretend_gpu(capability)
     kernels, launch = {}, triton.JITFunction.run
 
     def only_compile(function, *arguments, warmup, **keywords):
-        kernel = launch(function, *arguments, warmup=True, **keywords)
-        kernels[kernel.hash] = kernel
+        if function.__name__ not in left_out:
+            kernel = launch(function, *arguments, warmup=True, **keywords)
+            kernels[kernel.hash] = kernel
 
+    with mock.patch.object(triton.JITFunction, "run", only_compile):
+        work()
+    return [describe(kernel) for kernel in kernels.values()]
+
+
+def compile_encoder(capability, config):
+    config = Config(config | {"num_hidden_layers": 1, "vocab_size": 64})
+    backbone = BACKBONES[config.get("model_type")](config)
+
+    def work():
+        backend = TritonBackend(AbsentGpu(), "bfloat16", False, None)
+        with mock.patch.object(Weight, "slice_bounds", return_value=[]):
+            backbone.load(Scope(AbsentWeights(), backend))
+        EagerStage(backend, lambda ops: [backbone(ops)], [], 256).launch(256)
+
+    return compiled(capability, work, ("_product", "_norm_add_norm", "_rotation"))  # as a decoder's
+
+
+def compile_engine(capability, shape, settings):
+    pretend_gpu(capability)
     config = json.loads((SHAPES / f"{shape}.json").read_text()) | {"num_hidden_layers": 2}
     config |= settings.pop("config", {})
     model, options = model_for(Config(config)), EngineOptions(**settings)
@@ -79,9 +108,8 @@ def compile_engine(capability, shape, settings):
     with mock.patch.object(Weight, "slice_bounds", return_value=[(0, 1)] * rounds):
         model.load_from(AbsentWeights(), loader)
     sizes = options.max_num_seqs, options.max_num_batched_tokens, 64, model.loops
-    with mock.patch.object(triton.JITFunction, "run", only_compile):
-        DeviceStages(model, backend, Layout(*sizes, model.cache.groups(), 99), options, None)
-    return [describe(kernel) for kernel in kernels.values()]
+    layout = Layout(*sizes, model.cache.groups(), 99)
+    return compiled(capability, lambda: DeviceStages(model, backend, layout, options, None))
 
 
 def unset_registers(sass):
@@ -128,5 +156,10 @@ def describe(kernel):
 if __name__ == "__main__":
     pairs = (argument.split("=", 1) for argument in sys.argv[3:])
     settings = {name: json.loads(value) for name, value in pairs}
-    for line in compile_engine(int(sys.argv[1]), sys.argv[2], settings):
+    capability, shape = int(sys.argv[1]), sys.argv[2]
+    if shape == "encoder":
+        lines = compile_encoder(capability, settings["config"])
+    else:
+        lines = compile_engine(capability, shape, settings)
+    for line in lines:
         print(json.dumps(line))

@@ -93,6 +93,26 @@ def test_quantized_weights_and_caches_compile_for_tensor_cores(capability, shape
             assert kernel["stack_bytes"] == 0, kernel
 
 
+MPNET = {"model_type": "mpnet", "hidden_size": 768, "num_attention_heads": 12, "pad_token_id": 1}
+QWEN3 = {"model_type": "qwen3", "hidden_size": 1024, "num_attention_heads": 16, "head_dim": 128}
+
+
+@pytest.mark.parametrize(
+    ("capability", "config", "wanted"),
+    [(80, MPNET, "_layer_norm"), (90, QWEN3 | {"num_key_value_heads": 8}, "_turn")],
+)
+def test_an_encoders_kernels_compile_for_tensor_cores_and_fit(capability, config, wanted):
+    config = config | {"intermediate_size": 3072, "max_position_embeddings": 514}
+    kernels = run("compile_ahead", capability, "encoder", f"config={json.dumps(config)}")
+    assert {wanted, "_attend_packed"} <= {kernel["name"] for kernel in kernels}
+    for kernel in kernels:
+        assert kernel["shared_bytes"] <= (227 if capability == 90 else 99) << 10, kernel
+        assert not kernel["unset_registers"], kernel
+        if kernel["name"] == "_attend_packed":
+            assert {"wgmma.mma", "mma.sync"} & set(kernel["uses"]), kernel
+            assert kernel["stack_bytes"] == 0, kernel
+
+
 def test_a_register_that_is_read_before_it_is_set_is_found():
     """Lines of attention with one stage, as ptxas 12.8.93 compiles it for Hopper."""
     sass = """

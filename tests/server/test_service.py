@@ -11,6 +11,7 @@ from depthbatch.core.errors import RequestError
 from depthbatch.core.options import EngineOptions
 from depthbatch.server.access import Access, Caller
 from depthbatch.server.exchange import CHAT_ROUTE, COMPLETION_ROUTE, Exchange
+from depthbatch.server.models import Models, ServedModel
 from depthbatch.server.service import Service
 from tests.support import HI, OURO_MINI
 
@@ -18,7 +19,8 @@ from tests.support import HI, OURO_MINI
 @pytest.fixture(scope="module")
 def service():
     intake = LLM(OURO_MINI)._intake
-    return Service(None, intake, Access(ConfigFile(), None), "mini", EngineOptions(max_num_seqs=4))
+    models = Models([ServedModel(0, ["mini"], intake, intake.template)])
+    return Service(None, models, Access(ConfigFile(), None), EngineOptions(max_num_seqs=4))
 
 
 def prepared(service, **body):
@@ -38,7 +40,7 @@ def prepared(service, **body):
     ],
 )
 def test_too_many_prompts_are_refused_before_any_is_tokenized(service, monkeypatch, body, cause):
-    monkeypatch.setattr(service.intake.tokenizer, "encode", pytest.fail)
+    monkeypatch.setattr(service.models.usual().tokenizer, "encode", pytest.fail)
     with pytest.raises(RequestError, match=cause):
         prepared(service, **body)
 

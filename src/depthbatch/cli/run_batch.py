@@ -40,7 +40,7 @@ def run_batch(
     from depthbatch.server.batches.offline import open_job
 
     try:
-        settings = settings_of(context)
+        settings = _with_one_model(settings_of(context))
         model = model or settings.file.model
         with storage_errors(), open_job(input_file, output_file, model, settings) as job:
             if job.done:
@@ -57,6 +57,13 @@ def run_batch(
         raise typer.Exit(130) from None
     counts = f"{job.journal.completed:,} completed, {job.journal.failed:,} failed"
     typer.echo(f"{counts}. The results are in {output_file}.", err=True)
+
+
+def _with_one_model(settings: "Settings") -> "Settings":
+    """A server's file may name more, but all lines run on one."""
+    server = dataclasses.replace(settings.server, extra_models=())
+    file = dataclasses.replace(settings.file, extra_models={})
+    return dataclasses.replace(settings, server=server, file=file)
 
 
 async def _run(job: "FileJob", settings: "Settings") -> None:

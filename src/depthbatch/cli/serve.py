@@ -73,6 +73,13 @@ def serve(
     ray_address: Annotated[
         str | None, _in("Replicas", "Join this cluster. Default: start a local Ray.")
     ] = None,
+    extra_models: Annotated[
+        list[str] | None,
+        _in("Model", "An embedder or a reranker to run beside it. Repeatable.", "--extra-model"),
+    ] = None,
+    convert: Annotated[
+        str, _in("Model", "embed or classify: a decoder's task, if its files don't say.")
+    ] = EngineOptions.convert,
     revision: Annotated[str | None, _in("Model", "A branch, tag or commit on the hub.")] = None,
     device: Annotated[
         str, _in("Model", "cpu, cuda, or auto for a GPU if any.")

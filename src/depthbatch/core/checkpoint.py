@@ -23,6 +23,7 @@ TEXT_FILES = (
     "additional_chat_templates/tool_use.jinja",
 )
 _SMALL_FILES = ["config.json", "generation_config.json", *TEXT_FILES, WEIGHT_INDEX]
+_SMALL_FILES += ["modules.json", "*sentence_*.json", "[0-9]*_*/config.json", "vocab.txt"]
 # Towers for images and sound, and heads that guess several tokens. We never read them.
 _NOT_TEXT = re.compile(
     r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|multi_modal_projector|mtp)\."
@@ -122,6 +123,16 @@ class Checkpoint:
             f"{self.hub_name or self.folder} has no {self._missing(shards)[0]}. Only safetensors"
             " and GGUF weights are read; --random-weights needs none"
         )
+
+    def module_weights(self, folder: str) -> Path:
+        """Those of one of sentence-transformers' modules."""
+        names = [f"{folder}/{WEIGHTS}"]
+        if self.hub_name and self._missing(names):
+            hub.download(self.hub_name, self.folder.name, names)
+        if self._missing(names):
+            place = self.hub_name or self.folder
+            raise ConfigError(f"{place} has no {names[0]}. Only safetensors weights are read")
+        return self.folder / names[0]
 
     def _missing(self, names: list[str]) -> list[str]:
         return [name for name in names if not os.path.isfile(self.folder / name)]

@@ -1,4 +1,4 @@
-"""The configuration file: flags, workloads and API keys, in TOML."""
+"""The configuration file: flags, workloads, API keys and extra models, in TOML."""
 
 import dataclasses
 import difflib
@@ -16,7 +16,7 @@ from typing import Any, Literal
 import yaml
 
 from depthbatch.core.errors import ConfigError
-from depthbatch.core.options import EngineOptions, ServerOptions
+from depthbatch.core.options import LOOP_OPTIONS, EngineOptions, ServerOptions
 from depthbatch.core.vllm_flags import YAML_SUFFIXES, from_vllm
 from depthbatch.core.workloads import BUILT_IN, INTERACTIVE, Workload, Workloads
 
@@ -33,6 +33,13 @@ _TOP = _FLAGS | {
     "keys": dict,
     "no_prefix_caching": bool,
     "cors_origin": Sequence[str],
+    "extra_model": Sequence[str],
+    "models": dict,
+}
+# These describe one checkpoint, so an extra model takes none of them from the first.
+_OWN_FLAGS = "revision", "tokenizer", "convert", "dtype", "quantization", "max_model_len"
+_MODEL = {"model": str} | {
+    name: _FLAGS[name] for name in (*_OWN_FLAGS, "chat_template", "max_num_batched_tokens")
 }
 _SECRETS = {"secret": str, "secret_env": str, "secret_file": Path}
 
@@ -64,6 +71,15 @@ class ConfigFile:
     workloads: Workloads = field(default_factory=lambda: BUILT_IN)
     keys: Mapping[str, Key] = field(default_factory=dict)
     model: str | None = None
+    extra_models: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # tables, by name
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    source: str  # a name on the hub, or a path
+    names: Sequence[str]
+    options: EngineOptions
+    chat_template: Path | None
 
 
 @dataclass(frozen=True)
@@ -84,6 +100,26 @@ class Settings:
     def from_table(cls, table: dict[str, Any], given: Mapping[str, Any]) -> "Settings":
         """From what a file would hold."""
         return cls._of(_parse(table, Path()), None, given)
+
+    def models(self, first: str) -> list[ModelSettings]:
+        """All that a server is to run."""
+        server = self.server
+        models = [
+            ModelSettings(first, server.model_names(first), self.engine, server.chat_template)
+        ]
+        tables = [(name, {"model": name}) for name in server.extra_models]
+        usual = {name: getattr(EngineOptions, name) for name in (*_OWN_FLAGS, *LOOP_OPTIONS)}
+        for name, table in (*tables, *self.file.extra_models.items()):
+            if any(name in model.names for model in models):
+                raise ConfigError(f"two models have the name {name!r}")
+            own = usual | dict(table)
+            source, template = own.pop("model"), own.pop("chat_template", None)
+            try:
+                options = dataclasses.replace(self.engine, **own)
+            except ConfigError as error:
+                raise ConfigError(f"models.{name}: {error}") from None
+            models.append(ModelSettings(source, [name], options, template))
+        return models
 
     @classmethod
     def _of(cls, file: ConfigFile, path: Path | None, given: Mapping[str, Any]) -> "Settings":
@@ -143,6 +179,9 @@ def _parse(document: dict[str, Any], folder: Path) -> ConfigFile:
         top["prefix_caching"] = not top["no_prefix_caching"]
     if "cors_origin" in top:
         top["cors_origins"] = top["cors_origin"]
+    if "extra_model" in top:
+        top["extra_models"] = top["extra_model"]
+    models = {name: _model(name, table, folder) for name, table in _named(top, "models").items()}
     workloads = dict(BUILT_IN)
     for name, table in _named(top, "workloads").items():
         workloads[name] = _workload(name, table, folder)
@@ -155,7 +194,14 @@ def _parse(document: dict[str, Any], folder: Path) -> ConfigFile:
         for workload in key.workloads:
             _check_known(workload, workloads, f"keys.{name} names the unknown workload")
     flags = {name: value for name, value in top.items() if name in _FLAGS}
-    return ConfigFile(flags, default, workloads, keys)
+    return ConfigFile(flags, default, workloads, keys, extra_models=models)
+
+
+def _model(name: str, table: Any, folder: Path) -> dict[str, Any]:
+    given = _checked(table, _MODEL, f"models.{name}.", folder)
+    if "model" not in given:
+        raise ConfigError(f"models.{name} needs model: a Hugging Face name or a folder")
+    return given
 
 
 def _workload(name: str, table: Any, folder: Path) -> Workload:

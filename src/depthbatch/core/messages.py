@@ -3,11 +3,12 @@
 import pickle
 import struct
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from depthbatch.core.checkpoint import Checkpoint
+from depthbatch.core.encoding import EncodeRequest, EncoderInfo
 from depthbatch.core.options import EngineOptions
 from depthbatch.core.protocol import ModelInfo, Output, Request, StepTrace, WorkloadLoad
 from depthbatch.core.sampling import Samples
@@ -21,8 +22,23 @@ def frame(message: object) -> bytes:
     return LENGTH.pack(len(data)) + data
 
 
+class ModelLoad(NamedTuple):
+    busy_seconds: float
+    workloads: dict[str, WorkloadLoad]
+
+    @property
+    def running(self) -> int:
+        return sum(each.running for each in self.workloads.values())
+
+    @property
+    def waiting(self) -> int:
+        return sum(each.waiting for each in self.workloads.values())
+
+
 @dataclass(frozen=True)
 class Load:
+    """Of all models together. An encoder's request counts as one sequence."""
+
     running: int = 0
     waiting: int = 0
     cache_used_bytes: int = 0  # held by running requests
@@ -31,6 +47,10 @@ class Load:
     cache_tokens: int = 0
     busy_seconds: float = 0.0  # in steps, since this engine started
     workloads: dict[str, WorkloadLoad] = field(default_factory=dict)
+    models: tuple[ModelLoad, ...] = ()  # each one's part, if there are several
+
+    def of_model(self, index: int) -> ModelLoad:
+        return self.models[index] if self.models else ModelLoad(self.busy_seconds, self.workloads)
 
 
 @dataclass(frozen=True)
@@ -38,19 +58,24 @@ class Start:
     checkpoint: Checkpoint
     options: EngineOptions
     workloads: Workloads
+    extra_models: tuple[tuple[Checkpoint, EngineOptions], ...] = ()
+
+    @property
+    def models(self) -> list[tuple[Checkpoint, EngineOptions]]:
+        return [(self.checkpoint, self.options), *self.extra_models]
 
 
 @dataclass(frozen=True)
 class Ready:
-    info: ModelInfo
-    summary: str
+    infos: tuple[ModelInfo | EncoderInfo, ...]  # in the order of `Start.models`
+    summaries: tuple[str, ...]
     load: Load
     warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Orders:
-    submit: list[Request]
+    submit: list[Request | EncodeRequest]
     abort: list[int]
     sent: float  # both processes read the same monotonic clock
     workloads: Workloads | None = None

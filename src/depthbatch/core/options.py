@@ -16,9 +16,11 @@ DType = Literal["auto", "float32", "bfloat16"]
 CacheType = Literal["auto", "int8", "fp8"]
 Kernels = Literal["native", "reference"]
 Policy = Literal["none", "static", "dynamic", "continuous", "depth"]
+Convert = Literal["auto", "none", "embed", "classify"]
 Speculation = Literal["auto", "on", "off"]
 
 WHOLE_BATCH_POLICIES = ("none", "static", "dynamic")  # a freed place waits for the batch to end
+LOOP_OPTIONS = "depth", "max_depth", "min_depth", "exit_criterion", "exit_threshold"
 ROUNDED_AT_LOAD = {"int8": 8, "int4": 4.625, "fp8": 8}  # and their bits for a weight
 
 # For each way in which a checkpoint may be quantized, what vLLM's users pass as `--quantization`.
@@ -38,6 +40,7 @@ _BATCH_SIZES = {
 }
 _MOST_REPLICAS = 1024
 _CHOICES = {
+    "convert": Convert,
     "device": Device,
     "dtype": DType,
     "kv_cache_dtype": CacheType,
@@ -60,6 +63,7 @@ _COUNTS = {
 class EngineOptions:
     revision: str | None = None
     tokenizer: str | None = None
+    convert: Convert = "auto"  # makes a decoder an embedder or a reranker, if its files don't
     device: Device = "auto"  # which is replaced by the one that it chooses
     dtype: DType = "auto"
     quantization: str | None = None
@@ -129,6 +133,7 @@ class ServerOptions:
     port: int = 8000
     api_key: str | None = field(default=None, repr=False)
     served_model_name: str | Sequence[str] | None = None
+    extra_models: Sequence[str] = ()
     root_path: str | None = None
     chat_template: Path | None = None
     state_dir: Path | None = None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from depthbatch.core.arrays import NO_INTS, Ints
+from depthbatch.core.arrays import NO_INTS, Floats, Ints
 from depthbatch.core.params import SamplingParams
 from depthbatch.core.sampling import Samples
 from depthbatch.core.timings import Explanation, Timings
@@ -82,6 +82,7 @@ class Finished:
     error: str | None = None
     lowered_depth: int | None = None  # by overload
     gaps: Gaps | None = None  # if its workload has a target for them
+    pooled: Floats | None = None  # an encoder's result for each text
 
 
 class PromptScores(NamedTuple):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from depthbatch.core.encoding import EncoderInfo
 from depthbatch.core.errors import ConfigError, RequestError
 from depthbatch.core.params import MAX_STOP_TOKENS, SamplingParams, check_number
 from depthbatch.core.protocol import ExitRule, ModelInfo, Request
@@ -97,7 +98,7 @@ def required_tokens(params: SamplingParams, info: ModelInfo) -> int:
     return 0 if info.clamps_max_tokens else max(0, params.max_tokens or 0)
 
 
-def context_error(info: ModelInfo, problem: str, param: str) -> RequestError:
+def context_error(info: ModelInfo | EncoderInfo, problem: str, param: str) -> RequestError:
     cause = f", limited by {info.context_limited_by}" if info.context_limited_by else ""
     # Some clients know an overflow by these opening words.
     message = f"This model's maximum context length is {info.context} tokens{cause}. {problem}"
@@ -157,7 +158,7 @@ def _max_tokens(prompt_length: int, params: SamplingParams, info: ModelInfo) -> 
     return max_tokens
 
 
-def check_tokens(name: str, tokens: Iterable[int], info: ModelInfo) -> None:
+def check_tokens(name: str, tokens: Iterable[int], info: ModelInfo | EncoderInfo) -> None:
     for token in tokens:
         whole = type(token) is int or isinstance(token, np.integer)
         if not whole or not 0 <= token < info.vocabulary:

@@ -28,6 +28,7 @@ SHORT_FORMS = {
 }
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "": 1}
 _SWITCH, _OFF, _NEVER = ("true", "false"), ("false",), ()
+_CONVERSIONS = {"embed": "embed", "embedding": "embed", "score": "classify"}
 # Those whose markers frontend/formats/known.py has.
 _REASONING_PARSERS = (
     *("deepseek_r1", "deepseek_v3", "gemma4", "glm45", "granite", "kimi_k2", "minimax_m2"),
@@ -80,6 +81,11 @@ def _origins(name: str, value: Any) -> Options:
     return {"cors_origins": origins}
 
 
+def _task(name: str, value: Any) -> Options:
+    convert = _CONVERSIONS.get(str(value).lower())
+    return {"convert": convert} if convert else {}
+
+
 _TABLE = {
     # Ours too, under another name or with other values.
     "max_model_len max_num_batched_tokens kv_cache_tokens": Flag(ours=_size),
@@ -126,7 +132,10 @@ _TABLE = {
         " --device cuda for a copy on each of N GPUs",
     ),
     "cpu_offload_gb": Flag(("0", "0.0"), "use --quantization int8, or --device cpu"),
-    "task runner": Flag(("auto", "generate"), "use a server for that task: we only generate text"),
+    "runner": Flag(
+        ("auto", "generate", "pooling"), "leave it out", "the model's files and --convert decide"
+    ),
+    "task": Flag(("auto", "generate", *_CONVERSIONS), "leave it out", ours=_task),
     "tokenizer_mode config_format": Flag(("auto", "hf"), "use a Hugging Face checkpoint"),
     "model_impl": Flag(("auto", "vllm"), "leave it out, since we implement each model ourselves"),
     "chat_template_content_format": Flag(("auto", "string"), "leave it out"),
@@ -139,6 +148,9 @@ _TABLE = {
     # Refused.
     "seed": Flag(_NEVER, "send a seed in each request, which then gives the same answer always"),
     "default_chat_template_kwargs": Flag(_NEVER, "send chat_template_kwargs in each request"),
+    "pooler_config override_pooler_config": Flag(
+        _NEVER, "edit 1_Pooling/config.json in a copy of the model"
+    ),
     "hf_overrides rope_scaling rope_theta": Flag(_NEVER, "edit config.json in a copy of the model"),
     "tokenizer_revision": Flag(
         _NEVER, "download that revision, and give its folder to --tokenizer"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
@@ -16,6 +17,7 @@ from depthbatch.core.requests import check_workloads, make_request
 from depthbatch.core.workloads import BUILT_IN, Workloads
 from depthbatch.engine.cache.sizing import UnitBytes, size_cache
 from depthbatch.engine.defaults import default_params, eos_tokens
+from depthbatch.engine.encoder.build import LoadedEncoder
 from depthbatch.engine.engine import Engine
 from depthbatch.engine.loading import LoadedModel, load_model
 from depthbatch.engine.runner.device.pipeline import DeviceRunner
@@ -66,15 +68,20 @@ def build_engine(
     options: EngineOptions,
     loaded: LoadedModel | None = None,
     workloads: Workloads = BUILT_IN,
+    encoders: Sequence[LoadedEncoder] = (),
 ) -> LoadedEngine:
-    """Engines may share a `loaded` model if they agree on `LOAD_OPTIONS`, and take turns."""
+    """Engines may share a `loaded` model if they agree on `LOAD_OPTIONS`, and take turns.
+
+    It shares its threads with `encoders`, and its cache gets the memory that they leave.
+    """
     config = Config(checkpoint.read_json(checkpoint.config_name))
     generation = Config(checkpoint.read_json("generation_config.json"), "generation_config.json")
     model = loaded.model if loaded else model_for(config)
     info = _describe(model, config, generation, options, _max_depth(model, options, workloads))
     info = dataclasses.replace(info, workloads=workloads)
     check_workloads(info)
-    loaded = loaded or load_model(model, checkpoint, text_config(config), options)
+    beside = encoders[0].backend if encoders else None
+    loaded = loaded or load_model(model, checkpoint, text_config(config), options, beside)
     if options.replay_depths and (model.keeps_last_loop or model.cache.state_floats):
         raise ConfigError(
             "replay_depths is not implemented for this model, whose tokens can't exit"
@@ -97,7 +104,8 @@ def build_engine(
 
         free, share = gpu.free_memory(model, loaded.backend, layout, options, grammars), 1.0
     else:
-        free, share = max(0, host.free_memory() - loaded.mapped_bytes), options.cache_memory_share
+        mapped_bytes = loaded.mapped_bytes + sum(each.mapped_bytes for each in encoders)
+        free, share = max(0, host.free_memory() - mapped_bytes), options.cache_memory_share
     state_bytes = 4 * model.cache.state_floats * layout.loops
     sizes = UnitBytes(loaded.backend.slot_bytes(layout.groups), state_bytes)
     layout = size_cache(layout, sizes, options, free, share)

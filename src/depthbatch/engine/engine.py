@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from depthbatch.core.protocol import Output, Request
+from depthbatch.core.workloads import Workloads
 from depthbatch.engine.compiler import GrammarCompiler
 from depthbatch.engine.runner.grammars import Grammars
 from depthbatch.engine.scheduler.scheduler import Scheduler
@@ -25,6 +26,7 @@ class Engine:
         self.scheduler, self._runner = scheduler, runner
         self._compiler = GrammarCompiler(scheduler, grammars) if grammars else None
         self.listen: Callable[[], None] = lambda: None
+        self.is_outranked: Callable[[], bool] = lambda: False  # by another model's work
 
     @property
     def busy(self) -> bool:
@@ -38,6 +40,16 @@ class Engine:
         if (wake_at := self.scheduler.wake_at) is None:
             return 0.0 if self.scheduler.busy else _POLL_SECONDS
         return max(0.0, wake_at - time.monotonic())
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it has a step to run now."""
+        if self._compiler:
+            self._compiler.poll()
+        return self.busy and not self.idle_seconds
+
+    def set_workloads(self, workloads: Workloads) -> None:
+        self.scheduler.set_workloads(workloads)
 
     def submit(self, request: Request, arrived: float | None = None) -> None:
         if request.grammar is not None and not self._compiler:
@@ -55,6 +67,9 @@ class Engine:
         report = self._runner.run(self.scheduler.plan(self._should_stop))
         if report:
             self.scheduler.reconcile(report)
+        return self.take_output()
+
+    def take_output(self) -> Output:
         output = self.scheduler.take_output()
         for index, finished in enumerate(output.finished):
             failed = finished.reason == "error"
@@ -66,4 +81,4 @@ class Engine:
         self.listen()
         if self._compiler:
             self._compiler.poll()
-        return self.scheduler.wants_to_step_in()
+        return self.scheduler.wants_to_step_in() or self.is_outranked()

@@ -2,7 +2,7 @@
 
 import contextlib
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
 import torch
@@ -14,7 +14,8 @@ if importlib.util.find_spec("triton") is None:
 
 from depthbatch.backends.cuda.backend import TritonBackend
 from depthbatch.backends.cuda.device import open_device
-from depthbatch.backends.interface import Backend
+from depthbatch.backends.cuda.eager import EagerStage
+from depthbatch.backends.interface import Backend, Value
 from depthbatch.core.options import EngineOptions
 from depthbatch.engine.runner.device.stages import DeviceStages
 from depthbatch.engine.runner.grammars import Grammars
@@ -46,6 +47,12 @@ def stages(
 ) -> DeviceStages:
     with room_for("these max_num_seqs, max_num_batched_tokens and max_model_len"):
         return DeviceStages(model, cast(TritonBackend, backend), layout, options, grammars)
+
+
+def eager_stage(
+    backend: Backend, stage: Callable[..., Sequence[Value]], widths: Sequence[int], max_rows: int
+) -> EagerStage:
+    return EagerStage(cast(TritonBackend, backend), stage, widths, max_rows)
 
 
 def free_memory(

@@ -4,9 +4,9 @@ import copy
 import functools
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from depthbatch.core.errors import ConfigError
 from depthbatch.core.options import ROUNDED_AT_LOAD, STORED_METHODS, EngineOptions
 from depthbatch.models.base import Model
 from depthbatch.models.config import Config
+from depthbatch.models.encoders.encoder import Encoder
 from depthbatch.models.quantization import read_method
 from depthbatch.weights.cache import WeightCache
 from depthbatch.weights.formats import Quantized, numpy_type
@@ -47,15 +48,39 @@ class LoadedModel:
     mapped_bytes: int  # of weights that are pages of a file, which the system counts as free
 
 
+class LoadedWeights(NamedTuple):
+    backend: Backend
+    summary: str
+    mapped_bytes: int
+
+
 def load_model(
-    model: Model, checkpoint: Checkpoint, config: Config, options: EngineOptions
+    model: Model,
+    checkpoint: Checkpoint,
+    config: Config,
+    options: EngineOptions,
+    beside: Backend | None = None,
 ) -> LoadedModel:
+    return LoadedModel(model, *load_weights(model, checkpoint, config, options, beside))
+
+
+def load_weights(
+    model: Model | Encoder,
+    checkpoint: Checkpoint,
+    config: Config,
+    options: EngineOptions,
+    beside: Backend | None = None,
+    module_folders: Sequence[str] = (),
+) -> LoadedWeights:
+    """`beside` is the back end of another model of this engine, whose threads it is to share."""
     method, flag = read_method(config), options.quantization
     parameters = functools.cache(lambda: _Census(model).parameters)
     if not checkpoint.gguf:  # before any download, in the narrowest type that it may get
         kind = flag or method.name or _choose_dtype(options, model, None)
         _check_room(parameters() * (method.bits or _bits(kind)) / 8, options, kind)
-    stored = None if options.random_weights else _read_weights(checkpoint, config, method)
+    stored = None
+    if not options.random_weights:
+        stored = _read_weights(checkpoint, config, method, module_folders)
     declared = config.get("dtype", config.get("torch_dtype"))
     dtype = _choose_dtype(options, model, stored.main_format if stored else declared)
     formats = stored.quantized if stored else set()
@@ -98,16 +123,17 @@ def load_model(
     else:
         from depthbatch.backends.cpu.backend import CpuBackend
 
-        load(backend := CpuBackend(dtype, threads, int8, cache_type))
+        load(backend := CpuBackend(dtype, threads, int8, cache_type, cast(Any, beside)))
         mapped_bytes = backend.pack(WeightCache())
-    return LoadedModel(
-        model, backend, f"{model.architectures[0]} in {kind} on {where}", mapped_bytes
-    )
+    return LoadedWeights(backend, f"{model.architectures[0]} in {kind} on {where}", mapped_bytes)
 
 
-def _read_weights(checkpoint: Checkpoint, config: Config, method: Method) -> StoredWeights:
+def _read_weights(
+    checkpoint: Checkpoint, config: Config, method: Method, module_folders: Sequence[str]
+) -> StoredWeights:
     if not checkpoint.gguf:
-        return read_safetensors(checkpoint.weight_files(), method)
+        modules = [*map(checkpoint.module_weights, module_folders)]
+        return read_safetensors(checkpoint.weight_files(), method, modules)
     from depthbatch.weights.gguf import header, tensors  # slow to import
 
     return tensors.read_gguf(header.read_header(checkpoint.gguf), config.values)
@@ -135,7 +161,7 @@ def _bits(kind: str) -> float:
 class _Census:
     """A reader and a back end in one, which only count the parameters of a model."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model | Encoder) -> None:
         self.parameters = 0
         copy.copy(model).load_from(self, cast(Backend, self))
 
@@ -168,7 +194,7 @@ def _check_room(needed: float, options: EngineOptions, kind: str) -> None:
         )
 
 
-def _choose_dtype(options: EngineOptions, model: Model, stored: str | None) -> str:
+def _choose_dtype(options: EngineOptions, model: Model | Encoder, stored: str | None) -> str:
     if options.dtype != "auto":
         return options.dtype
     if stored == "float16":

@@ -12,10 +12,9 @@ from typing import Any
 
 from depthbatch.core.errors import ConfigError
 from depthbatch.core.host import release_freed_memory
-from depthbatch.core.messages import LENGTH, Load, Orders, Ready, Start, Step, frame
-from depthbatch.engine.build import LoadedEngine, build_engine
-from depthbatch.engine.engine import Engine
+from depthbatch.core.messages import LENGTH, Orders, Ready, Start, Step, frame
 from depthbatch.engine.idle_latency import targets_out_of_reach
+from depthbatch.engine.served import ServedModels
 
 _HEARTBEAT_SECONDS = 1.0
 _MOST_ORDERS = 4096  # between two steps, so that a flood of them stops nobody
@@ -24,7 +23,7 @@ _MOST_ORDERS = 4096  # between two steps, so that a flood of them stops nobody
 def _serve(front: socket.socket) -> None:
     start: Start = _receive(front)
     try:
-        loaded = build_engine(start.checkpoint, start.options, workloads=start.workloads)
+        models = ServedModels(start)
     except ConfigError as error:
         front.sendall(frame(error))
         return
@@ -34,56 +33,40 @@ def _serve(front: socket.socket) -> None:
         advice = "lower --max-num-seqs, --max-model-len or --max-num-batched-tokens"
         front.sendall(frame(ConfigError(f"there is not enough memory for the engine: {advice}")))
         return
-    warnings = tuple(targets_out_of_reach(loaded))
+    warnings = tuple(targets_out_of_reach(models.generator)) if models.generator else ()
     gc.collect()
     gc.freeze()  # or a full collection would walk all of torch and Numba in the middle of a step
     release_freed_memory()
-    front.sendall(frame(Ready(loaded.info, loaded.summary, _load(loaded), warnings)))
+    front.sendall(frame(Ready(models.infos, models.summaries, models.load(), warnings)))
 
-    engine, inbox = loaded.engine, selectors.DefaultSelector()
+    engine, inbox = models.engine, selectors.DefaultSelector()
     inbox.register(front, selectors.EVENT_READ)
 
     def listen(patience: float | None = 0) -> None:
         for _ in range(_MOST_ORDERS):
             if not inbox.select(patience):
                 break
-            _obey(_receive(front), engine)
+            _obey(_receive(front), models)
             patience = 0
 
     engine.listen = listen
     while True:
         listen(min(engine.idle_seconds, _HEARTBEAT_SECONDS) if engine.busy else None)
         output = engine.step()
-        front.sendall(frame(Step(output, _load(loaded), engine.scheduler.take_trace())))
+        front.sendall(frame(Step(output, models.load(), models.take_trace())))
 
 
-def _obey(orders: Orders, engine: Engine) -> None:
+def _obey(orders: Orders, models: ServedModels) -> None:
+    engine = models.engine
     if orders.workloads:
-        engine.scheduler.set_workloads(orders.workloads)
+        engine.set_workloads(orders.workloads)
     for request in orders.submit:
-        engine.submit(request, orders.sent)
+        engine.submit(request, orders.sent)  # type: ignore[arg-type]
     for request_id in orders.abort:
         engine.abort(request_id)
-    for request_id in orders.called_tools:
-        engine.scheduler.expect_return(request_id)
-
-
-def _load(loaded: LoadedEngine) -> Load:
-    scheduler, layout, size = loaded.engine.scheduler, loaded.layout, loaded.unit_bytes.of
-    slots, states = scheduler.cache.pool, scheduler.cache.states
-    used, touched = (
-        (layout.states - states.pool.available, states.pool.touched) if states else (0, 0)
-    )
-    return Load(
-        running=scheduler.running,
-        waiting=scheduler.waiting,
-        cache_used_bytes=size(layout.slots - slots.available, used),
-        cache_resident_bytes=size(slots.touched, touched),
-        cache_bytes=size(layout.slots, layout.states),
-        cache_tokens=layout.tokens,
-        busy_seconds=scheduler.busy_seconds,
-        workloads=scheduler.workload_loads(),
-    )
+    if models.generator:
+        for request_id in orders.called_tools:
+            models.generator.engine.scheduler.expect_return(request_id)
 
 
 def _receive(front: socket.socket) -> Any:

@@ -11,21 +11,40 @@ from typing import Any
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
-from depthbatch.core.errors import RequestError
+from depthbatch.core.arrays import Floats
+from depthbatch.core.encoding import Task, can_do, wrong_model
+from depthbatch.core.errors import EngineError, RequestError
 from depthbatch.core.options import EngineOptions
 from depthbatch.core.params import SamplingParams, without_numpy
-from depthbatch.core.results import RequestOutput
+from depthbatch.core.results import (
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
 from depthbatch.core.vllm_flags import from_vllm
-from depthbatch.core.workloads import BUILT_IN
+from depthbatch.core.workloads import BUILT_IN, INTERACTIVE
 from depthbatch.engine.build import build_engine
+from depthbatch.engine.encoder.build import build_encoder
+from depthbatch.engine.sharing import SharedEngine
 from depthbatch.frontend.choice import Choice, deliver, joint_timings
 from depthbatch.frontend.constraints import read_constraint
 from depthbatch.frontend.conversation import Conversation, read_messages, with_effort
+from depthbatch.frontend.encoding import (
+    EncodeParams,
+    EncoderIntake,
+    Encoding,
+    pair_up,
+    read_inputs,
+    read_texts,
+)
 from depthbatch.frontend.events import gather
 from depthbatch.frontend.intake import Intake, Prompt, read_ending, split_prompts
 from depthbatch.frontend.template import ChatTemplate
 from depthbatch.frontend.tokenizer import Tokenizer
 from depthbatch.frontend.tools import read_tools
+from depthbatch.models.encoders.encoder import is_encoder
 from depthbatch.weights.opening import open_checkpoint
 
 # A call brings all its prompts at once, so no window could gather more.
@@ -49,11 +68,18 @@ class LLM:
     ) -> None:
         settings = EngineOptions(**from_vllm(without_numpy(options)))
         checkpoint = open_checkpoint(model, settings)
+        template_path = Path(chat_template) if chat_template else None
+        self._name, self._lock = str(model), threading.Lock()
+        self._task: Task = "generate"
+        if is_encoder(checkpoint, settings):
+            self._encoder = build_encoder(checkpoint, settings)
+            self._texts = EncoderIntake(checkpoint, self._encoder.info, template_path)
+            self._task = self._encoder.info.task
+            return
         tokenizer = Tokenizer(checkpoint)
-        template = ChatTemplate(checkpoint, Path(chat_template) if chat_template else None)
+        template = ChatTemplate(checkpoint, template_path)
         self._loaded = build_engine(checkpoint, settings, workloads=_WORKLOADS)
         self._intake = Intake(self._loaded.info, tokenizer, template)
-        self._lock = threading.Lock()
         self._needs_reset = False
 
     def generate(
@@ -96,6 +122,63 @@ class LLM:
         inputs = [Conversation(read_messages(chat), offered, variables, ending) for chat in chats]
         return self._run(inputs, sampling_params, response_format, False, progress, began)
 
+    def embed(
+        self,
+        prompts: _Prompt | Sequence[_Prompt],
+        *,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """A vector for each text, or for each list of token ids."""
+        self._require("embed")
+        params = EncodeParams(
+            dimensions=without_numpy(dimensions),
+            prompt_name=prompt_name,
+            truncate_prompt_tokens=without_numpy(truncate_prompt_tokens),
+        )
+        inputs = read_inputs(without_numpy(prompts), "prompts")
+        encoding = self._texts.embed(inputs, params, "prompts")
+        return [
+            EmbeddingRequestOutput(list(tokens.ids), EmbeddingOutput(vector))
+            for tokens, vector in zip(encoding.tokens, self._encode(encoding).tolist(), strict=True)
+        ]
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        *,
+        instruction: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """Each document against the one query, or against its own."""
+        self._require("score")
+        params = EncodeParams(
+            instruction=instruction, truncate_prompt_tokens=without_numpy(truncate_prompt_tokens)
+        )
+        firsts = read_texts(without_numpy(queries), "queries")
+        pairs = pair_up(firsts, read_texts(without_numpy(documents), "documents"), "queries")
+        encoding = self._texts.score(pairs, params, "documents")
+        return [
+            ScoringRequestOutput(list(tokens.ids), ScoringOutput(score))
+            for tokens, score in zip(encoding.tokens, self._encode(encoding).tolist(), strict=False)
+        ]
+
+    def _require(self, task: Task) -> None:
+        if not can_do(self._task, task):
+            raise wrong_model(self._name, self._task, task)
+
+    def _encode(self, encoding: Encoding) -> Floats:
+        with self._lock:  # a new engine, so that Ctrl-C leaves nothing behind
+            engine = SharedEngine(None, {0: self._encoder.new_engine(_WORKLOADS)}, _WORKLOADS)
+            engine.submit(encoding.request(0, 0, INTERACTIVE))
+            while not (finished := engine.step().finished):
+                pass
+        if (pooled := finished[0].pooled) is None:
+            raise EngineError(finished[0].error)
+        return encoding.read(pooled)
+
     def _run(
         self,
         inputs: Sequence[Prompt],
@@ -105,6 +188,7 @@ class LLM:
         progress: bool,
         began: float,
     ) -> list[RequestOutput]:
+        self._require("generate")
         pairs = zip(inputs, _params_for_each(params, len(inputs)), strict=True)
         prompts = [(_told_the_effort(prompt, each), each) for prompt, each in pairs]
         constraint = read_constraint({"response_format": without_numpy(response_format)})

@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 
+from depthbatch.core.encoding import EncodeRequest, EncoderInfo
 from depthbatch.core.errors import ConfigError, EngineError
 from depthbatch.core.messages import Load, Orders, Ready, Start, Step
 from depthbatch.core.protocol import ModelInfo, Request
@@ -30,7 +31,7 @@ class Supervisor:
         self.failed_starts = 0  # in a row
         self._start, self._process = start, process or EngineProcess()
         self._process.load(start)
-        self._info: ModelInfo | None = None
+        self._infos: list[ModelInfo | EncoderInfo] = []
         self._open = 0
         self._heard = time.monotonic()
 
@@ -43,19 +44,25 @@ class Supervisor:
     async def ready(self) -> Ready:
         ready = await self._process.ready()
         # Requests are checked against the first engine, so a later one must be the same.
-        info = dataclasses.replace(ready.info, workloads={})
-        self._info = self._info or info
-        if info != self._info:
+        infos = [
+            dataclasses.replace(info, workloads={}) if isinstance(info, ModelInfo) else info
+            for info in ready.infos
+        ]
+        self._infos = self._infos or infos
+        if infos != self._infos:
             raise ConfigError("the checkpoint has changed since the server started")
-        options = dataclasses.replace(self._start.options, kv_cache_tokens=ready.load.cache_tokens)
-        self._start = dataclasses.replace(self._start, options=options)
+        (first, options), *others = (
+            (checkpoint, dataclasses.replace(own, kv_cache_tokens=ready.load.cache_tokens or None))
+            for checkpoint, own in self._start.models
+        )
+        self._start = Start(first, options, self._start.workloads, tuple(others))
         self.load, self.failure, self._open = ready.load, None, 0
         self.set_workloads(self._start.workloads)  # they may have changed while it loaded
         return ready
 
     def send(
         self,
-        submit: Sequence[Request] = (),
+        submit: Sequence[Request | EncodeRequest] = (),
         abort: Sequence[int] = (),
         called_tools: Sequence[int] = (),
     ) -> None:

@@ -66,6 +66,13 @@ CAUSES = {
         "making way for a workload of higher priority",
         "Raise min_share in [workloads.{workload}], or send it in a workload of higher priority.",
     ),
+    "other_model": Cause(
+        "Another model",
+        "queue",
+        "making way for another model of this server",
+        "Send that model's bulk work in a workload of lower priority, and lower max_slowdown in"
+        " [workloads.{workload}].",
+    ),
     "own_prompt": Cause(
         "Its own prompt",
         "own length",

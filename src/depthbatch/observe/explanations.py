@@ -19,6 +19,7 @@ from depthbatch.observe.profile import Amounts, Profile, difference
 from depthbatch.observe.record import Record
 
 Json = dict[str, Any]
+_Group = tuple[str, str]
 
 _TAIL = 0.1
 _ALIKE = 1.1  # times that are within this factor have no difference to explain
@@ -88,33 +89,36 @@ def explain_two(first: Record, second: Record) -> Json:
 
 
 def explain_many(records: Iterable[Record], since: float, until: float) -> Json:
-    statuses: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    errors: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    durations: defaultdict[str, list[tuple[float, str]]] = defaultdict(list)
-    ran: defaultdict[str, list[Profile]] = defaultdict(list)
-    first_tokens: defaultdict[str, list[float]] = defaultdict(list)
+    """By workload and model, since a quick model would hide the tail of a slow one."""
+    statuses: defaultdict[_Group, Counter[str]] = defaultdict(Counter)
+    errors: defaultdict[_Group, Counter[str]] = defaultdict(Counter)
+    durations: defaultdict[_Group, list[tuple[float, str]]] = defaultdict(list)
+    ran: defaultdict[_Group, list[Profile]] = defaultdict(list)
+    first_tokens: defaultdict[_Group, list[float]] = defaultdict(list)
     for record in records:
-        statuses[record.workload][record.status] += 1
-        durations[record.workload].append((record.total_ms, record.id))
+        group = record.workload, record.model
+        statuses[group][record.status] += 1
+        durations[group].append((record.total_ms, record.id))
         if record.status != "ok":
-            errors[record.workload][record.error_reason] += 1
+            errors[group][record.error_reason] += 1
         if record.timings:  # those that timed out or were given up are often the slowest
-            ran[record.workload].append(Profile.of(record))
+            ran[group].append(Profile.of(record))
             if record.completion_tokens:
-                first_tokens[record.workload].append(record.timings.ttft_ms)
+                first_tokens[group].append(record.timings.ttft_ms)
     workloads = []
-    for name, counts in sorted(statuses.items()):
-        profiles = sorted(ran[name], key=lambda profile: -profile.total_ms)
-        ranked = sorted(durations[name], key=lambda pair: -pair[0])
+    for group, counts in sorted(statuses.items()):
+        profiles = sorted(ran[group], key=lambda profile: -profile.total_ms)
+        ranked = sorted(durations[group], key=lambda pair: -pair[0])
         summary = {
-            "workload": name,
+            "workload": group[0],
+            "model": group[1],
             "statuses": dict(counts),
-            "errors": dict(errors[name].most_common()),
+            "errors": dict(errors[group].most_common()),
             "total_ms": percentiles(each.total_ms for each in profiles),
-            "ttft_ms": percentiles(first_tokens[name]),
+            "ttft_ms": percentiles(first_tokens[group]),
             "slowest": [request_id for _, request_id in ranked[:3]],
         }
-        workloads.append(summary | _explain_tail(name, profiles))
+        workloads.append(summary | _explain_tail(group[0], profiles))
     return {"since": since, "until": until, "workloads": workloads}
 
 

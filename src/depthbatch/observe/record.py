@@ -63,6 +63,11 @@ class Record:
         return self.error_code or _REASONS.get(self.http_status, f"http_{self.http_status}")
 
     @property
+    def is_encoding(self) -> bool:
+        """Whether it had texts to embed or pairs to score."""
+        return bool(self.prompts and not self.choices)
+
+    @property
     def has_run(self) -> bool:
         """Whether it was in any step."""
         return bool(self.completion_tokens or (self.timings and self.timings.batch_size.max))

@@ -12,10 +12,10 @@ from depthbatch.observe.waits import Cause, Reading
 STEP_CAUSES = (
     *("own_reply", "own_prompt", "repeat", "own_choices", "priority", "step", "machine"),
     *("neighbours", "prompts", "neighbours.ahead", "prompts.ahead"),
-    *("neighbours.lower", "prompts.lower"),
+    *("neighbours.lower", "prompts.lower", "other_model"),
 )
 _HELD = "places", "places.workload", "cache", "priority", "batch", "own_choices"
-_MACHINE = STEP_CAUSES.index("machine")
+_MACHINE, _OTHER_MODEL = map(STEP_CAUSES.index, ("machine", "other_model"))
 
 
 @dataclass
@@ -145,6 +145,13 @@ class Stopwatch:
             self._run = _Run(ran, shares, self.now)
         self._run.steps += steps
         self._run.lost, self.now = lost, now
+
+    def stand_aside(self, seats: list[int], seconds: float) -> None:
+        """Since the last step another model has run for so long, which is no part of the next."""
+        self._add_run()
+        self._causes[_OTHER_MODEL, seats] += seconds
+        self._counted_to[seats] += seconds
+        self.now += seconds
 
     def came_after(self, time: float) -> Flags:
         """The seats whose time is counted from later than this."""

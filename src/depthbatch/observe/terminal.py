@@ -25,9 +25,14 @@ def print_one(explanation: Json) -> None:
     _say(_heading(record), "bold")
     if timings:
         batch = timings["batch_size"]
+        size = (
+            f"({record['cached_tokens']:,} cached), {record['completion_tokens']:,} out at depth"
+            f" {timings['mean_depth']:.1f}"
+        )
+        if record["prompts"] and not record["choices"]:
+            size = counted(record["prompts"], "text")
         _say(
-            f"{counted(record['prompt_tokens'], 'token')} in ({record['cached_tokens']:,} cached),"
-            f" {record['completion_tokens']:,} out at depth {timings['mean_depth']:.1f},"
+            f"{counted(record['prompt_tokens'], 'token')} in {size},"
             f" in batches of {batch['mean']:.1f} (at most {batch['max']})"
         )
         parts = [f"{part} {duration(ms)}" for part in _PARTS if (ms := timings[f"{part}_ms"])]
@@ -70,10 +75,12 @@ def print_many(explanation: Json) -> None:
     _say(f"From {since} to {local(explanation['until'])}")
     if not explanation["workloads"]:
         _say("No request arrived in this time.")
+    has_several = len({each.get("model") for each in explanation["workloads"]}) > 1
     for each in explanation["workloads"]:
         counts = ", ".join(f"{count:,} {status}" for status, count in each["statuses"].items())
         _say("")
-        _say(f"{each['workload'] or '(no workload)'}: {counts}", "bold")
+        model = f" on {each['model']}" if has_several else ""
+        _say(f"{each['workload'] or '(no workload)'}{model}: {counts}", "bold")
         if errors := each.get("errors"):  # an older server sends none
             _say("Not ok: " + ", ".join(f"{count:,} {reason}" for reason, count in errors.items()))
         for title, name in (("Total", "total_ms"), ("First token", "ttft_ms")):
@@ -100,7 +107,13 @@ def _print_tail(workload: Json) -> None:
 
 
 def _heading(record: Json) -> str:
-    facts = record["id"], local(record["time"]), record["workload"], record["status"]
+    facts = (
+        record["id"],
+        local(record["time"]),
+        record["model"],
+        record["workload"],
+        record["status"],
+    )
     return "  ".join([*filter(None, facts), duration(record["total_ms"])])
 
 

@@ -14,6 +14,7 @@ Cause = Literal[
     "places.workload",
     "cache",
     "priority",
+    "other_model",
     "prompts",
     "prompts.ahead",
     "prompts.lower",
@@ -74,6 +75,12 @@ class WaitClock:
     ) -> None:
         self._advance(now)
         self.cause, self._until, self._holders, self._own_holders = cause, math.inf, holders, own
+
+    def stand_aside(self, began: float, ended: float) -> None:
+        """Another model had the machine. A window would have held its requests anyway."""
+        self._advance(min(ended, max(began, self._until)) if self.cause == "window" else began)
+        self._totals["cause", "other_model"] += max(0.0, ended - self._since)
+        self._since = max(self._since, ended)
 
     def read(self, now: float, parent_id: int) -> Reading:
         self._advance(now)

@@ -64,7 +64,7 @@ async def running_front(
         stack.push_async_callback(fleet.wait_for_records)
         _add_fleet_routes(app, fleet, relay, own_records, accounts)
         storing = await stack.enter_async_context(responses.attach(app, runner, state_dir))
-        await stack.enter_async_context(batches.attach(app, storing, state_dir, name))
+        await stack.enter_async_context(batches.attach(app, storing, state_dir, lambda _: name))
         app.router.default = relay
         outer = guarded(app, access, accounts, log_unless_relayed, options, has_replicas=True)
         yield Endpoint(outer, access, fleet.close, keep_workloads)

@@ -9,7 +9,7 @@ from starlette.types import Message
 
 from depthbatch.observe.record import Record
 from depthbatch.server.access import Caller
-from depthbatch.server.exchange import GENERATING_ROUTES
+from depthbatch.server.exchange import MODEL_ROUTES
 
 REPLICA_HEADER = b"x-depthbatch-replica"
 
@@ -38,7 +38,7 @@ class Call:
 
     @property
     def is_completion(self) -> bool:
-        return self.path in GENERATING_ROUTES
+        return self.path in MODEL_ROUTES
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from depthbatch.replicas.placement import prefix_marks
 from depthbatch.server.access import Caller
 from depthbatch.server.batches.backlog import Order
 from depthbatch.server.batches.results import Answer
-from depthbatch.server.exchange import Exchange, new_request_id
+from depthbatch.server.exchange import GENERATING_ROUTES, Exchange, new_request_id
 from depthbatch.server.monitoring.journal import RecentRecords
 from depthbatch.server.monitoring.observer import find_open, open_sentence
 from depthbatch.server.reply import until_client_leaves
@@ -70,7 +70,7 @@ class Relay(Response):
             exchange.id, exchange.caller, exchange.route, exchange.body, began=exchange.began
         )
         call.client_seconds = exchange.client_seconds
-        if call.is_completion:
+        if call.path in GENERATING_ROUTES:
             owner = "" if self._shares_prefixes else exchange.caller.name
             mark = functools.partial(prefix_marks, exchange.body, owner)
             call.marks = await spare_the_loop(mark, len(exchange.body), _QUICK_BYTES)

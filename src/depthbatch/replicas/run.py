@@ -29,7 +29,8 @@ def serve(model: str, settings: Settings) -> None:
     cpus = options.most_replicas * (settings.engine.threads or 1)
     with claimed(options) as (listener, state_dir):
         if options.ray_address is None:
-            open_checkpoint(model, settings.engine)  # one download for all
+            for each in settings.models(model):
+                open_checkpoint(each.source, each.options)  # one download for all
         name = f"depthbatch-{socket.gethostname()}-{listener.getsockname()[1]}"
         with connected(options.ray_address, cpus), _deployed(name, model, settings) as replicas:
             from depthbatch.replicas.front import running_front

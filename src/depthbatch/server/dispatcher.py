@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -28,9 +29,10 @@ class Watcher(Protocol):
 
 @dataclass
 class _Open:
-    """An exchange that has choices in the engine."""
+    """An exchange that has work in the engine."""
 
     exchange: Exchange
+    queues: Queues  # of its model
     unfinished: int
     waker: asyncio.Event = field(default_factory=asyncio.Event)
     error: Exception | None = None
@@ -41,10 +43,11 @@ class _Open:
 
 
 class Dispatcher:
-    def __init__(self, engine: Supervisor, seats: int) -> None:
-        self.engine = engine
+    def __init__(self, engine: Supervisor, seats: int, generator: int = 0) -> None:
+        """`generator` is the index of the model that generates text."""
+        self.engine, self._seats, self._generator = engine, seats, generator
         self.watchers: list[Watcher] = []
-        self._queues = Queues(seats)
+        self._queues = defaultdict[int, Queues](lambda: Queues(seats))  # by model
         self._closed: str | None = None
         self._choices: dict[int, Choice] = {}
         self._open: dict[int, _Open] = {}
@@ -56,7 +59,7 @@ class Dispatcher:
     def close(self, reason: str) -> None:
         """End every open request with an error, and refuse new ones."""
         self._closed = reason
-        self.engine.send(abort=list(self._choices))
+        self.engine.send(abort=list(self._open))
         self._fail(reason)
 
     def check(self) -> None:
@@ -71,22 +74,27 @@ class Dispatcher:
         self.check()
         if exchange.cancellation:  # while it was being read
             raise exchange.cancellation
-        requests = [choice.request for choice in exchange.choices]
+        requests, encoded = exchange.requests, exchange.encoded
+        queues = self._queues[encoded.request.model if encoded else self._generator]
         if bound:
-            load = self.engine.load.workloads.get(exchange.workload, WorkloadLoad())
-            self._queues.check(requests[0], len(requests), bound, load)
-        entry = _Open(exchange, len(requests))
+            load = WorkloadLoad(room=self._seats)  # an encoder has no seats, but a like bound
+            if not encoded:
+                loads = self.engine.load.of_model(self._generator).workloads
+                load = loads.get(exchange.workload, WorkloadLoad())
+            queues.check(requests[0], len(requests), bound, load)
+        entry = _Open(exchange, queues, len(requests))
         exchange.on_cancel = entry.fail
-        for choice in exchange.choices:
-            self._choices[choice.request.id], self._open[choice.request.id] = choice, entry
-            self._queues.enter(choice.request)
+        self._choices.update((choice.request.id, choice) for choice in exchange.choices)
+        for request in requests:
+            self._open[request.id] = entry
+            queues.enter(request)
         self.engine.send(submit=requests)
         return _updates(entry)
 
     def end(self, exchange: Exchange) -> None:
         """Abort what is left of an exchange."""
         exchange.end()
-        if left := [c.request.id for c in exchange.choices if c.request.id in self._open]:
+        if left := [request.id for request in exchange.requests if request.id in self._open]:
             self.engine.send(abort=left)
         else:
             self._announce(exchange)
@@ -108,11 +116,14 @@ class Dispatcher:
                 logger.exception("a step could not be recorded")
         for finished in step.output.finished:
             if entry := self._open.get(finished.id):
+                if encoded := entry.exchange.encoded:
+                    encoded.finished = finished
+                    entry.waker.set()
                 if finished.reason == "timeout":
                     name = entry.exchange.workload
                     message = f"the request waited longer than the workload {name!r} allows"
                     message += " (queue_timeout_ms)"
-                    entry.error = self._queues.refusal(name, message, "queue_timeout")
+                    entry.error = entry.queues.refusal(name, message, "queue_timeout")
                 self._release(finished.id)
 
     def _fail_alone(self, choice: Choice, error: Exception) -> None:
@@ -126,7 +137,8 @@ class Dispatcher:
 
     def _release(self, request_id: int) -> None:
         entry = self._open.pop(request_id)
-        self._queues.leave(self._choices.pop(request_id).request)
+        encoded = entry.exchange.encoded
+        entry.queues.leave((encoded or self._choices.pop(request_id)).request)
         entry.unfinished -= 1
         if not entry.unfinished and entry.exchange.ended is not None:
             self._announce(entry.exchange)

@@ -1,4 +1,4 @@
-"""One completion request, from its first byte to its last, whatever becomes of it."""
+"""One request to a model, from its first byte to its last, whatever becomes of it."""
 
 import functools
 import re
@@ -7,15 +7,23 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from depthbatch.core.arrays import Floats
+from depthbatch.core.encoding import EncodeRequest, Task
 from depthbatch.core.errors import RequestError
+from depthbatch.core.protocol import Request
 from depthbatch.core.timings import Timings
 from depthbatch.frontend.choice import Choice, joint_timings
+from depthbatch.frontend.encoding import Encoded
 from depthbatch.frontend.events import Update, Usage
 from depthbatch.server.access import Caller
 
 CHAT_ROUTE, COMPLETION_ROUTE = "/v1/chat/completions", "/v1/completions"
 RESPONSES_ROUTE, MESSAGES_ROUTE = "/v1/responses", "/v1/messages"
 GENERATING_ROUTES = CHAT_ROUTE, COMPLETION_ROUTE, RESPONSES_ROUTE, MESSAGES_ROUTE
+EMBEDDINGS_ROUTE, SCORE_ROUTE = "/v1/embeddings", "/v1/score"
+RERANK_ROUTES = "/v1/rerank", "/v2/rerank"
+ENCODING_ROUTES = EMBEDDINGS_ROUTE, SCORE_ROUTE, *RERANK_ROUTES
+MODEL_ROUTES = *GENERATING_ROUTES, *ENCODING_ROUTES
 RESPONSES_COUNT_ROUTE = f"{RESPONSES_ROUTE}/input_tokens"
 MESSAGES_COUNT_ROUTE = f"{MESSAGES_ROUTE}/count_tokens"
 CANCELLED = "request_cancelled"
@@ -23,6 +31,12 @@ CANCELLED = "request_cancelled"
 # Clients of these routes rely on an id's prefix and on its being unique, so only we choose one.
 _ID_PREFIXES = {RESPONSES_ROUTE: "resp_", MESSAGES_ROUTE: "msg_"}
 _CACHE_SALT = re.compile(r'("cache_salt"\s*:\s*)"(?:[^"\\]|\\.)*"?')
+
+
+def task_of(route: str) -> Task:
+    if route not in ENCODING_ROUTES:
+        return "generate"
+    return "embed" if route == EMBEDDINGS_ROUTE else "score"
 
 
 def new_request_id(route: str = "") -> str:
@@ -41,9 +55,11 @@ class Exchange:
     caller: Caller
     began: float = field(default_factory=time.monotonic)
     body: bytes = b""
-    workload: str = ""  # empty if it was refused before one was chosen
+    model: str = ""  # empty if it was refused before one was chosen
+    workload: str = ""  # likewise
     streamed: bool = False
     prompts: Sequence[Sequence[Choice]] = ()
+    encoded: Encoded | None = None  # in place of prompts
     error: Exception | None = None
     client_seconds: float = 0.0  # waiting for the client to send its body or read the reply
     timings: Timings | None = None  # as sent
@@ -58,10 +74,23 @@ class Exchange:
         return [choice for prompt in self.prompts for choice in prompt]
 
     @property
+    def requests(self) -> Sequence[Request | EncodeRequest]:
+        return [self.encoded.request] if self.encoded else [c.request for c in self.choices]
+
+    @property
+    def prompt_count(self) -> int:
+        return len(self.encoded.request.lengths if self.encoded else self.prompts)
+
+    @property
+    def prompt_tokens(self) -> int:
+        if self.encoded:
+            return len(self.encoded.request.tokens)
+        return sum(len(prompt[0].request.prompt) for prompt in self.prompts)
+
+    @property
     def tokens(self) -> int:
         """Of its prompts, and of its replies so far."""
-        prompt_tokens = sum(len(prompt[0].request.prompt) for prompt in self.prompts)
-        return prompt_tokens + sum(choice.token_count for choice in self.choices)
+        return self.prompt_tokens + sum(choice.token_count for choice in self.choices)
 
     @functools.cached_property
     def arrived(self) -> float:
@@ -89,7 +118,7 @@ class Exchange:
             if failure := choice.failure:
                 raise failure
         usage = Usage(
-            prompt_tokens=sum(len(prompt[0].request.prompt) for prompt in self.prompts),
+            prompt_tokens=self.prompt_tokens,
             cached_tokens=sum(prompt[0].cached_tokens for prompt in self.prompts),
             completion_tokens=sum(choice.token_count for choice in choices),
             reasoning_tokens=sum(choice.reasoning_tokens for choice in choices),
@@ -98,6 +127,15 @@ class Exchange:
             self.timings = joint_timings(choices, self.began, time.monotonic())
         events = {index: choice.read() for index, choice in enumerate(choices) if choice.has_news}
         return Update(events, usage, self.timings)
+
+    def read_encoded(self) -> Floats:
+        """Its vectors or its scores, once it has finished."""
+        assert self.encoded and self.encoded.finished
+        finished = self.encoded.finished
+        if finished.pooled is None:
+            raise RequestError(str(finished.error), code="result_not_finite", status=500)
+        self.timings = self.encoded.timings(time.monotonic() - self.began)
+        return self.encoded.read(finished.pooled)
 
     def body_for_log(self, size: int) -> str:
         """Its first `size` bytes, without the secret that it may hold."""

@@ -13,8 +13,8 @@ from depthbatch.server.access import Access, Caller
 from depthbatch.server.accounts import Accounts
 from depthbatch.server.allowance import Allowance
 from depthbatch.server.exchange import (
-    GENERATING_ROUTES,
     MESSAGES_ROUTE,
+    MODEL_ROUTES,
     Exchange,
     is_reply_id,
     new_request_id,
@@ -68,7 +68,7 @@ class Gate:
             id_headers["request-id"] = request_id
         exchange = Exchange(request_id, path, caller or Caller())
         exchange.trace_headers = {name: headers[name] for name in _TRACE_HEADERS if name in headers}
-        limiter = self._accounts.limiter(caller) if caller and path in GENERATING_ROUTES else None
+        limiter = self._accounts.limiter(caller) if caller and path in MODEL_ROUTES else None
         scope.setdefault("state", {}).update(exchange=exchange, caller=caller)
 
         async def send_with_headers(message: Message) -> None:
@@ -94,6 +94,6 @@ class Gate:
         finally:
             if limiter:
                 limiter.open.discard(exchange)
-            if path in GENERATING_ROUTES:
+            if path in MODEL_ROUTES:
                 self._on_end(exchange)
             scope["state"].clear()  # an idle connection keeps its last scope

@@ -133,7 +133,8 @@ def _reload(endpoint: Endpoint, settings: Settings, tls: ssl.SSLContext | None) 
         logger.error("The configuration was not reloaded, and the old one stays: %s", error)
         return
     endpoint.access.load(file, api_key)
-    if {**file.flags, "api_key": None} != {**settings.file.flags, "api_key": None}:
+    flags, old_flags = ({**each.flags, "api_key": None} for each in (file, settings.file))
+    if (flags, file.extra_models) != (old_flags, settings.file.extra_models):
         logger.warning("Flags in %s have changed, and wait for a restart.", settings.path)
     logger.info("Reloaded %d workloads and %d keys.", len(file.workloads), len(file.keys))
 

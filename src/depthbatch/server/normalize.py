@@ -19,7 +19,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from depthbatch.core.errors import RequestError
 
 _UNDER_V1 = re.compile(
-    r"/(batches|chat|completions|embeddings|files|keys|messages|models|requests|responses)\b"
+    r"/(batches|chat|completions|embeddings|files|keys|messages|models|requests|rerank|responses"
+    r"|score)\b"
 )
 _MODEL = re.compile(r"(?:/+v1)*/+models/(/*[^/].*)")  # a name may be a path, so its slashes stay
 _REPLICA = re.compile(r"/+replicas/+([^/]+)(.*)")

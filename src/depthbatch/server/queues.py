@@ -4,6 +4,7 @@ import math
 import time
 from collections import Counter, defaultdict
 
+from depthbatch.core.encoding import EncodeRequest
 from depthbatch.core.errors import RequestError
 from depthbatch.core.protocol import Request, WorkloadLoad
 from depthbatch.core.workloads import Workload
@@ -29,7 +30,9 @@ class Queues:
         self._last_end: dict[str, float] = {}
         self._seconds_between_ends: defaultdict[str, float] = defaultdict(float)
 
-    def check(self, request: Request, count: int, workload: Workload, load: WorkloadLoad) -> None:
+    def check(
+        self, request: Request | EncodeRequest, count: int, workload: Workload, load: WorkloadLoad
+    ) -> None:
         """Raise unless `count` sequences like this one may join."""
         name, by_key = request.workload, self._open[request.workload]
         check_sequence_count(count, name, workload, self._seats)
@@ -46,12 +49,12 @@ class Queues:
         retry_after = min(max(1, math.ceil(seconds)), _MOST_RETRY_SECONDS)
         return RequestError(message, None, code, 429, retry_after)
 
-    def enter(self, request: Request) -> None:
+    def enter(self, request: Request | EncodeRequest) -> None:
         if not self._open[request.workload]:
             self._last_end[request.workload] = time.monotonic()
         self._open[request.workload][request.owner] += 1
 
-    def leave(self, request: Request) -> None:
+    def leave(self, request: Request | EncodeRequest) -> None:
         name, now = request.workload, time.monotonic()
         self._open[name][request.owner] -= 1
         if not self._open[name][request.owner]:

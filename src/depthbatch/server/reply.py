@@ -11,6 +11,7 @@ from starlette.types import Message, Receive, Scope, Send
 from depthbatch.core.timings import Timings
 from depthbatch.frontend.events import Tokens, Update
 from depthbatch.server.dialects.base import Dialect
+from depthbatch.server.dialects.encoding import EncodingDialect
 from depthbatch.server.service import spare_the_loop, whole_response
 
 STREAM_HEADERS = [
@@ -26,7 +27,9 @@ _TIMED_PARTS = "window", "queue", "prefill", "decode", "paused", "other", "total
 
 
 class Reply(Response):
-    def __init__(self, dialect: Dialect, updates: AsyncIterator[None], holds_headers: bool) -> None:
+    def __init__(
+        self, dialect: Dialect | EncodingDialect, updates: AsyncIterator[None], holds_headers: bool
+    ) -> None:
         super().__init__()
         self._dialect, self._exchange = dialect, dialect.exchange
         self._updates, self._holds_headers = updates, holds_headers
@@ -57,7 +60,8 @@ class Reply(Response):
         await response(scope, receive, send)
 
     async def _stream(self, scope: Scope, receive: Receive, send: Send) -> None:
-        opened = False
+        dialect, opened = self._dialect, False
+        assert isinstance(dialect, Dialect)
 
         async def write(data: bytes, more: bool = True) -> None:
             nonlocal opened
@@ -70,28 +74,21 @@ class Reply(Response):
 
         comments = asyncio.create_task(self._keep_alive(write))
         try:
-            if not self._holds_headers:
-                await write(b"".join(self._dialect.opening()))
+            if dialect.opens_at_once or not self._holds_headers:
+                await write(b"".join(dialect.opening()))
             async for _ in self._updates:
                 update = self._exchange.read()
-                await write(await self._encoded(update), more=not update.timings)
+                await write(await _encoded(dialect, update), more=not update.timings)
                 if update.timings:
                     break
         except Exception as error:
             self._exchange.error = error
             if opened:
-                await write(b"".join(self._dialect.stream(error)), more=False)
+                await write(b"".join(dialect.stream(error)), more=False)
             else:
                 await self._dialect.error(error)(scope, receive, send)
         finally:
             comments.cancel()
-
-    async def _encoded(self, update: Update) -> bytes:
-        """An echoed prompt, or a slow reader's backlog, is too much to encode on the event loop."""
-        events = (event for events in update.events.values() for event in events)
-        logprobs = sum(len(event.logprobs or ()) for event in events if isinstance(event, Tokens))
-        encode = functools.partial(b"".join, self._dialect.stream(update))
-        return await spare_the_loop(encode, logprobs, _QUICK_LOGPROBS)
 
     async def _keep_alive(self, write: Callable[[bytes], Awaitable[None]]) -> None:
         """Its first comment also sends any headers that were held back for a 429."""
@@ -101,6 +98,14 @@ class Reply(Response):
                 await asyncio.sleep(KEEP_ALIVE_SECONDS - silence)
             else:
                 await write(KEEP_ALIVE)
+
+
+async def _encoded(dialect: Dialect, update: Update) -> bytes:
+    """An echoed prompt, or a slow reader's backlog, is too much to encode on the event loop."""
+    events = (event for events in update.events.values() for event in events)
+    logprobs = sum(len(event.logprobs or ()) for event in events if isinstance(event, Tokens))
+    encode = functools.partial(b"".join, dialect.stream(update))
+    return await spare_the_loop(encode, logprobs, _QUICK_LOGPROBS)
 
 
 async def until_client_leaves(work: Awaitable[None], receive: Receive) -> None:

@@ -9,11 +9,12 @@ from starlette.exceptions import HTTPException
 from depthbatch.core.errors import EngineError, RequestError
 from depthbatch.core.requests import find_workload
 from depthbatch.server.bodies import read_body
-from depthbatch.server.exchange import GENERATING_ROUTES, Exchange
+from depthbatch.server.exchange import MODEL_ROUTES, Exchange
+from depthbatch.server.models import ServedModel
 from depthbatch.server.reply import Reply
 from depthbatch.server.service import Service
 from depthbatch.server.tokens import add_token_routes
-from depthbatch.server.wire import JsonResponse, error_response
+from depthbatch.server.wire import Json, JsonResponse, error_response
 
 _HEALTH_KEYS = "running", "waiting", "cache_used_bytes", "cache_resident_bytes"
 _HOPELESS_STARTS = 5  # in a row; then a new container may do better
@@ -40,13 +41,22 @@ async def take_body(exchange: Exchange, request: Request) -> None:
 
 def make_app(service: Service) -> FastAPI:
     app, dispatcher = bare_app(), service.dispatcher
-    names = service.model_name, *service.other_names
-    card = {
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "depthbatch",
-        "max_model_len": service.intake.info.context,
-    }
+    created = int(time.time())
+
+    def card(name: str, model: ServedModel) -> Json:
+        about = {"id": name, "object": "model", "created": created, "owned_by": "depthbatch"}
+        return about | {"max_model_len": model.intake.info.context, "task": model.task}
+
+    async def answer(request: Request) -> Response:
+        exchange: Exchange = request.state.exchange
+        await take_body(exchange, request)
+        format = await service.prepare(exchange, request.headers.get("x-workload"))
+        workload = find_workload(exchange.workload, service.access.workloads)
+        # A request that may time out in the queue keeps its headers back, to give a real 429.
+        return Reply(format, dispatcher.submit(exchange, workload), bool(workload.queue_timeout_ms))
+
+    for route in MODEL_ROUTES:  # first, since routes are tried in order
+        app.post(route)(answer)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -66,35 +76,20 @@ def make_app(service: Service) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return JsonResponse({"object": "list", "data": [{"id": name, **card} for name in names]})
+        cards = [card(*each) for each in service.models.by_name.items()]
+        return JsonResponse({"object": "list", "data": cards})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        name = name if name in names else name.rstrip("/")
-        if (workload := service.model_alias(name)) is not None:
+        name = name if name in service.models.by_name else name.rstrip("/")
+        found, workload = service.models.named(name)
+        if workload is not None:
             find_workload(workload, service.access.workloads)
-        return JsonResponse({"id": name, **card})
-
-    async def answer(request: Request) -> Response:
-        exchange: Exchange = request.state.exchange
-        await take_body(exchange, request)
-        format = await service.prepare(exchange, request.headers.get("x-workload"))
-        workload = find_workload(exchange.workload, service.access.workloads)
-        # A request that may time out in the queue keeps its headers back, to give a real 429.
-        holds_headers = bool(workload.queue_timeout_ms) and not format.opens_at_once
-        return Reply(format, dispatcher.submit(exchange, workload), holds_headers)
-
-    for route in GENERATING_ROUTES:
-        app.post(route)(answer)
+        return JsonResponse(card(name, found))
 
     @app.post("/v1/responses/compact")
     async def compact() -> Response:
         message = "compaction is not implemented: shorten the input in the client"
-        raise RequestError(message, code="unsupported_route", status=404)
-
-    @app.post("/v1/embeddings")
-    async def embeddings() -> Response:
-        message = "embeddings are not implemented: this server only generates text"
         raise RequestError(message, code="unsupported_route", status=404)
 
     add_token_routes(app, service)

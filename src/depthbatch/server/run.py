@@ -13,8 +13,10 @@ import uvloop
 from depthbatch.core.config import ConfigFile, Settings
 from depthbatch.core.host import release_freed_memory
 from depthbatch.core.messages import Start
+from depthbatch.core.protocol import ModelInfo
 from depthbatch.core.requests import check_workloads
 from depthbatch.frontend.client import EngineProcess
+from depthbatch.frontend.encoding import EncoderIntake
 from depthbatch.frontend.intake import Intake
 from depthbatch.frontend.supervisor import Supervisor
 from depthbatch.frontend.template import ChatTemplate
@@ -24,8 +26,10 @@ from depthbatch.server.accounts import Accounts
 from depthbatch.server.batches import attach as batches
 from depthbatch.server.batches.lines import ServiceRunner
 from depthbatch.server.dispatcher import Dispatcher
+from depthbatch.server.exchange import task_of
 from depthbatch.server.gate import guarded
 from depthbatch.server.listen import Endpoint, answer_on, claimed
+from depthbatch.server.models import Models, ServedModel
 from depthbatch.server.monitoring.attach import accounting, request_log, watching
 from depthbatch.server.monitoring.observer import Observer
 from depthbatch.server.responses import attach as responses
@@ -50,27 +54,39 @@ async def running_service(
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the engine's
     server, options = settings.server, settings.engine
     access = Access(settings.file, server.api_key)
-    checkpoint = open_checkpoint(model, options)
-    logger.info("Loading %s. The first start on a machine also compiles the kernels.", model)
-    with Supervisor(Start(checkpoint, options, access.workloads), process) as engine:
-        tokenizer, template = Tokenizer(checkpoint), ChatTemplate(checkpoint, server.chat_template)
-        ready = await engine.ready()
-        logger.info("%s", ready.summary)
+    wanted = settings.models(model)
+    opened = [(open_checkpoint(each.source, each.options), each.options) for each in wanted]
+    sources = ", ".join(each.source for each in wanted)
+    logger.info("Loading %s. The first start on a machine also compiles the kernels.", sources)
+    with Supervisor(Start(*opened[0], access.workloads, tuple(opened[1:])), process) as engine:
+        # While the engine loads.
+        texts = [
+            (Tokenizer(checkpoint), ChatTemplate(checkpoint, each.chat_template))
+            for each, (checkpoint, _) in zip(wanted, opened, strict=True)
+        ]
+        ready, served = await engine.ready(), []
+        for index, (each, info) in enumerate(zip(wanted, ready.infos, strict=True)):
+            logger.info("%s", ready.summaries[index])
+            tokenizer, template = texts[index]
+            intake: Intake | EncoderIntake = (
+                Intake(info, tokenizer, template)
+                if isinstance(info, ModelInfo)
+                else EncoderIntake(opened[index][0], info, each.chat_template)
+            )
+            served.append(ServedModel(index, each.names, intake, template))
+            if not served[-1].tokenizer.exists:
+                logger.warning(
+                    "There is no tokenizer.json: prompts must be token ids, and text is empty."
+                )
         for warning in ready.warnings:
             logger.warning("%s", warning)
-        if not tokenizer.exists:
-            logger.warning(
-                "There is no tokenizer.json: prompts must be token ids, and text is empty."
-            )
-        dispatcher, intake = (
-            Dispatcher(engine, options.max_num_seqs),
-            Intake(ready.info, tokenizer, template),
-        )
+        del texts  # an encoder has set up a tokenizer of its own
+        models = Models(served)
+        dispatcher = Dispatcher(engine, options.max_num_seqs, models.usual().index)
         release_freed_memory()
         pump = asyncio.create_task(dispatcher.pump())
-        name, *other_names = server.model_names(model)
         try:
-            yield Service(dispatcher, intake, access, name, options, other_names)
+            yield Service(dispatcher, models, access, options)
         finally:
             pump.cancel()
 
@@ -83,10 +99,14 @@ async def _running_endpoint(
         dispatcher, access, options = service.dispatcher, service.access, settings.server
 
         def set_workloads(file: ConfigFile) -> None:
-            info = dataclasses.replace(service.intake.info, workloads=file.workloads)
-            check_workloads(info)
-            service.intake.info = info
+            if isinstance(intake := service.models.usual().intake, Intake):
+                info = dataclasses.replace(intake.info, workloads=file.workloads)
+                check_workloads(info)
+                intake.info = info
             dispatcher.engine.set_workloads(file.workloads)
+
+        def model_for(route: str) -> str:
+            return service.models.usual(task_of(route)).name
 
         app, accounts = make_app(service), Accounts(access)
         with (
@@ -96,7 +116,7 @@ async def _running_endpoint(
             async with (
                 responses.attach(app, ServiceRunner(service), state_dir) as runner,
                 watching(app, Observer(service, journal, options.log_text, account_for), accounts),
-                batches.attach(app, runner, state_dir, service.model_name),
+                batches.attach(app, runner, state_dir, model_for),
             ):
                 outer = guarded(app, access, accounts, dispatcher.end, options)
                 yield Endpoint(outer, access, dispatcher.close, set_workloads)

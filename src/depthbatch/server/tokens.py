@@ -17,6 +17,7 @@ from depthbatch.server.dialects.chat import ChatFields
 from depthbatch.server.dialects.messages.request import read_messages_request
 from depthbatch.server.dialects.responses.request import ResponsesRequest
 from depthbatch.server.exchange import MESSAGES_COUNT_ROUTE, RESPONSES_COUNT_ROUTE
+from depthbatch.server.models import ServedModel
 from depthbatch.server.service import Service
 from depthbatch.server.wire import Json, JsonResponse
 
@@ -33,40 +34,44 @@ class DetokenizeBody(Strict):
 
 
 def add_token_routes(app: FastAPI, service: Service) -> None:
-    intake, tokenizer = service.intake, service.intake.tokenizer
+    models = service.models
 
-    def chat_tokens(conversation: Conversation, add_special_tokens: bool = False) -> list[int]:
-        prompt = intake.writer.write(conversation)
+    def chat_tokens(
+        model: ServedModel, conversation: Conversation, add_special_tokens: bool = False
+    ) -> list[int]:
+        models.require(model, "generate")
+        prompt = models.generator().writer.write(conversation)
         check_length("messages", len(prompt.text))
         return prompt.tokens(add_special_tokens)
 
     def count(read: Callable[[Json], Query], kind: Json, data: bytes) -> Response:
         query = read(parse_fields(data))
-        service.model_alias(query.model)
+        model, _ = models.named(query.model)
         [conversation] = query.prompts
         assert isinstance(conversation, Conversation)
-        return JsonResponse(kind | {"input_tokens": len(chat_tokens(conversation))})
+        return JsonResponse(kind | {"input_tokens": len(chat_tokens(model, conversation))})
 
     def tokenize(data: bytes) -> Response:
         body, _ = parse_body(data, TokenizeBody)
-        service.model_alias(body.model)
+        model, _ = models.named(body.model)
         if (body.prompt is None) == (body.messages is None):
             raise RequestError("send either prompt or messages", "prompt")
         if body.prompt is None:
-            tokens = chat_tokens(body.conversation(), bool(body.add_special_tokens))
+            tokens = chat_tokens(model, body.conversation(), bool(body.add_special_tokens))
         else:
             check_length("prompt", len(body.prompt))
-            tokens = tokenizer.encode(body.prompt, body.add_special_tokens is not False, "prompt")
+            special = body.add_special_tokens is not False
+            tokens = model.tokenizer.encode(body.prompt, special, "prompt")
         return JsonResponse(
-            {"count": len(tokens), "max_model_len": intake.info.context, "tokens": tokens}
+            {"count": len(tokens), "max_model_len": model.intake.info.context, "tokens": tokens}
         )
 
     def detokenize(data: bytes) -> Response:
         body, _ = parse_body(data, DetokenizeBody)
-        service.model_alias(body.model)
+        model, _ = models.named(body.model)
         check_length("tokens", len(body.tokens), "entries")
-        check_tokens("tokens", body.tokens, intake.info)
-        return JsonResponse({"prompt": tokenizer.decode(body.tokens)})
+        check_tokens("tokens", body.tokens, model.intake.info)
+        return JsonResponse({"prompt": model.tokenizer.decode(body.tokens)})
 
     works: dict[str, Callable[[bytes], Response]] = {
         "/tokenize": tokenize,
@@ -90,5 +95,6 @@ def add_token_routes(app: FastAPI, service: Service) -> None:
     @app.get("/tokenizer_info")
     async def info() -> Response:
         tokens: dict[str, Any] = dict.fromkeys(("bos_token", "eos_token", "pad_token"))
-        tokens |= intake.template.special_tokens
-        return JsonResponse(tokens | {"chat_template": intake.template.source})
+        template = models.usual().template
+        tokens |= template.special_tokens
+        return JsonResponse(tokens | {"chat_template": template.source})

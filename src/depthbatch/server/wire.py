@@ -39,7 +39,11 @@ Json = dict[str, Any]
 
 class JsonResponse(JSONResponse):
     def render(self, content: Any) -> bytes:
-        return _encode(content).encode()
+        return encode_json(content)
+
+
+def encode_json(content: Any) -> bytes:
+    return _encode(content).encode()
 
 
 def event(content: Any) -> bytes:

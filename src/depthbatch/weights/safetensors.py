@@ -25,8 +25,13 @@ _KINDS = {
 }
 
 
-def read_safetensors(files: Sequence[Path], method: Method | None = None) -> StoredWeights:
+def read_safetensors(
+    files: Sequence[Path], method: Method | None = None, modules: Sequence[Path] = ()
+) -> StoredWeights:
+    """The tensors of `modules` get the name of their folder as a prefix."""
     tensors = {name: tensor for path in files for name, tensor in _tensors_in(path)}
+    for path in modules:
+        tensors |= {f"{path.parent.name}.{name}": each for name, each in _tensors_in(path)}
     return StoredWeights(gather_weights(tensors, method or Method()))
 
 

@@ -211,6 +211,30 @@ class Scheduler:
         if prefix := self._prefixes.pop(request_id, None):
             self.cache.expect_return(prefix)
 
+    def stand_aside(self, began: float, ended: float) -> None:
+        """Another model has had the machine, between two steps."""
+        if self._seqs:
+            self._stopwatch.stand_aside(list(self._seating.seqs), ended - began)
+            for queue in self._ranked:
+                queue.clock.stand_aside(began, ended)
+            self._now = ended
+            self._slowdown.worked(ended, ended - began)
+
+    def spare_seconds(self) -> float | None:
+        """How long another model's lower priority may run before the next step, if streams run."""
+        seated, seating = [queue for queue in self._ranked if queue.seated], self._seating
+        tier = [q for q in seated if q.workload.priority == seated[0].workload.priority]
+        if not any(seating.generating[queue.seats].any() for queue in tier):
+            return None
+        if any(queue.line or not seating.generating[queue.seats].all() for queue in tier):
+            return 0.0  # somebody waits for a first token
+        lengths = np.concatenate([seating.lengths[queue.seats] for queue in tier])
+        step = self.costs.predict(Work(len(lengths), 0, int(lengths.sum())))
+        spare = max(0.0, self._targets.longest_step(tier) - step)
+        if all(queue.workload.target_gap_ms for queue in tier):
+            return spare
+        return min(spare, (min(queue.workload.max_slowdown for queue in tier) - 1) * step)
+
     def wants_to_step_in(self) -> bool:
         """Whether the step that is running should park its rows, so that a new one is planned."""
         return self._step_in_at < math.inf and self._clock() >= self._step_in_at

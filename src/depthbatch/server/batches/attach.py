@@ -1,7 +1,7 @@
 """Adds this package's routes and tasks to a server."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from fastapi import FastAPI
@@ -13,8 +13,9 @@ from depthbatch.server.batches.routes import make_routes
 
 @contextlib.asynccontextmanager
 async def attach(
-    app: FastAPI, runner: Runner, state_dir: Path, model_name: str
+    app: FastAPI, runner: Runner, state_dir: Path, model_for: Callable[[str], str]
 ) -> AsyncIterator[None]:
+    """`model_for` names the model that answers on an endpoint."""
     async with Manager.running(state_dir / "batches", Feeder(runner)) as manager:
-        app.include_router(make_routes(manager, model_name))
+        app.include_router(make_routes(manager, model_for))
         yield

@@ -36,6 +36,7 @@ _ANSWER_OPTIONS = (
     "quantization",
     "kv_cache_dtype",
     "tokenizer",
+    "convert",
     "depth",
     "exit_criterion",
     "exit_threshold",

@@ -9,10 +9,15 @@ from typing import Any, NamedTuple
 from depthbatch.core.errors import RequestError
 from depthbatch.frontend.bounded_json import JsonReader, NotJson
 from depthbatch.server.batches.order import count_sequences, prefix_key
-from depthbatch.server.exchange import CHAT_ROUTE, COMPLETION_ROUTE, RESPONSES_ROUTE
+from depthbatch.server.exchange import (
+    CHAT_ROUTE,
+    COMPLETION_ROUTE,
+    ENCODING_ROUTES,
+    RESPONSES_ROUTE,
+)
 from depthbatch.server.normalize import usual_path
 
-ENDPOINTS = CHAT_ROUTE, COMPLETION_ROUTE, RESPONSES_ROUTE
+ENDPOINTS = CHAT_ROUTE, COMPLETION_ROUTE, RESPONSES_ROUTE, *ENCODING_ROUTES
 MAX_LINE_CHARACTERS = 16 << 20
 MAX_ID_CHARACTERS = 1024
 MAX_BLANK_LINES = 1000  # in a row

@@ -23,7 +23,7 @@ class Answer(NamedTuple):
         read, made = ("prompt", "completion") if is_chat else ("input", "output")
         cached = (usage.get(f"{read}_tokens_details") or {}).get("cached_tokens", 0)
         reasoning = (usage.get(f"{made}_tokens_details") or {}).get("reasoning_tokens", 0)
-        return usage[f"{read}_tokens"], cached, usage[f"{made}_tokens"], reasoning
+        return usage[f"{read}_tokens"], cached, usage.get(f"{made}_tokens", 0), reasoning
 
 
 def answered(custom_id: str, answer: Answer, suffix: str | None = None) -> bytes:

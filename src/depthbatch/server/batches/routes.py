@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import io
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from fastapi import APIRouter, Request, Response
 from starlette.responses import StreamingResponse
@@ -20,7 +20,7 @@ _MAX_BODY_BYTES = 256 << 10
 _PIECE_BYTES = 256 << 10
 
 
-def make_routes(manager: Manager, model_name: str) -> APIRouter:
+def make_routes(manager: Manager, model_for: Callable[[str], str]) -> APIRouter:
     routes = APIRouter(prefix="/v1")
     call, files, jobs = manager.disk.call, manager.files, manager.jobs
 
@@ -65,7 +65,8 @@ def make_routes(manager: Manager, model_name: str) -> APIRouter:
     @routes.post("/batches")
     async def create_batch(request: Request) -> Response:
         new = checked(NewBatch, parse_object(await read_body(request, _MAX_BODY_BYTES)))
-        return JsonResponse(describe(await manager.create(_owner(request), model_name, new)))
+        job = await manager.create(_owner(request), model_for(new.endpoint), new)
+        return JsonResponse(describe(job))
 
     @routes.get("/batches")
     async def list_batches(request: Request) -> Response:

@@ -37,7 +37,7 @@ class WorkloadCounts:
         self.batch_size, self.gaps, self.depths = map(Buckets, (_BATCH_SIZES, _GAPS, _DEPTHS))
         self.statuses, self.errors, self.refusals = Counter[str](), Counter[str](), Counter[str]()
         self.causes: defaultdict[str, float] = defaultdict(float)
-        self.prompt_tokens = self.cached_tokens = self.preemptions = 0
+        self.prompts = self.prompt_tokens = self.cached_tokens = self.preemptions = 0
         self.drafts_made = self.drafts_kept = 0
 
     @property
@@ -59,19 +59,23 @@ class WorkloadCounts:
         self.total.add(record.total_ms / 1000)
         self.drafts_made += timings.drafts.made
         self.drafts_kept += timings.drafts.kept
-        if record.completion_tokens:  # or it would count as a quick one
+        # One that gave nothing would count as a quick one.
+        if record.completion_tokens or (record.is_encoding and record.status == "ok"):
             self.prefill.add(timings.prefill_ms / 1000)
             self.decode.add(timings.decode_ms / 1000)
             self.processing.add((timings.prefill_ms + timings.decode_ms) / 1000)
-            self.first_token.add(timings.ttft_ms / 1000)
             self.batch_size.add(timings.batch_size.mean)
             self.prompt_tokens += record.prompt_tokens
             self.cached_tokens += record.cached_tokens
+            self.prompts += record.prompts
+        if record.completion_tokens:
+            self.first_token.add(timings.ttft_ms / 1000)
 
 
 class Counts:
     def __init__(self) -> None:
         self.workloads: defaultdict[str, WorkloadCounts] = defaultdict(WorkloadCounts)
+        self.models: defaultdict[str, WorkloadCounts] = defaultdict(WorkloadCounts)  # of records
         # For vLLM's metrics, which count each choice as a request with a prompt of its own.
         self.prompt_tokens = self.cache_queries = self.cache_hits = 0
         self.finish_reasons = Counter[str]()

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from importlib import resources
 from statistics import fmean
 
+from depthbatch.frontend.intake import Intake
 from depthbatch.observe.explanations import Json, explain_one, percentiles
 from depthbatch.observe.record import Record
 from depthbatch.server.monitoring.observer import Observer
@@ -46,15 +47,16 @@ def page_data(observer: Observer, records: Sequence[Record], slowest_of: str) ->
     listed = [record for record in recent if slowest_of in ("", record.workload)]
     prompt_tokens = sum(record.prompt_tokens for record in recent if record.completion_tokens)
     cached_tokens = sum(record.cached_tokens for record in recent if record.completion_tokens)
-    info, options = service.intake.info, service.engine_options
+    model, options = service.models.usual(), service.engine_options
+    info = model.intake.info if isinstance(model.intake, Intake) else None
     return {
         "started": observer.started,
-        "model": service.model_name,
+        "model": model.name,
         "policy": options.policy,
         "seats": options.max_num_seqs,
-        "max_depth": info.max_depth,
-        "can_exit_early": bool(info.exit_criteria),
-        "special_tokens": list(service.intake.tokenizer.special),
+        "max_depth": info.max_depth if info else 1,
+        "can_exit_early": bool(info and info.exit_criteria),
+        "special_tokens": list(model.tokenizer.special),
         "failure": service.dispatcher.engine.failure,
         "running": load.running,
         "waiting": load.waiting,
@@ -72,6 +74,12 @@ def page_data(observer: Observer, records: Sequence[Record], slowest_of: str) ->
             {"name": name, "running": queue.running, "waiting": queue.waiting}
             | _figures([record for record in recent if record.workload == name])
             for name, queue in load.workloads.items()
+        ],
+        "models": [
+            {"name": each.name, "task": each.task}
+            | {key: getattr(load.of_model(each.index), key) for key in ("running", "waiting")}
+            | _figures([record for record in recent if record.model == each.name])
+            for each in service.models.all
         ],
         "errors": _errors(recent),
         "slowest": [
@@ -100,16 +108,17 @@ def _figures(records: Sequence[Record]) -> Json:
     ok = [
         (record, record.timings) for record in records if record.timings and record.status == "ok"
     ]
+    depths = [timings.mean_depth for record, timings in ok if record.choices]
     return {
         "ended": len(records),
         "not_ok": len(records) - len(ok),
         "wait_ms": percentiles(timings.window_ms + timings.queue_ms for _, timings in ok),
-        "ttft_ms": percentiles(timings.ttft_ms for _, timings in ok),
+        "ttft_ms": percentiles(timings.ttft_ms for record, timings in ok if record.choices),
         "token_ms": percentiles(
             (timings.total_ms - timings.ttft_ms) / (record.completion_tokens / record.choices - 1)
             for record, timings in ok
             if record.completion_tokens > record.choices
         ),
         "total_ms": percentiles(record.total_ms for record, _ in ok),
-        "mean_depth": fmean(timings.mean_depth for _, timings in ok) if ok else None,
+        "mean_depth": fmean(depths) if depths else None,
     }

@@ -48,6 +48,13 @@ _KEY_COUNTERS = [
     ("output_tokens", "completion_tokens", "Tokens made."),
     ("rate_limited", "rate_limited", "Requests refused by the key's limits."),
 ]
+_OF_MODELS: list[tuple[type[Gauge] | type[Counter], str, str]] = [
+    (Gauge, "requests_running", "Sequences running."),
+    (Gauge, "requests_waiting", "Sequences waiting."),
+    (Counter, "busy_seconds", "Time in its steps."),
+    (Counter, "prompts", "Prompts, texts or pairs read."),
+    (Counter, "prompt_tokens", "Their tokens."),
+]
 _VLLM_HISTOGRAMS = [
     ("time_to_first_token_seconds", "first_token", "From arrival to the first token."),
     ("e2e_request_latency_seconds", "total", "From arrival to the end."),
@@ -103,7 +110,8 @@ class Metrics:
         yield from _by_workload(named)
         yield from _outcomes(named | {"": counts[""]})
         yield from self._state(load)
-        yield from _vllm(observer, list(named.values()))
+        yield from _by_model(observer)
+        yield from _vllm(observer)
 
     def _state(self, load: Load) -> Iterator[Metric]:
         for name in ("running", "waiting"):
@@ -145,18 +153,38 @@ def _by_key(accounts: Mapping[str, Account]) -> Iterator[Metric]:
         yield counter
 
 
-def _vllm(observer: Observer, workloads: Sequence[WorkloadCounts]) -> Iterator[Metric]:
-    """With vLLM's labels and none for the workload, since some routers keep one series a name."""
+def _by_model(observer: Observer) -> Iterator[Metric]:
+    ended = Counter("depthbatch_model_requests", "Requests that ended.", labels=["model", "status"])
+    total = Histogram("depthbatch_model_request_duration_seconds", "To the end.", labels=["model"])
+    metrics = [
+        kind(f"depthbatch_model_{name}", help, labels=["model"]) for kind, name, help in _OF_MODELS
+    ]
+    for model in observer.service.models.all:
+        counts, load = observer.counts.models[model.name], observer.load.of_model(model.index)
+        values = load.running, load.waiting, load.busy_seconds, counts.prompts, counts.prompt_tokens
+        for metric, value in zip(metrics, values, strict=True):
+            metric.add_metric([model.name], value)
+        for status in get_args(Status):
+            ended.add_metric([model.name, status], counts.statuses[status])
+        _add(total, [model.name], counts.total)
+    yield from (ended, total, *metrics)
+
+
+def _vllm(observer: Observer) -> Iterator[Metric]:
+    """Of one model and all workloads, since some routers keep one series a name."""
     load, counts, service = observer.load, observer.counts, observer.service
-    labels, values = ["model_name", "engine"], [service.model_name, "0"]
+    model = service.models.usual()
+    own, own_load = counts.models[model.name], load.of_model(model.index)
+    labels, values = ["model_name", "engine"], [model.name, "0"]
+    prompt_tokens = counts.prompt_tokens if model.task == "generate" else own.prompt_tokens
     used = load.cache_used_bytes / max(1, load.cache_bytes)
-    read, cached = counts.total("prompt_tokens"), counts.total("cached_tokens")
+    read, cached = own.prompt_tokens, own.cached_tokens
     queries = counts.cache_queries if service.engine_options.prefix_caching else 0
     for kind, name, help, value in [
-        (Gauge, "num_requests_running", "Sequences running.", load.running),
-        (Gauge, "num_requests_waiting", "Sequences waiting.", load.waiting),
+        (Gauge, "num_requests_running", "Sequences running.", own_load.running),
+        (Gauge, "num_requests_waiting", "Sequences waiting.", own_load.waiting),
         (Gauge, "kv_cache_usage_perc", "Cache held by requests, from 0 to 1.", used),
-        (Counter, "prompt_tokens", "Prompt tokens, cached ones too.", counts.prompt_tokens),
+        (Counter, "prompt_tokens", "Prompt tokens, cached ones too.", prompt_tokens),
         (Counter, "generation_tokens", "Tokens made.", counts.total("output_tokens")),
         (Counter, "num_preemptions", "Sequences preempted.", counts.total("preemptions")),
         (Counter, "prefix_cache_queries", "Prompt tokens looked up in the cache.", queries),
@@ -176,11 +204,11 @@ def _vllm(observer: Observer, workloads: Sequence[WorkloadCounts]) -> Iterator[M
     info = Gauge("vllm:cache_config_info", "Its size.", labels=["block_size", "num_gpu_blocks"])
     info.add_metric([str(BLOCK_TOKENS), str(load.cache_tokens // BLOCK_TOKENS)], 1)
     gaps = Histogram("vllm:inter_token_latency_seconds", "Time between outputs.", labels=labels)
-    _add(gaps, values, [counts.inter_token])
+    _add(gaps, values, counts.inter_token)
     yield from (ended, info, gaps)
     for name, source, help in _VLLM_HISTOGRAMS:
         histogram = Histogram(f"vllm:{name}", help, labels=labels)
-        _add(histogram, values, [getattr(each, source) for each in workloads])
+        _add(histogram, values, getattr(own, source))
         yield histogram
 
 
@@ -188,7 +216,7 @@ def _by_workload(counts: Mapping[str, WorkloadCounts]) -> Iterator[Metric]:
     for name, source, help in _HISTOGRAMS:
         histogram = Histogram(f"depthbatch_{name}", help, labels=["workload"])
         for workload, each in counts.items():
-            _add(histogram, [workload], [getattr(each, source)])
+            _add(histogram, [workload], getattr(each, source))
         yield histogram
     for name, source, help in _COUNTERS:
         counter = Counter(f"depthbatch_{name}", help, labels=["workload"])
@@ -215,8 +243,7 @@ def _outcomes(counts: Mapping[str, WorkloadCounts]) -> Iterator[Metric]:
         yield counter
 
 
-def _add(histogram: Histogram, labels: Sequence[str], parts: Sequence[Buckets]) -> None:
-    edges = [*(str(float(bound)) for bound in parts[0].bounds), "+Inf"]
-    below = accumulate(map(sum, zip(*(part.counts for part in parts), strict=True)))
-    total = sum(part.total for part in parts)
-    histogram.add_metric(labels, list(zip(edges, below, strict=True)), total)
+def _add(histogram: Histogram, labels: Sequence[str], buckets: Buckets) -> None:
+    edges = [*(str(float(bound)) for bound in buckets.bounds), "+Inf"]
+    below = accumulate(buckets.counts)
+    histogram.add_metric(labels, list(zip(edges, below, strict=True)), buckets.total)

@@ -11,7 +11,7 @@ from depthbatch.observe.causes import duration
 from depthbatch.observe.moments import local
 from depthbatch.observe.record import Record
 from depthbatch.server.access import may_see
-from depthbatch.server.exchange import GENERATING_ROUTES, Exchange
+from depthbatch.server.exchange import MODEL_ROUTES, Exchange, task_of
 from depthbatch.server.monitoring.activity import RecentSteps, Throughput
 from depthbatch.server.monitoring.counts import Counts
 from depthbatch.server.monitoring.journal import RecentRecords
@@ -45,10 +45,12 @@ class Observer:
 
     def on_end(self, exchange: Exchange) -> None:
         self.counts.forget(exchange.choices)
-        record = make_record(exchange, self.service.model_name, self._with_text)
+        usual = self.service.models.usual(task_of(exchange.route))
+        record = make_record(exchange, usual.name, self._with_text)
         self._on_record(exchange, record)
         self.journal.add(record)
         self.counts.workloads[record.workload].add(record)
+        self.counts.models[exchange.model or usual.name].add(record)
 
     def track_open(self, app: ASGIApp) -> ASGIApp:
         """Middleware, so that a request is known from its first byte, before the engine has it."""
@@ -66,6 +68,9 @@ class Observer:
         """The state of a request that has not ended, if `key` may see one with this id."""
         if not (exchange := find_open(self._open, request_id, key)):
             return None
+        if exchange.encoded:
+            state = f"queued or running on {exchange.model} in the workload {exchange.workload!r}"
+            return open_sentence(exchange, state)
         if not exchange.choices:
             return open_sentence(exchange, "being read and tokenized")
         state = "paused" if any(choice.token_count for choice in exchange.choices) else "queued"
@@ -75,7 +80,7 @@ class Observer:
 
 def find_open(exchanges: Iterable[Exchange], request_id: str, key: str) -> Exchange | None:
     for exchange in exchanges:
-        is_completion = exchange.route in GENERATING_ROUTES
+        is_completion = exchange.route in MODEL_ROUTES
         if is_completion and exchange.id == request_id and may_see(key, exchange.caller.name):
             return exchange
     return None

@@ -21,15 +21,22 @@ _QUOTATION = re.compile(r"""(?<!\w)(['"])((?:\\.|[^\\])*?)(\1(?!\w)|\\?$)""", re
 
 
 def make_record(exchange: Exchange, model: str, with_text: bool) -> Record:
+    """`model` stands for a request that was refused before one was chosen."""
     now, choices = time.monotonic(), exchange.choices
     ended = exchange.ended or now
-    finished = [choice.finished for choice in choices if choice.finished]
+    encoded = exchange.encoded
+    ends = [encoded.finished] if encoded else [choice.finished for choice in choices]
+    finished = list(filter(None, ends))
     total_ms = milliseconds(ended - exchange.began)
     timings, causes = None, {}
     slowest = max(finished, key=lambda each: each.timings.total_ms, default=None)
     explanation = slowest.explanation if slowest else Explanation()
-    if slowest and len(finished) == len(choices):
-        timings = exchange.timings or joint_timings(choices, exchange.began, ended)
+    if slowest and len(finished) == len(ends):
+        timings = exchange.timings or (
+            encoded.timings(ended - exchange.began)
+            if encoded
+            else joint_timings(choices, exchange.began, ended)
+        )
         total_ms = max(total_ms, timings.total_ms)
         causes = _with_outside(explanation.causes, total_ms, milliseconds(exchange.client_seconds))
     status, http_status, error = _outcome(exchange)
@@ -43,7 +50,7 @@ def make_record(exchange: Exchange, model: str, with_text: bool) -> Record:
         id=exchange.id,
         time=exchange.arrived,
         route=exchange.route,
-        model=_whole_characters(model),
+        model=_whole_characters(exchange.model or model),
         key=exchange.caller.name,
         workload=exchange.workload,
         status=status,
@@ -51,9 +58,9 @@ def make_record(exchange: Exchange, model: str, with_text: bool) -> Record:
         error=error,
         error_code=exchange.error.code if isinstance(exchange.error, RequestError) else None,
         streamed=exchange.streamed,
-        prompts=len(exchange.prompts),
+        prompts=exchange.prompt_count,
         choices=len(choices),
-        prompt_tokens=sum(len(prompt[0].request.prompt) for prompt in exchange.prompts),
+        prompt_tokens=exchange.prompt_tokens,
         cached_tokens=sum(prompt[0].cached_tokens for prompt in exchange.prompts),
         completion_tokens=sum(choice.token_count for choice in choices),
         max_tokens=max((choice.request.max_tokens for choice in choices), default=0),

@@ -21,11 +21,13 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from depthbatch.core.errors import ConfigError
 from depthbatch.core.timings import Timings
 from depthbatch.observe.record import Record
-from depthbatch.server.exchange import COMPLETION_ROUTE, Exchange
+from depthbatch.server.exchange import COMPLETION_ROUTE, EMBEDDINGS_ROUTE, ENCODING_ROUTES, Exchange
 
 logger = logging.getLogger("depthbatch")
 
 _PARTS = "window", "queue", "prefill", "decode", "paused"
+_OPERATIONS = dict.fromkeys(ENCODING_ROUTES, "rerank")
+_OPERATIONS |= {EMBEDDINGS_ROUTE: "embeddings", COMPLETION_ROUTE: "text_completion"}
 _CLOSING_SECONDS = 2
 _PROTOCOL_VARIABLES = "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL"
 
@@ -42,7 +44,7 @@ class Tracing:
         def at(ms: float) -> int:
             return round(record.time * 1e9) + round(ms * 1e6)
 
-        operation = "text_completion" if record.route == COMPLETION_ROUTE else "chat"
+        operation = _OPERATIONS.get(record.route, "chat")
         caller = TraceContextTextMapPropagator().extract(exchange.trace_headers, Context())
         attributes = {"gen_ai.operation.name": operation, **_attributes(record)}
         name = f"{operation} {record.model}"

@@ -21,8 +21,20 @@ function showTiles({ throughput, cache, ...data }) {
   $("hits").textContent = percent(cache.hit_share);
 }
 
+const spread = (ranks) => (ranks ? Object.values(ranks).map(duration).join(" · ") : "–");
+
+function showModels({ models }) {
+  const rows = models.map((each) => {
+    const counts = [each.running, each.waiting, each.ended, each.not_ok].map(whole);
+    const cells = [each.name, each.task, ...counts, spread(each.wait_ms), spread(each.total_ms)];
+    return make("tr", {}, ...cells.map((text) => make("td", {}, text)));
+  });
+  $("models").replaceChildren(...rows);
+  $("models-card").hidden = models.length < 2;
+  $("prompt-card").hidden = !models.some(({ task }) => task === "generate");
+}
+
 function showWorkloads(data) {
-  const spread = (ranks) => (ranks ? Object.values(ranks).map(duration).join(" · ") : "–");
   const rows = data.workloads.map((each, i) => {
     const counts = [each.running, each.waiting, each.ended, each.not_ok].map(whole);
     const times = [each.wait_ms, each.ttft_ms, each.token_ms, each.total_ms].map(spread);
@@ -55,6 +67,7 @@ function show() {
   showTiles(latest);
   drawBatch(latest, colourBy);
   showWorkloads(latest);
+  showModels(latest);
   showKeys(latest.keys);
   showRequests(latest);
 }

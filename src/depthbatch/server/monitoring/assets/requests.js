@@ -64,7 +64,7 @@ function showWaterfall(explanation) {
   chosen = identity(explanation);
   finding?.abort();
   markChosen(document);
-  const facts = [record.id, record.workload, moment(record.time * 1000)];
+  const facts = [record.id, record.model, record.workload, moment(record.time * 1000)];
   if (record.timings) facts.push(`${whole(record.prompt_tokens)} tokens in, ${whole(record.completion_tokens)} out`);
   const parts = waterfall.map((part) =>
     make("div", { className: "part" }, make("span", {}, part.label), track([part], record.total_ms), time(part.ms)),

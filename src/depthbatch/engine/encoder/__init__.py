@@ -1,0 +1,1 @@
+"""The engine of an embedder or a reranker: one pass over packed texts, and no cache."""
