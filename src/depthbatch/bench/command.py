@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Sequence, Sized
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -63,8 +64,10 @@ def preview(loads: list[Load]) -> list[str]:
             lengths: dict[str, list[int]] = {}
             for request in itertools.islice(each.requests(0, {}), DRY_RUN_REQUESTS):
                 prompt = chat_as_text(request.prompt) if is_chat(request.prompt) else request.prompt
-                unit = "characters" if isinstance(prompt, str) else "tokens"
-                lengths.setdefault(f"input {unit}", []).append(len(prompt))
+                texts: Sequence[Sized] = request.texts
+                for text in texts or [prompt]:
+                    unit = "characters" if isinstance(text, str) else "tokens"
+                    lengths.setdefault(f"input {unit}", []).append(len(text))
                 if request.output_tokens:
                     lengths.setdefault("output tokens", []).append(request.output_tokens)
             for name, values in lengths.items():

@@ -166,10 +166,15 @@ class Experiment:
     def _warm_up(self, target: Target) -> None:
         if not target.open() or not self.warmup:
             return
-        short: dict[str, Any] = {"input_tokens": "16", "output_tokens": "4", "concurrency": 1}
+        short: dict[str, Any] = {"input_tokens": "16", "concurrency": 1, "requests": self.warmup}
         streams = [
             Stream(
-                s.name, **short, send_as=s.send_as, api_key_env=s.api_key_env, requests=self.warmup
+                s.name,
+                **short,
+                output_tokens=None if s.embeds else "4",
+                send_as=s.send_as,
+                api_key_env=s.api_key_env,
+                body={"model": s.body["model"]} if "model" in s.body else {},
             )
             for s in (each.stream for each in self.loads[0].traffic)
         ]

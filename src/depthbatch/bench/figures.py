@@ -90,6 +90,7 @@ def summarise(
         "requests_per_s": _over(len(answered), seconds),
         "input_tokens_per_s": _over(input_tokens, seconds),
         "output_tokens_per_s": _over(output_tokens, seconds),
+        "texts_per_s": _over(sum(record.texts for record in answered) or None, seconds),
         "steady_decode_s": steady_seconds,
         "steady_decode_tokens_per_s": _over(sum(count for count, _ in steady), steady_seconds),
         **{

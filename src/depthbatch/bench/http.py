@@ -1,4 +1,4 @@
-"""The load generator for any server that speaks OpenAI's streaming protocol."""
+"""The load generator for any server that speaks OpenAI's protocol, of streams or of embeddings."""
 
 import asyncio
 import contextlib
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import aiohttp
 import uvloop
+from pydantic import TypeAdapter
 from yarl import URL
 
 from depthbatch.bench.schedule import Record, Schedule, Status
@@ -21,6 +22,7 @@ from depthbatch.bench.traffic import Request, is_chat
 HEARTBEAT = 0.02
 MAX_EVENT_BYTES = 16 << 20
 TOKEN_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls")
+_parse_reply = TypeAdapter(dict[str, Any]).validate_json
 
 
 class Post(NamedTuple):
@@ -36,7 +38,7 @@ class StreamError(Exception):
 class HttpTarget:
     def __init__(self, spec: TargetSpec, timeout: float) -> None:
         self.spec, self.timeout = spec, timeout
-        self.model = spec.settings.get("model")
+        self.model, self._has_one_model = spec.settings.get("model"), False
         self.shown, self.checked = without_password(spec.address), False
         try:
             url = URL(spec.address if "://" in spec.address else f"http://{spec.address}")
@@ -82,19 +84,24 @@ class HttpTarget:
         if status in (401, 403) and not self.model:
             raise BenchError(f"{self.shown} answered {status}: give it a valid --api-key")
         with contextlib.suppress(ValueError, LookupError, TypeError):
-            self.model = self.model or json.loads(text)["data"][0]["id"]
+            listed = json.loads(text)["data"]
+            self.model, self._has_one_model = self.model or listed[0]["id"], len(listed) == 1
 
     def prepare(self, request: Request) -> Post:
+        headers = self._headers(os.environ.get(request.stream.api_key_env or ""))
+        if request.texts:
+            # Given no name, a server of several models picks its embedder.
+            name = self.spec.settings.get("model", self.model if self._has_one_model else None)
+            fields = {"model": name, **request.body, "input": request.texts}
+            return Post(self._route("embeddings"), headers, _json(fields))
         prompt = request.prompt_to_send("chat" if self.chat_only else "text")
         body = {"model": self.model, "max_tokens": request.output_tokens, "stream": True}
         body["stream_options"] = {"include_usage": True}
         if request.stream.send_as == "ids":
             body["return_token_ids"] = True  # a server without a tokenizer has no text to send
         body |= {**request.body, "messages" if is_chat(prompt) else "prompt": prompt}
-        data = json.dumps({key: value for key, value in body.items() if value is not None})
-        headers = self._headers(os.environ.get(request.stream.api_key_env or ""))
         route = self._route("chat/completions" if is_chat(prompt) else "completions")
-        return Post(route, headers, data.encode())
+        return Post(route, headers, _json(body))
 
     def run(self, schedule: Schedule, tick: Callable[[], None]) -> dict[str, Any]:
         return {"generator": uvloop.run(self._run(schedule, tick))}
@@ -157,7 +164,7 @@ class HttpTarget:
                     refused = 400 <= response.status < 500 or response.status == 503
                     error = f"HTTP {response.status}: {_message(text)}"
                     return "refused" if refused else "failed", error
-                await _read_stream(response, record, clock)
+                await (_read_vectors if record.texts else _read_stream)(response, record, clock)
         except TimeoutError:
             return "failed", f"timeout: not finished after {self.timeout:g} s"
         except (aiohttp.ClientError, OSError) as error:
@@ -167,6 +174,21 @@ class HttpTarget:
         except (ValueError, TypeError, AttributeError, RecursionError) as error:
             return "failed", f"protocol: an event is not an OpenAI chunk ({_reason(error)})"
         return "ok", None
+
+
+def _json(fields: dict[str, Any]) -> bytes:
+    return json.dumps({key: value for key, value in fields.items() if value is not None}).encode()
+
+
+async def _read_vectors(
+    response: aiohttp.ClientResponse, record: Record, clock: Callable[[], float]
+) -> None:
+    reply = _parse_reply(await response.read())  # several times faster at floats than `json`
+    if (count := len(reply.get("data") or ())) != record.texts:
+        raise StreamError(f"the reply has {count} vectors for {record.texts} texts")
+    record.input_tokens = _count((reply.get("usage") or {}).get("prompt_tokens"))
+    record.output_tokens, record.id = 0, str(reply["id"]) if "id" in reply else None
+    record.timings = reply["timings"] if isinstance(reply.get("timings"), dict) else None
 
 
 async def _read_stream(

@@ -22,6 +22,7 @@ VERSION = 1
 COMPARED = (
     "requests_per_s",
     "output_tokens_per_s",
+    "texts_per_s",
     "steady_decode_tokens_per_s",
     "goodput.requests_per_s",
     *(f"{name}_ms.{rank}" for name in ("ttft", "tpot", "gap", "e2e") for rank in ("p50", "p99")),

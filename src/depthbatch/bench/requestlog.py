@@ -36,13 +36,17 @@ def read_log(path: Path, text: str | None, most: int) -> Dataset:
     reader = LogReader(log_folder(path) if log_folder(path).is_dir() else path)
     try:
         records = reader.between() if text is None else reader.parse(text.encode().split(b"\n"))
-        found = [_asked(record) for record in records]
+        found, encodings = [], 0
+        for record in records:
+            encodings += record.is_encoding
+            found += [] if record.is_encoding else [_asked(record)]
     except OSError as error:
         raise BenchError(f"cannot be read: {error.strerror}") from None
     asked = sorted(filter(None, found), key=lambda each: each.time)
     counts = {
         "lines that are damaged, or no records of this version, are left out": reader.unreadable,
         "requests that were invalid or had no prompt are left out": len(found) - len(asked),
+        "requests for embeddings or scores are left out": encodings,
         "requests that got no token ask for their workload's median": sum(
             not each.outputs for each in asked
         ),

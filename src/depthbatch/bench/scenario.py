@@ -66,7 +66,8 @@ class Stream:
     input_tokens: str | None = None
     output_tokens: str | None = None
     length_scale: float = 1
-    send_as: Literal["ids", "text", "chat"] | None = None
+    send_as: Literal["ids", "text", "chat", "embedding"] | None = None
+    texts: int | None = None  # in a request for embeddings
     arrival: str | None = None
     rate: float | None = None
     speedup: float = 1
@@ -84,7 +85,7 @@ class Stream:
         for name in ("length_scale", "rate", "speedup", "duration"):
             if (value := getattr(self, name)) is not None and not 1e-6 <= value <= 1e9:
                 raise BenchError(f"{name} must be from 1e-6 to 1e9, not {value}")
-        for name in ("burst", "concurrency", "requests"):
+        for name in ("burst", "concurrency", "requests", "texts"):
             if (value := getattr(self, name)) is not None and not 1 <= value <= MAX_REQUESTS:
                 raise BenchError(f"{name} must be from 1 to {MAX_REQUESTS:,}, not {value}")
         if self.start < 0:
@@ -95,11 +96,19 @@ class Stream:
             raise BenchError("bursts come evenly, so they take no arrival")
         if self.until_others_end and (self.requests or self.duration):
             raise BenchError("until_others_end takes the place of requests and duration")
+        if self.texts and not self.embeds:
+            raise BenchError("texts needs send_as embedding")
+        if self.output_tokens and self.embeds:
+            raise BenchError("an embedding has no output_tokens")
         if self.api_key_env and self.api_key_env not in os.environ:
             raise BenchError(f"api_key_env names {self.api_key_env}, which is not set")
         check_body(self.body)
         self.variation()
         self.limits_ms()
+
+    @property
+    def embeds(self) -> bool:
+        return self.send_as == "embedding"
 
     def variation(self) -> float:
         """The standard deviation of the gaps between arrivals, over their mean."""
@@ -123,7 +132,7 @@ class Stream:
 
 
 def check_body(body: dict[str, Any]) -> None:
-    if taken := body.keys() & {"prompt", "messages", "stream", "n", "max_tokens"}:
+    if taken := body.keys() & {"prompt", "messages", "input", "stream", "n", "max_tokens"}:
         raise BenchError(f"body cannot set {min(taken)}: the benchmark does")
     try:
         json.dumps(body, allow_nan=False)

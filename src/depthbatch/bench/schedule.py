@@ -39,6 +39,7 @@ class Record:
     input_tokens: int | None = None
     output_tokens: int | None = None
     cached_tokens: int | None = None
+    texts: int = 0  # to embed
     timings: dict[str, Any] | None = None  # the server's own
 
     @property
@@ -71,7 +72,9 @@ class Schedule:
             ready, size = [], 0
             for pair in itertools.islice(pairs, PREPARED_REQUESTS * prepare_ahead):
                 ready.append(pair)
-                if (size := size + len(pair[0].prompt)) > PREPARED_TOKENS:
+                if (
+                    size := size + len(pair[0].prompt) + sum(map(len, pair[0].texts))
+                ) > PREPARED_TOKENS:
                     break
             self._waiting[stream.name] = itertools.chain(ready, pairs)
             for _ in range(stream.concurrency or 1):
@@ -88,7 +91,7 @@ class Schedule:
     def take_due(self, now: float) -> Iterator[tuple[Record, Any]]:
         while self.next_due <= now:
             due, _, request, payload = heapq.heappop(self._due)
-            record = Record(request.stream.name, scheduled=due, sent=now)
+            record = Record(request.stream.name, scheduled=due, sent=now, texts=len(request.texts))
             if isinstance(request.prompt, np.ndarray):
                 record.planned_input = len(request.prompt)
             if request.body.get("ignore_eos"):

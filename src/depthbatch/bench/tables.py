@@ -13,6 +13,7 @@ TOO_FEW = "* Too few samples for this percentile: p90 needs 10, and p99 needs 10
 ERRORS_SHOWN = 5
 RATES = {
     "Requests/s": "requests_per_s",
+    "Texts/s": "texts_per_s",
     "Tokens in/s": "input_tokens_per_s",
     "Tokens out/s": "output_tokens_per_s",
     "Steady decode/s": "steady_decode_tokens_per_s",
@@ -82,7 +83,7 @@ def result(report: Report) -> list[str]:
         if search := next((each for each in report["sweep"] if each["target"] == name), None):
             lines.append(f"{who}: {_highest_rate(report, search)}.")
         elif rows:
-            best = max(rows, key=lambda row: row["all"]["output_tokens_per_s"] or 0)
+            best = max(rows, key=lambda row: row["all"][_main_rate(row["all"])] or 0)
             where = f", at its busiest ({best['load']})" * (len(report["loads"]) > 1)
             lines.append(f"{who}{where}: {_in_brief(best['all'], _versus(report, best))}.")
             if len(best["streams"]) > 1:
@@ -99,6 +100,11 @@ def _highest_rate(report: Report, search: Report) -> str:
     return f"meets the latency targets at {rate} requests a second{ratio * bool(search['ratio'])}"
 
 
+def _main_rate(figures: Figures) -> str:
+    only_embeds = figures.get("texts_per_s") and not figures["output_tokens"]
+    return "texts_per_s" if only_embeds else "output_tokens_per_s"
+
+
 def _versus(report: Report, row: Report) -> str:
     for ratio in report["ratios"]:
         is_its = (ratio["target"], ratio["load"], ratio["stream"]) == (
@@ -106,16 +112,20 @@ def _versus(report: Report, row: Report) -> str:
             row["load"],
             None,
         )
-        if is_its and (spread := ratio["figures"].get("output_tokens_per_s")):
+        if is_its and (spread := ratio["figures"].get(_main_rate(row["all"]))):
             return f", {_range(spread, '×')} {ratio['baseline']}"
     return ""
 
 
 def _in_brief(figures: Figures, versus: str = "") -> str:
     parts = [f"{figures['requests']['ok']:,} of {figures['requests']['sent']:,} requests answered"]
-    if figures["output_tokens"]:
+    titles = {"ttft_ms": "first token in", "tpot_ms": "then one every"}
+    if _main_rate(figures) == "texts_per_s":
+        parts.insert(0, f"{number(figures['texts_per_s'])} texts a second{versus}")
+        titles = {"e2e_ms": "each in"}
+    elif figures["output_tokens"]:
         parts.insert(0, f"{number(figures['output_tokens_per_s'])} output tokens a second{versus}")
-    for key, title in {"ttft_ms": "first token in", "tpot_ms": "then one every"}.items():
+    for key, title in titles.items():
         if spread := figures[key]:
             parts.append(f"{title} {number(spread['p50'])} ms (median)")
     if figures["goodput"]:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeGuard, cast
 
@@ -40,9 +40,12 @@ class Request:
     prompt: str | Messages | list[int] | Tokens  # an array is made up, and may be sent as words
     output_tokens: int | None
     body: dict[str, Any]
+    texts: Sequence[str | list[int]] = ()  # to embed, in place of a prompt
 
     def prompt_to_send(self, usual_form: str) -> str | Messages | list[int]:
         """The prompt in its stream's form. Without one, a conversation stays a conversation."""
+        if self.texts:
+            raise BenchError("send_as embedding is only for `depthbatch bench --url`")
         prompt: Any = self.prompt
         form = self.stream.send_as or usual_form
         if isinstance(prompt, np.ndarray):
@@ -69,7 +72,8 @@ class Traffic:
         self.stream = stream
         self.seed = [seed, zlib.crc32(stream.name.encode(errors="replace"))]
         if stream.dataset and dataset is None:
-            dataset = read_dataset(stream.dataset, stream.requests or MAX_REQUESTS)
+            wanted = (stream.requests or MAX_REQUESTS) * (stream.texts or 1)
+            dataset = read_dataset(stream.dataset, min(wanted, MAX_REQUESTS))
         self.dataset = dataset
         self.samples = dataset.samples if dataset else [Sample()]
         self.inputs = Lengths.parse("input_tokens", stream.input_tokens or DEFAULT_INPUT)
@@ -122,7 +126,8 @@ class Traffic:
             self.count = min(count, self.count or count)
         elif not (self.count or stream.duration or stream.until_others_end):
             usual = max(DEFAULT_REQUESTS, 2 * (stream.concurrency or stream.burst or 0))
-            self.count = len(self.samples) if self.dataset else usual
+            once = math.ceil(len(self.samples) / (stream.texts or 1))
+            self.count = once if self.dataset else usual
 
     @property
     def width(self) -> int | None:
@@ -164,20 +169,36 @@ class Traffic:
         """`salt` changes the words of made-up prompts, so that no run finds another's cached."""
         stream, scale = self.stream, self.stream.length_scale
         for number, due, inputs, outputs in self.draws() if self._chosen is None else self._chosen:
-            lap, place = divmod(number, len(self.samples))
-            sample = self.samples[place]
-            prompt: str | Messages | list[int] | Tokens
-            if sample.prompt is None:
-                inputs = inputs if stream.input_tokens else sample.input_tokens or inputs
-                seed = [*self.seed, salt, lap]
-                prompt = made_up(_scaled(inputs, scale), seed, place, sample, scale)
-            else:
-                prompt = _resized(sample.prompt, scale)
+            if stream.embeds:
+                body = self._body(Sample(body={}), target_body)
+                yield Request(stream, due, "", None, body, list(self._texts(number, salt)))
+                continue
+            sample, prompt = self._prompt(number, inputs, salt)
             limit = sample.output_tokens
             if stream.output_tokens or (limit is None and sample.body is None):
                 limit = outputs
             body = self._body(sample, target_body)
             yield Request(stream, due, prompt, limit and _scaled(limit, scale), body)
+
+    def _prompt(
+        self, number: int, inputs: int, salt: int
+    ) -> tuple[Sample, str | Messages | list[int] | Tokens]:
+        lap, place = divmod(number, len(self.samples))
+        sample, scale = self.samples[place], self.stream.length_scale
+        if sample.prompt is not None:
+            return sample, _resized(sample.prompt, scale)
+        inputs = inputs if self.stream.input_tokens else sample.input_tokens or inputs
+        return sample, made_up(
+            _scaled(inputs, scale), [*self.seed, salt, lap], place, sample, scale
+        )
+
+    def _texts(self, request: int, salt: int) -> Iterator[str | list[int]]:
+        random, count = np.random.default_rng([*self.seed, 2, request]), self.stream.texts or 1
+        for number in range(request * count, (request + 1) * count):
+            prompt: Any = self._prompt(number, self.inputs.draw(random), salt)[1]
+            if isinstance(prompt, np.ndarray):
+                prompt = as_text(prompt)
+            yield chat_as_text(prompt) if is_chat(prompt) else prompt
 
     def bodies(self, target_body: dict[str, Any]) -> list[dict[str, Any]]:
         """The different sets of fields that its requests have."""
@@ -210,19 +231,18 @@ class Traffic:
                 shape = f"the trace's times at {rounded(self.rate / self.recorded_rate)}× speed"
             pace = f"{shape}, {rounded(self.rate)} a second"
         amount = f"for {stream.duration:g} s" if stream.duration else "until the others end"
-        source = (
-            f"{stream.input_tokens or DEFAULT_INPUT} tokens in, "
-            f"{stream.output_tokens or DEFAULT_OUTPUT} out"
-        )
+        source = f"{stream.input_tokens or DEFAULT_INPUT} tokens in"
+        source += f", {stream.output_tokens or DEFAULT_OUTPUT} out" * (not stream.embeds)
         if self.dataset and stream.dataset:
             source = f"{self.dataset.kind} from {stream.dataset.name}"
+        source += f"; embeddings, {stream.texts or 1:,} to a request" * stream.embeds
         return f"{f'{self.count:,} requests' if self.count else amount}; {pace}; {source}"
 
     def notes(self) -> list[str]:
         notes = sorted(self.dataset.notes) if self.dataset else []
         if self.stream.length_scale != 1:
             notes.append(f"input and output lengths are scaled by {self.stream.length_scale:g}")
-        if self.dataset and (self.count or 0) > len(self.samples):
+        if self.dataset and (self.count or 0) * (self.stream.texts or 1) > len(self.samples):
             notes.append(f"the file's {len(self.samples):,} requests are used more than once")
         return [f"Stream {self.stream.name}: {note}." for note in notes]
 

@@ -42,8 +42,9 @@ def bench(
     output_tokens: flags.OutputTokens = None,
     length_scale: flags.LengthScale = None,
     send_as: Annotated[
-        Text, traffic("FORM", "ids, text or chat. Default: chat for conversations, else text.")
+        Text, traffic("FORM", "ids, text, chat or embedding. Default: text, or chat for chats.")
     ] = None,
+    texts: Annotated[int | None, traffic("N", "In each request for embeddings.")] = None,
     rate: Annotated[
         Text, traffic("R,...", "Requests a second. Default: the trace's, or 1.")
     ] = None,
