@@ -98,6 +98,13 @@ def summarise(
             for name in ("ttft", "tpot", "e2e")
         },
         "gap_ms": distribution(np.concatenate([[], *(np.diff(r.arrivals) for r in served)]) * 1000),
+        "conversation_ms": distribution(
+            [
+                (record.ended - record.conversation_began) * 1000
+                for record in answered
+                if record.conversation_began is not None
+            ]
+        ),
         "send_lag_ms": distribution([(r.sent - r.scheduled) * 1000 for r in records]),
         **{name: distribution(_reported(answered, path)) for name, path in SERVER_FIGURES.items()},
         "goodput": None,

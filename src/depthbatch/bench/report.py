@@ -26,6 +26,7 @@ COMPARED = (
     "steady_decode_tokens_per_s",
     "goodput.requests_per_s",
     *(f"{name}_ms.{rank}" for name in ("ttft", "tpot", "gap", "e2e") for rank in ("p50", "p99")),
+    "conversation_ms.p50",
 )
 
 

@@ -80,16 +80,21 @@ class Stream:
     slo: str | None = None
     api_key_env: str | None = None
     body: dict[str, Any] = field(default_factory=dict)
+    turns: int = 1  # the requests of one conversation
+    turn_tokens: int = 64  # that each adds to the prompt before it
+    pause: float = 0  # seconds between them
 
     def __post_init__(self) -> None:
         for name in ("length_scale", "rate", "speedup", "duration"):
             if (value := getattr(self, name)) is not None and not 1e-6 <= value <= 1e9:
                 raise BenchError(f"{name} must be from 1e-6 to 1e9, not {value}")
-        for name in ("burst", "concurrency", "requests", "texts"):
+        for name in ("burst", "concurrency", "requests", "texts", "turns", "turn_tokens"):
             if (value := getattr(self, name)) is not None and not 1 <= value <= MAX_REQUESTS:
                 raise BenchError(f"{name} must be from 1 to {MAX_REQUESTS:,}, not {value}")
-        if self.start < 0:
-            raise BenchError(f"start must be 0 or more, not {self.start}")
+        for name in ("start", "pause"):
+            if (value := getattr(self, name)) < 0:
+                raise BenchError(f"{name} must be 0 or more, not {value}")
+        self._check_turns()
         if self.concurrency and (self.rate or self.burst or self.arrival):
             raise BenchError("concurrency is a closed loop: it takes no rate, burst or arrival")
         if self.burst and self.arrival:
@@ -109,6 +114,17 @@ class Stream:
     @property
     def embeds(self) -> bool:
         return self.send_as == "embedding"
+
+    def _check_turns(self) -> None:
+        if self.turns == 1:
+            if (self.turn_tokens, self.pause) != (Stream.turn_tokens, Stream.pause):
+                raise BenchError("turn_tokens and pause need turns")
+        elif not self.concurrency or self.dataset or self.embeds:
+            raise BenchError("turns need concurrency and made-up prompts, and a model that replies")
+        elif (self.requests or 0) % self.turns:
+            raise BenchError(f"requests counts every turn: make it a multiple of {self.turns}")
+        elif self.turns * self.turn_tokens > MAX_TOKENS:
+            raise BenchError(f"turns times turn_tokens is over {MAX_TOKENS:,}")
 
     def variation(self) -> float:
         """The standard deviation of the gaps between arrivals, over their mean."""

@@ -9,7 +9,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -41,10 +41,18 @@ class Record:
     cached_tokens: int | None = None
     texts: int = 0  # to embed
     timings: dict[str, Any] | None = None  # the server's own
+    conversation_began: float | None = None  # only in the last of several turns
 
     @property
     def tokens(self) -> int:
         return len(self.arrivals) if self.output_tokens is None else self.output_tokens
+
+
+class _Turns(NamedTuple):
+    """What is left of a conversation: each request, and what its target sends for it."""
+
+    began: float
+    left: list[tuple[Request, Any]]
 
 
 class Schedule:
@@ -63,7 +71,8 @@ class Schedule:
         self.finished: Counter[str] = Counter()
         self._streams = {each.stream.name: each.stream for each in traffic}
         self._waiting: dict[str, Iterator[tuple[Request, Any]]] = {}
-        self._due: list[tuple[float, int, Request, Any]] = []
+        self._due: list[tuple[float, int, _Turns]] = []
+        self._later: dict[Record, _Turns] = {}  # the turns that follow an open request
         self._order = itertools.count()
         self._owed = 0  # requests, due or open, that the run must see to their end
         for each in traffic:
@@ -90,8 +99,13 @@ class Schedule:
 
     def take_due(self, now: float) -> Iterator[tuple[Record, Any]]:
         while self.next_due <= now:
-            due, _, request, payload = heapq.heappop(self._due)
+            due, _, turns = heapq.heappop(self._due)
+            request, payload = turns.left.pop(0)
             record = Record(request.stream.name, scheduled=due, sent=now, texts=len(request.texts))
+            if turns.left:
+                self._later[record] = turns
+            elif request.stream.turns > 1:
+                record.conversation_began = turns.began
             if isinstance(request.prompt, np.ndarray):
                 record.planned_input = len(request.prompt)
             if request.body.get("ignore_eos"):
@@ -108,7 +122,9 @@ class Schedule:
         self.finished[record.stream] += 1
         stream = self._streams[record.stream]
         self._owed -= not stream.until_others_end
-        if stream.concurrency:
+        if (turns := self._later.pop(record, None)) and status == "ok":
+            self._queue(now + stream.pause, turns)
+        elif stream.concurrency:
             self._queue_next(stream.name, now if status == "ok" else now + PAUSE_AFTER_FAULT)
 
     def cancel_open(self, now: float) -> None:
@@ -120,7 +136,12 @@ class Schedule:
         stream = self._streams[name]
         if stream.concurrency and stream.duration and free_at >= stream.start + stream.duration:
             return
-        if pair := next(self._waiting[name], None):
-            due = free_at if pair[0].due is None else pair[0].due
-            heapq.heappush(self._due, (due, next(self._order), *pair))
-            self._owed += not stream.until_others_end
+        if pairs := list(itertools.islice(self._waiting[name], stream.turns)):
+            first, _ = pairs[0]
+            due = free_at if first.due is None else first.due
+            self._queue(due, _Turns(due, pairs))
+
+    def _queue(self, due: float, turns: _Turns) -> None:
+        heapq.heappush(self._due, (due, next(self._order), turns))
+        request, _ = turns.left[0]
+        self._owed += not request.stream.until_others_end

@@ -21,7 +21,13 @@ RATES = {
     "Cost/M out": "cost_per_million.output_tokens",
     "Cost/M all": "cost_per_million.all_tokens",
 }
-LATENCIES = {"ttft_ms": "TTFT", "tpot_ms": "Per token", "gap_ms": "Gap", "e2e_ms": "End to end"}
+LATENCIES = {
+    "ttft_ms": "TTFT",
+    "tpot_ms": "Per token",
+    "gap_ms": "Gap",
+    "e2e_ms": "End to end",
+    "conversation_ms": "Conversation",
+}
 REPORTED = {
     "queue_ms": "Queue wait",
     "window_ms": "Window wait",

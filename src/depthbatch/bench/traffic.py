@@ -127,7 +127,8 @@ class Traffic:
         elif not (self.count or stream.duration or stream.until_others_end):
             usual = max(DEFAULT_REQUESTS, 2 * (stream.concurrency or stream.burst or 0))
             once = math.ceil(len(self.samples) / (stream.texts or 1))
-            self.count = once if self.dataset else usual
+            conversations = max(math.ceil(usual / stream.turns), stream.concurrency or 0)
+            self.count = once if self.dataset else conversations * stream.turns
 
     @property
     def width(self) -> int | None:
@@ -157,7 +158,9 @@ class Traffic:
         random = np.random.default_rng([*self.seed, 1])
         for index, time in enumerate(itertools.islice(self._times(), self.count)):
             due = None if stream.concurrency else stream.start + time
-            yield Draw(index, due, self.inputs.draw(random), self.outputs.draw(random))
+            if not (turn := index % stream.turns):
+                opening = self.inputs.draw(random)
+            yield Draw(index, due, opening + turn * stream.turn_tokens, self.outputs.draw(random))
 
     def only(self, draws: list[Draw]) -> "Traffic":
         """The same traffic, with these requests alone."""
@@ -183,7 +186,8 @@ class Traffic:
     def _prompt(
         self, number: int, inputs: int, salt: int
     ) -> tuple[Sample, str | Messages | list[int] | Tokens]:
-        lap, place = divmod(number, len(self.samples))
+        # The turns of a conversation have one seed, so each begins with the one before.
+        lap, place = divmod(number // self.stream.turns, len(self.samples))
         sample, scale = self.samples[place], self.stream.length_scale
         if sample.prompt is not None:
             return sample, _resized(sample.prompt, scale)
@@ -222,6 +226,9 @@ class Traffic:
         stream = self.stream
         if stream.concurrency:
             pace = f"closed loop of {stream.concurrency}"
+            if stream.turns > 1:
+                pace += f", in conversations of {stream.turns} turns that each add"
+                pace += f" {stream.turn_tokens} tokens after {stream.pause:g} s"
         elif self.rate is None:
             pace = "all at once"
         else:
