@@ -11,15 +11,15 @@ from pathlib import Path
 
 from serving import launched
 
-AGENTS, TURNS, OPENING, TURN, REPLY = 8, 10, 400, 64, 16
-CACHE = 8192  # the agents' last turns are 8 x 992 tokens
+AGENTS, TURNS, REPLY = 8, 10, 16
+SPARE = 256  # tokens of cache, beyond the agents' last turns
 SCENARIO = f"""
 [streams.agents]
 concurrency = {AGENTS}
 requests = {AGENTS * TURNS}
 turns = {TURNS}
-input_tokens = {OPENING}
-turn_tokens = {TURN}
+input_tokens = {{opening}}
+turn_tokens = {{turn}}
 output_tokens = {REPLY}
 pause = 2
 
@@ -32,8 +32,8 @@ until_others_end = true
 """
 
 
-def bench(url, folder, seed):
-    (scenario := folder / "scenario.toml").write_text(SCENARIO)
+def bench(url, folder, seed, options):
+    (scenario := folder / "scenario.toml").write_text(SCENARIO.format(**vars(options)))
     flags = "--url", url, "--scenario", scenario, "--json", folder / "report.json", "--seed", seed
     command = [sys.executable, "-m", "depthbatch", "bench", *map(str, flags)]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
@@ -57,7 +57,10 @@ def main():
     parser.add_argument("model")
     parser.add_argument("other", type=Path, help="another checkout of this project")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="a round for each")
+    parser.add_argument("--opening", type=int, default=400, help="tokens in an agent's first turn")
+    parser.add_argument("--turn", type=int, default=64, help="tokens that each later one adds")
     options = parser.parse_args()
+    cache = AGENTS * (options.opening + (TURNS - 1) * options.turn + REPLY) + SPARE
     trees = {"other": options.other, "this": Path(__file__).parents[1]}
     for seed in options.seeds:
         seconds = {}
@@ -65,8 +68,8 @@ def main():
             with contextlib.ExitStack() as stack:  # a new server, so that its cache is empty
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
                 env = os.environ | {"PYTHONPATH": str(trees[name].resolve() / "src")}
-                server = launched(options.model, folder, f"--kv-cache-tokens={CACHE}", env=env)
-                streams = bench(stack.enter_context(server)[0], folder, seed)
+                server = launched(options.model, folder, f"--kv-cache-tokens={cache}", env=env)
+                streams = bench(stack.enter_context(server)[0], folder, seed, options)
             seconds[name] = streams["agents"]["conversation_ms"]["mean"]
             print(f"seed {seed}, {name}: {describe(streams)}", flush=True)
         print(f"seed {seed}: {seconds['other'] / seconds['this']:.2f} times as fast", flush=True)

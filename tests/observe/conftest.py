@@ -29,6 +29,12 @@ queue_timeout_ms = 50
 [workloads.low]
 priority = 20
 [workloads.counted]
+[workloads.late]
+target_ttft_ms = 100
+target_gap_ms = 60_000
+[workloads.hurried]
+target_ttft_ms = 60_000
+target_gap_ms = 0.001
 [keys.ann]
 secret = "ann's"
 [keys.bob]

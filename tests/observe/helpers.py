@@ -5,6 +5,7 @@ import itertools
 import json
 import random
 import socket
+import time
 import uuid
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -79,6 +80,16 @@ def held(server, route="completions", withheld=0, **fields):
         connection.connect(("127.0.0.1", server.port))
         connection.sendall(head.encode() + data[: len(data) - withheld])
         yield id, connection
+
+
+def sent_late(server):
+    """The id of a request that has missed its target, since its client was slow to send it."""
+    with held(server, withheld=1, workload="late", max_tokens=4) as (id, connection):
+        wait_for(lambda: "being read" in server.http.get(f"/v1/requests/{id}").text, 30)
+        time.sleep(0.6)
+        connection.sendall(b" ")
+        wait_for(lambda: "record" in server.http.get(f"/v1/requests/{id}").json(), 30)
+    return id
 
 
 def samples(server):

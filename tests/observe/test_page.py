@@ -7,7 +7,7 @@ from datetime import datetime
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.observe.helpers import KEY, MODEL, bearer, complete, explanation, held
+from tests.observe.helpers import KEY, MODEL, bearer, complete, explanation, held, sent_late
 from tests.server.running import wait_for
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -73,6 +73,16 @@ def test_an_admin_sees_each_keys_usage_and_cancels_its_requests(page, server):
     page.get_by_role("button", name="Sign out").click()
     log_in(page, "bob's")
     expect(page.locator("#keys td:first-child")).to_have_text(["bob"])
+
+
+def test_it_shows_attainment_and_the_cause_of_a_miss(page, server):
+    id = sent_late(server)
+    log_in(page)
+    expect(page.locator("#targets")).to_contain_text("late: The first token target was met by 0%")
+    expect(page.locator("#targets")).to_contain_text("Missed for: Slow client")
+    page.get_by_label("Request id").fill(id)
+    page.get_by_label("Request id").press("Enter")
+    expect(page.locator("#waterfall")).to_contain_text("It missed the first token target of 100 ms")
 
 
 def test_the_steps_are_laid_out_by_seat_workload_and_loop(server):

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from depthbatch.core.arrays import NO_INTS, Floats, Ints
 from depthbatch.core.params import SamplingParams
 from depthbatch.core.sampling import Samples
-from depthbatch.core.timings import Explanation, Timings
+from depthbatch.core.timings import Delays, Explanation, Timings
 from depthbatch.core.workloads import BUILT_IN, INTERACTIVE, Workloads
 
 FinishReason = Literal["stop", "length", "abort", "error", "timeout"]
@@ -83,6 +83,7 @@ class Finished:
     lowered_depth: int | None = None  # by overload
     gaps: Gaps | None = None  # if its workload has a target for them
     pooled: Floats | None = None  # an encoder's result for each text
+    delays: Delays = field(default_factory=Delays)
 
 
 class PromptScores(NamedTuple):

@@ -58,5 +58,13 @@ class Explanation:
     holder_shares: dict[str, float] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Delays:
+    """Milliseconds by cause, in the parts of a request that latency targets are about."""
+
+    first_token: dict[str, float] = field(default_factory=dict)
+    late_gaps: dict[str, float] = field(default_factory=dict)
+
+
 def milliseconds(seconds: float) -> float:
     return round(max(0.0, seconds) * 1000, 3)

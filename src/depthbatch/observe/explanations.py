@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from depthbatch.observe.attainment import Tally, describe_targets
 from depthbatch.observe.causes import (
     GROUPS,
     batching_ms,
@@ -49,7 +50,13 @@ def explain_one(record: Record) -> Json:
             verdict["sentence"] += f" Overload lowered its depth from {asked} to {record.depth}."
     fields = dataclasses.asdict(record)
     del fields["text"]
-    return {"id": record.id, "verdict": verdict, "waterfall": waterfall, "record": fields}
+    return {
+        "id": record.id,
+        "verdict": verdict,
+        "waterfall": waterfall,
+        "targets": describe_targets(record),
+        "record": fields,
+    }
 
 
 def explain_two(first: Record, second: Record) -> Json:
@@ -95,10 +102,12 @@ def explain_many(records: Iterable[Record], since: float, until: float) -> Json:
     durations: defaultdict[_Group, list[tuple[float, str]]] = defaultdict(list)
     ran: defaultdict[_Group, list[Profile]] = defaultdict(list)
     first_tokens: defaultdict[_Group, list[float]] = defaultdict(list)
+    targets: defaultdict[_Group, Tally] = defaultdict(Tally)
     for record in records:
         group = record.workload, record.model
         statuses[group][record.status] += 1
         durations[group].append((record.total_ms, record.id))
+        targets[group].add(record)
         if record.status != "ok":
             errors[group][record.error_reason] += 1
         if record.timings:  # those that timed out or were given up are often the slowest
@@ -116,6 +125,7 @@ def explain_many(records: Iterable[Record], since: float, until: float) -> Json:
             "errors": dict(errors[group].most_common()),
             "total_ms": percentiles(each.total_ms for each in profiles),
             "ttft_ms": percentiles(first_tokens[group]),
+            "targets": targets[group].summary(),
             "slowest": [request_id for _, request_id in ranked[:3]],
         }
         workloads.append(summary | _explain_tail(group[0], profiles))

@@ -22,6 +22,15 @@ class Texts:
     cut: bool
 
 
+@dataclass(frozen=True)
+class Attainment:
+    target_ms: Amount
+    ms: Amount  # the wait for the first token, or the longest gap
+    met: bool
+    late_gaps: Count = 0
+    cause: str | None = None  # of a miss
+
+
 @dataclass(frozen=True, kw_only=True)
 class Record:
     format: Literal["depthbatch-request"] = "depthbatch-request"
@@ -52,6 +61,7 @@ class Record:
     reasons: dict[str, Amount] = field(default_factory=dict)
     holders: dict[str, int] = field(default_factory=dict)
     holder_shares: dict[str, Amount] = field(default_factory=dict)
+    targets: dict[str, Attainment] = field(default_factory=dict)
     timings: Timings | None = None
     text: Texts | None = None
 

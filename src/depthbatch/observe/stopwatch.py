@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from depthbatch.core.arrays import Flags, Floats, Ints
-from depthbatch.core.timings import BatchSize, Drafts, Explanation, Timings, milliseconds
+from depthbatch.core.timings import BatchSize, Delays, Drafts, Explanation, Timings, milliseconds
 from depthbatch.observe.waits import Cause, Reading
 
 # What a running sequence's time can go to. "repeat" stands for the reason of its last preemption.
@@ -15,7 +15,7 @@ STEP_CAUSES = (
     *("neighbours.lower", "prompts.lower", "other_model"),
 )
 _HELD = "places", "places.workload", "cache", "priority", "batch", "own_choices"
-_MACHINE, _OTHER_MODEL = map(STEP_CAUSES.index, ("machine", "other_model"))
+_MACHINE, _OTHER_MODEL, _REPEAT = map(STEP_CAUSES.index, ("machine", "other_model", "repeat"))
 
 
 @dataclass
@@ -34,6 +34,8 @@ class Timeline:
     drafts_kept: int = 0
     preempted_for: Cause | None = None
     causes: dict[str, float] = field(default_factory=dict)  # seconds
+    before_first_token: dict[str, float] | None = None  # the part of `causes` until then
+    in_late_gaps: dict[str, float] = field(default_factory=dict)
     holders: Reading = field(default_factory=Reading)
 
     def add(self, cause: str, seconds: float) -> None:
@@ -81,20 +83,36 @@ class Timeline:
 
     def explanation(self) -> Explanation:
         """Each cause was timed by itself. None is what the others leave of the total."""
-        causes: dict[str, float] = {}
-        for name, seconds in self.causes.items():
-            cause = name.partition(".")[0]
-            causes[cause] = causes.get(cause, 0.0) + seconds
         reasons = {name: seconds for name, seconds in self.causes.items() if "." in name}
         held = {name: t for (kind, name), t in self.holders.items() if kind == "share" and t > 1e-9}
         waited, total = self.holders["cause", ""], sum(held.values())
         seats = {name: round(self.holders["seats", name] / waited) for name in held if waited}
         return Explanation(
-            _in_milliseconds(causes),
+            _without_reasons(self.causes),
             _in_milliseconds(reasons),
             {name: count for name, count in seats.items() if count},
             {name: round(seconds / total, 4) for name, seconds in held.items()},
         )
+
+    def delays(self) -> Delays:
+        before = self.causes if self.before_first_token is None else self.before_first_token
+        return Delays(_without_reasons(before), _without_reasons(self.in_late_gaps))
+
+    def plus(self, amounts: dict[str, float], in_steps: Floats) -> dict[str, float]:
+        """`amounts`, with the seconds of each of `STEP_CAUSES` added."""
+        total = dict(amounts)
+        for name, seconds in zip(STEP_CAUSES, in_steps.tolist(), strict=True):
+            if seconds > 0 and (cause := self.preempted_for if name == "repeat" else name):
+                total[cause] = total.get(cause, 0.0) + seconds
+        return total
+
+
+def _without_reasons(amounts: dict[str, float]) -> dict[str, float]:
+    causes: dict[str, float] = {}
+    for name, seconds in amounts.items():
+        cause = name.partition(".")[0]
+        causes[cause] = causes.get(cause, 0.0) + seconds
+    return _in_milliseconds(causes)
 
 
 def _in_milliseconds(amounts: dict[str, float]) -> dict[str, float]:
@@ -118,6 +136,7 @@ class Stopwatch:
         self._counted_to = np.full(seats, now)  # by seat, as are all the arrays
         self._lost_by_then = np.zeros(seats)
         self._causes = np.zeros((len(STEP_CAUSES), seats))
+        self._causes_at_token, self._late_causes = np.zeros((2, *self._causes.shape))
         self._counts = np.zeros((3, seats))  # seconds in steps, steps, and their summed sizes
         self._largest_batch = np.zeros(seats)
         self._drafts = np.zeros((2, seats), np.int64)
@@ -182,6 +201,19 @@ class Stopwatch:
         self._add_run()
         timeline.first_token = self.now
         timeline.prefill_seconds = timeline.busy_seconds + float(self._counts[0, seat])
+        if timeline.before_first_token is None:
+            timeline.before_first_token = timeline.plus(timeline.causes, self._causes[:, seat])
+
+    def mark_tokens(self, seats: Ints, late_gaps: Floats) -> None:
+        """These seats have each been given a token. `late_gaps` are 0 for those in time."""
+        self._add_run()
+        if len(rows := late_gaps.nonzero()[0]):
+            late = seats[rows]
+            causes = self._causes[:, late] - self._causes_at_token[:, late]
+            # Any more of the gap passed before it had this seat, and so while it was preempted.
+            causes[_REPEAT] += np.maximum(0, late_gaps[rows] - causes.sum(axis=0))
+            self._late_causes[:, late] += causes
+        self._causes_at_token[:, seats] = self._causes[:, seats]
 
     def collect(self, seat: int, timeline: Timeline, now: float, lost: float) -> None:
         """Move a seat's counts to the request that leaves it."""
@@ -193,11 +225,12 @@ class Stopwatch:
         timeline.largest_batch = max(timeline.largest_batch, int(self._largest_batch[seat]))
         timeline.drafts_made += int(self._drafts[0, seat])
         timeline.drafts_kept += int(self._drafts[1, seat])
-        for name, seconds in zip(STEP_CAUSES, self._causes[:, seat].tolist(), strict=True):
-            timeline.add((timeline.preempted_for or "") if name == "repeat" else name, seconds)
+        timeline.causes = timeline.plus(timeline.causes, self._causes[:, seat])
+        timeline.in_late_gaps = timeline.plus(timeline.in_late_gaps, self._late_causes[:, seat])
         since_step = now - float(self._counted_to[seat])
         slow = min(since_step, lost - float(self._lost_by_then[seat]))
         timeline.add("machine", slow)
         timeline.add("step", since_step - slow)
         self._causes[:, seat] = self._counts[:, seat] = 0
+        self._causes_at_token[:, seat] = self._late_causes[:, seat] = 0
         self._largest_batch[seat] = self._drafts[:, seat] = 0

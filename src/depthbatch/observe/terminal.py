@@ -46,6 +46,8 @@ def print_one(explanation: Json) -> None:
             table.add_row(_label(row), duration(row["ms"]), f"{share:.0%}", bar)
         _show(table)
     _print_verdict(explanation["verdict"])
+    for target in explanation.get("targets", ()):  # an older server sends none
+        _print_verdict(target)
     if explanation["earlier"]:
         _say("")
         _say("This id was used before:")
@@ -86,6 +88,8 @@ def print_many(explanation: Json) -> None:
         for title, name in (("Total", "total_ms"), ("First token", "ttft_ms")):
             if each[name]:
                 _say(f"{title}: " + ", ".join(f"{p} {duration(v)}" for p, v in each[name].items()))
+        for target in each.get("targets", ()):
+            _say(target["sentence"])
         if each["tail"]:
             _print_tail(each)
         if each["slowest"]:

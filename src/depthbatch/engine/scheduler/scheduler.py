@@ -362,6 +362,8 @@ class Scheduler:
 
     def _look_at_clock(self, arrived: float = math.inf) -> float:
         self._now, wake_at = self._clock(), self.wake_at
+        if self._pending and self._pending[-1].plan.should_stop:
+            return self._now  # in mid-step: its report will say how much of this time was work
         if self._seqs and wake_at is None:
             self._slowdown.worked(self._now)
         else:
@@ -506,7 +508,8 @@ class Scheduler:
             samples = Samples._make(array[sound] for array in new.samples)
             new = NewTokens._make([*(array[sound] for array in new[:-1]), samples])
         self._seating.record(new)
-        self._targets.count(new.seats, self._now)
+        if (late_gaps := self._targets.count(new.seats, self._now)) is not None:
+            self._stopwatch.mark_tokens(new.seats, late_gaps)
         output = self._output
         output.request_ids = self._seating.request_ids[new.seats]
         output.samples, output.depths = new.samples, new.depths

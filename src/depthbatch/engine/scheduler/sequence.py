@@ -106,6 +106,7 @@ class Sequence:
             request.exit_rule.threshold if request.exit_rule else None,
             lowered_depth=request.depth if request.depth < self.asked.depth else None,
             gaps=self.gaps,
+            delays=timeline.delays(),
         )
 
     def skip_to(self, cursor: int, layout: Layout) -> None:

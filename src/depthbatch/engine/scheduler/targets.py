@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from depthbatch.core.arrays import Ints
+from depthbatch.core.arrays import Floats, Ints
 from depthbatch.core.protocol import Gaps
 from depthbatch.core.timings import milliseconds
 from depthbatch.engine.scheduler.cost import StepCosts, Work
@@ -56,13 +56,16 @@ class Targets:
             self._longest[seat], self._late[seat] = gaps.longest_ms / 1000, gaps.late
             self._watched += 1
 
-    def count(self, seats: Ints, now: float) -> None:
-        """These seats have each been given a token."""
-        if self._watched:
-            gaps = now - self._last[seats]
-            self._longest[seats] = np.fmax(self._longest[seats], gaps)
-            self._late[seats] += gaps > self._wanted[seats]
-            self._last[seats] = now
+    def count(self, seats: Ints, now: float) -> Floats | None:
+        """These seats have each been given a token. Gives each one's gap if it was late, or 0."""
+        if not self._watched:
+            return None
+        gaps = now - self._last[seats]
+        is_late = gaps > self._wanted[seats]
+        self._longest[seats] = np.fmax(self._longest[seats], gaps)
+        self._late[seats] += is_late
+        self._last[seats] = now
+        return np.where(is_late, gaps, 0)
 
     def stand(self, seq: Sequence) -> None:
         if self._wanted[seat := seq.seat] < math.inf:

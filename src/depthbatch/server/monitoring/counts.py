@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from depthbatch.core.protocol import Output
 from depthbatch.frontend.choice import Choice
+from depthbatch.observe.attainment import Tally
 from depthbatch.observe.record import Record
 
 _SECONDS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600
@@ -39,6 +40,7 @@ class WorkloadCounts:
         self.causes: defaultdict[str, float] = defaultdict(float)
         self.prompts = self.prompt_tokens = self.cached_tokens = self.preemptions = 0
         self.drafts_made = self.drafts_kept = 0
+        self.targets = Tally()
 
     @property
     def output_tokens(self) -> int:
@@ -46,6 +48,7 @@ class WorkloadCounts:
 
     def add(self, record: Record) -> None:
         self.statuses[record.status] += 1
+        self.targets.add(record)
         if record.status != "ok":
             self.errors[record.error_reason] += 1
         if record.status == "refused":

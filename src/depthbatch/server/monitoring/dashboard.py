@@ -10,6 +10,7 @@ from importlib import resources
 from statistics import fmean
 
 from depthbatch.frontend.intake import Intake
+from depthbatch.observe.attainment import Tally
 from depthbatch.observe.explanations import Json, explain_one, percentiles
 from depthbatch.observe.record import Record
 from depthbatch.server.monitoring.observer import Observer
@@ -120,5 +121,6 @@ def _figures(records: Sequence[Record]) -> Json:
             if record.completion_tokens > record.choices
         ),
         "total_ms": percentiles(record.total_ms for record, _ in ok),
+        "targets": Tally(records).summary(),
         "mean_depth": fmean(depths) if depths else None,
     }

@@ -14,6 +14,8 @@ from prometheus_client.core import Metric
 
 from depthbatch.core.messages import Load
 from depthbatch.core.protocol import BLOCK_TOKENS
+from depthbatch.core.workloads import Workloads
+from depthbatch.observe.attainment import TARGETS
 from depthbatch.observe.causes import CAUSES, ONLY_IN_COMPARISONS
 from depthbatch.observe.record import Record, Status
 from depthbatch.server.access import Caller
@@ -63,6 +65,7 @@ _VLLM_HISTOGRAMS = [
     ("request_decode_time_seconds", "decode", "Time in steps after the first token."),
 ]
 # Shown from the start, since a rate misses the first event of a new series.
+_MEASURED_CAUSES = sorted(CAUSES.keys() - ONLY_IN_COMPARISONS)
 _USUAL_CODES = "400", "401", "404", "429"
 _USUAL_REASONS = (
     "invalid_request",
@@ -108,6 +111,7 @@ class Metrics:
         # Workloads that a reload has removed go on counting their last requests.
         named = {name: counts[name] for name in sorted({*load.workloads, *counts} - {""})}
         yield from _by_workload(named)
+        yield from _attainment(named, observer.service.access.workloads)
         yield from _outcomes(named | {"": counts[""]})
         yield from self._state(load)
         yield from _by_model(observer)
@@ -225,9 +229,22 @@ def _by_workload(counts: Mapping[str, WorkloadCounts]) -> Iterator[Metric]:
         yield counter
     causes = Counter("depthbatch_cause_seconds", "Requests' time.", labels=["workload", "cause"])
     for workload, each in counts.items():
-        for cause in sorted(CAUSES.keys() - ONLY_IN_COMPARISONS):
+        for cause in _MEASURED_CAUSES:
             causes.add_metric([workload, cause], each.causes[cause])
     yield causes
+
+
+def _attainment(counts: Mapping[str, WorkloadCounts], workloads: Workloads) -> Iterator[Metric]:
+    labels = ["workload", "target"]
+    met = Counter("depthbatch_target_met", "Requests that met a latency target.", labels=labels)
+    missed = Counter("depthbatch_target_missed", "Those that missed it.", labels=[*labels, "cause"])
+    for name, each in counts.items():
+        for target in TARGETS:
+            if getattr(workloads.get(name), f"target_{target}_ms", None):
+                met.add_metric([name, target], each.targets.met[target])
+                for cause in _MEASURED_CAUSES:
+                    missed.add_metric([name, target, cause], each.targets.missed[target, cause])
+    yield from (met, missed)
 
 
 def _outcomes(counts: Mapping[str, WorkloadCounts]) -> Iterator[Metric]:

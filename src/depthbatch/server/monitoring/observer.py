@@ -45,8 +45,9 @@ class Observer:
 
     def on_end(self, exchange: Exchange) -> None:
         self.counts.forget(exchange.choices)
+        workload = self.service.access.workloads.get(exchange.workload)
         usual = self.service.models.usual(task_of(exchange.route))
-        record = make_record(exchange, usual.name, self._with_text)
+        record = make_record(exchange, usual.name, self._with_text, workload)
         self._on_record(exchange, record)
         self.journal.add(record)
         self.counts.workloads[record.workload].add(record)

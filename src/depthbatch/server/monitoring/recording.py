@@ -7,9 +7,12 @@ from collections import Counter
 from starlette.exceptions import HTTPException
 
 from depthbatch.core.errors import EngineError, RequestError
-from depthbatch.core.timings import Explanation, milliseconds
+from depthbatch.core.protocol import Gaps
+from depthbatch.core.timings import Explanation, Timings, milliseconds
+from depthbatch.core.workloads import Workload
 from depthbatch.frontend.choice import joint_timings
-from depthbatch.observe.record import Record, Status, Texts
+from depthbatch.observe.attainment import judge_first_token, judge_gaps
+from depthbatch.observe.record import Attainment, Record, Status, Texts
 from depthbatch.server.exchange import CANCELLED, Exchange
 from depthbatch.server.wire import describe_error
 
@@ -20,7 +23,9 @@ _QUICK_CLIENT_MS = 50  # on a busy machine, any exchange with a socket may take 
 _QUOTATION = re.compile(r"""(?<!\w)(['"])((?:\\.|[^\\])*?)(\1(?!\w)|\\?$)""", re.DOTALL)
 
 
-def make_record(exchange: Exchange, model: str, with_text: bool) -> Record:
+def make_record(
+    exchange: Exchange, model: str, with_text: bool, workload: Workload | None = None
+) -> Record:
     """`model` stands for a request that was refused before one was chosen."""
     now, choices = time.monotonic(), exchange.choices
     ended = exchange.ended or now
@@ -75,9 +80,35 @@ def make_record(exchange: Exchange, model: str, with_text: bool) -> Record:
         reasons=explanation.reasons,
         holders=explanation.holders,
         holder_shares=explanation.holder_shares,
+        targets=_targets(exchange, status, timings, workload) if timings and workload else {},
         timings=timings,
         text=_texts(exchange) if with_text else None,
     )
+
+
+def _targets(
+    exchange: Exchange, status: Status, timings: Timings, workload: Workload
+) -> dict[str, Attainment]:
+    if not exchange.choices:  # an encoder's request has no first token and no gaps
+        return {}
+    targets, finished = {}, [choice.finished for choice in exchange.choices if choice.finished]
+    came = status == "ok" or any(choice.token_count for choice in exchange.choices)
+    # One that its caller gave up in time, with no token yet, has neither met nor missed it.
+    if (target := workload.target_ttft_ms) and (
+        came or status == "timeout" or timings.ttft_ms > target
+    ):
+        engine = min(finished, key=lambda each: each.timings.ttft_ms).delays.first_token
+        causes = _with_outside(engine, timings.ttft_ms, milliseconds(exchange.client_seconds))
+        targets["ttft"] = judge_first_token(target, timings.ttft_ms, came, causes)
+    gaps = [each.gaps for each in finished if each.gaps]
+    count = sum(max(0, choice.token_count - 1) for choice in exchange.choices)
+    if (target := workload.target_gap_ms) and gaps and count:
+        joint = Gaps(max(each.longest_ms for each in gaps), sum(each.late for each in gaps))
+        in_late_gaps = Counter[str]()
+        for each in finished:
+            in_late_gaps.update(each.delays.late_gaps)
+        targets["gap"] = judge_gaps(target, joint, count, in_late_gaps)
+    return targets
 
 
 def _with_outside(engine: dict[str, float], total_ms: float, client_ms: float) -> dict[str, float]:

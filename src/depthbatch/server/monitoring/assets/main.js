@@ -42,6 +42,10 @@ function showWorkloads(data) {
     return make("tr", {}, make("td", {}, swatch(workloadColour(i)), each.name), ...cells);
   });
   $("workloads").replaceChildren(...rows);
+  const targets = data.workloads.flatMap(({ name, targets }, i) =>
+    targets.map(({ sentence }) => note(swatch(workloadColour(i)), `${name}: ${sentence}`)),
+  );
+  $("targets").replaceChildren(...targets);
   $("recent-note").textContent = `from the last ${whole(data.recent)} requests to end, within ${data.recent_seconds / 60} minutes`;
 }
 

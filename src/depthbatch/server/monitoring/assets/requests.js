@@ -77,6 +77,7 @@ function showWaterfall(explanation) {
     make("p", { className: "legend", hidden: !parts.length }, key("batching", "batching"), key("accent", "everything else")),
     make("p", { className: "verdict" }, verdict.sentence),
     note(verdict.setting),
+    ...explanation.targets.map(({ sentence, setting }) => note(`${sentence} ${setting}`)),
   );
 }
 
