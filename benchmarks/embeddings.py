@@ -145,7 +145,7 @@ def throughput(arguments):
 
 def clients(arguments):
     stream = {"send_as": "embedding", "input_tokens": "6-16", "concurrency": 64, "body": BASE64}
-    stream["requests"] = 1500
+    stream["requests"] = 1000
     (config := new_folder() / "config.toml").write_text("[workloads.interactive]\nwindow_ms = 5")
     urls = {"ours": server(), "a fixed window of 5 ms": server(f"--config={config}")}
     urls |= {"--policy none": server("--policy=none"), **{url: url for url in arguments.more}}
