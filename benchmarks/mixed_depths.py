@@ -27,6 +27,7 @@ def bench(url, requests, tokens, streams, depths=DEPTHS):
     with tempfile.TemporaryDirectory() as folder:
         dataset, report = Path(folder, "requests.jsonl"), Path(folder, "report.json")
         body = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        body["return_token_ids"] = True  # with no tokenizer, a chunk has no text to show a token by
         bodies = (body | {"prompt": [n], "depth": depths[n % len(depths)]} for n in range(requests))
         dataset.write_text("\n".join(json.dumps({"body": each}) for each in bodies))
         flags = f"--url={url}", f"--dataset={dataset}", f"--concurrency={streams}", "--warmup=0"
