@@ -56,8 +56,10 @@ def bench(url, case, seed, sizes):
         flags = "--url", url, "--scenario", scenario, "--json", report, "--seed", str(seed)
         if case == "held-back":  # or a chat that starves would keep the run going
             flags += "--timeout", "60"
-        command = [sys.executable, "-m", "depthbatch", "bench", "--warmup", "0", *flags]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        command = [sys.executable, "-m", "depthbatch", "bench", *flags]
+        command += "--warmup", "0", "--send-as", "ids"
+        if (ran := subprocess.run(command, capture_output=True, text=True)).returncode:
+            sys.exit(ran.stdout + ran.stderr)
         [run] = json.loads(report.read_text())["runs"]
     return run["requests"]
 
@@ -81,9 +83,9 @@ def gaps_during(chats, first, last):
 
 
 def describe(runs):
-    chats, bulk, longs = (
+    chats, longs = (
         [[r for r in run if r["stream"] == name and r["status"] == "ok"] for run in runs]
-        for name in ("chat", "bulk", "long")
+        for name in ("chat", "long")
     )
     parts = []
     if first := [r["ttft_ms"] for run in chats for r in run]:
@@ -96,7 +98,8 @@ def describe(runs):
     if first := [r["ttft_ms"] for run in longs for r in run]:
         parts.append(f"the long prompt's TTFT {np.median(first):,.0f}")
     seconds = sum(max(r["ended_s"] for r in run) for run in runs)
-    if tokens := sum(r["input_tokens"] + r["output_tokens"] for run in bulk for r in run):
+    bulk = [r for run in runs for r in run if r["stream"] == "bulk" and r["chunks_s"]]
+    if tokens := sum(r["planned_input"] + r["output_tokens"] for r in bulk):
         parts.append(f"bulk {tokens / seconds:.0f} tokens/s")
     return "; ".join([*parts, f"in {seconds:.1f} s"])
 

@@ -87,3 +87,13 @@ def test_the_prompt_that_can_meet_its_deadline_goes_before_one_that_cannot():
     rig.drain()
     assert rig.times[timely.id][0] - began <= 100
     assert rig.finished[hopeless.id].reason == "length"
+
+
+def test_one_long_prompt_is_given_up_so_that_several_short_ones_are_in_time():
+    rig = rig_of(target_ttft_ms=100_000)
+    began = rig.clock()
+    _, *short = (
+        rig.submit([index] * length, 1) for index, length in enumerate([450, 120, 120, 120])
+    )
+    rig.drain()
+    assert max(rig.times[request.id][0] for request in short) - began <= 100

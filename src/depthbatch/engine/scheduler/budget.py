@@ -24,10 +24,12 @@ _YIELD_STEPS = 4
 _PUT_OFF_STEPS = 4  # how much of a minimum share may wait for a prompt, likewise
 _SAVING_STEPS = 4
 _DECODES_SHARE = 0.75  # of a limited step, while prompts wait for it too
-_PROMPT_STRETCH = 3.0  # how many times longer prompts may make the steps of streams beside them
+_PROMPT_STRETCH = 3.4  # how many times longer prompts may make the steps of streams beside them
 _LEAST_STRETCH = 1.25  # which they may always, so that they end even if streams miss their target
 _URGENT_SLACK = 1.5  # with less, a prompt that has a target goes at full speed
 _LAYERED_GAIN = 1.15
+_LAYERED_ROOM = 0.95  # so that as many sublayers still fit when the streams have grown
+_LAYERED_SUBLAYERS = 4  # in a step, at least, since a step of fewer can't be filled well
 _SPARE_ROWS_SHARE = 8  # a chunk that may be parked leaves one row in this many, for streams
 
 
@@ -200,7 +202,7 @@ class Budget:
             generating, seqs = generating & seats, [seq for seq in seqs if seats[seq.seat]]
 
         seats, begun = generating.nonzero()[0], [seq for seq in seqs if seq.mid_chunk]
-        slack = self._targets.slack(seqs, self._now)
+        slack = self._timely(seqs, tier, seats)
         paces = bool(leads and seqs and len(seats)) and seconds == math.inf
         if paces:
             rows = self._layout.rows - sum(seq.chunk for seq in begun)
@@ -224,6 +226,16 @@ class Budget:
             if self._layout.sublayers > 1 and tier[0].workload.priority > self._top_priority:
                 rows -= rows // _SPARE_ROWS_SHARE
             self._open_chunks(batch, seqs, slack, seconds, range(least, rows - batch.work.rows))
+
+    def _timely(
+        self, seqs: list[Sequence], tier: list[WorkloadQueue], streams: Ints
+    ) -> dict[Sequence, float]:
+        if not (seqs and any(queue.workload.target_ttft_ms for queue in tier)):
+            return {}
+        # Streams that have a target take their part of every step.
+        work = Work(len(streams), 0, int(self._seating.lengths[streams].sum()))
+        taken = self._costs.predict(work) / self._targets.longest_step(tier) if work.rows else 0
+        return self._targets.timely(seqs, self._now, max(1 - taken, 1 - 1 / _LEAST_STRETCH))
 
     def _pace(self, batch: Batch, tier: list[WorkloadQueue], slack: float) -> float:
         """How long prompts may make a step that has their own priority's streams in it."""
@@ -294,7 +306,7 @@ class Budget:
             most = min(free, sum(shares.values()))
             free = self._costs.most_prompt_rows(batch.work, farthest, free, seconds + batch.saved)
             if not in_flight and (layered := self._layered(batch, farthest, free, most, seconds)):
-                free, stop = most, layered
+                free, stop = layered
             free = max(free, min(most, rows.start))
         if free <= 0:
             return
@@ -312,15 +324,21 @@ class Budget:
         for seq in seqs:
             seq.starts_at_once = False
 
-    def _layered(self, batch: Batch, position: int, few: int, many: int, seconds: float) -> int:
-        """The sublayer to which `many` rows can go, if that is cheaper than `few` going through.
+    def _layered(
+        self, batch: Batch, position: int, few: int, most: int, seconds: float
+    ) -> tuple[int, int] | None:
+        """More rows, and the sublayer that they reach, if that is cheaper than `few` going through.
 
         It can be with experts, most of which even a small chunk has to read.
         """
-        if self._layout.expert_share == 1 or few >= many:
-            return 0
+        layout, costs = self._layout, self._costs
+        if layout.expert_share == 1 or layout.sublayers <= _LAYERED_SUBLAYERS:
+            return None
+        before = costs.predict(batch.work)
+        through = (seconds + batch.saved - before) / layout.sublayer_bounds[_LAYERED_SUBLAYERS]
+        many = costs.most_prompt_rows(batch.work, position, most, before + _LAYERED_ROOM * through)
         small, large = (batch.work.with_prompt(rows, position) for rows in (few, many))
-        before, with_few, with_many = map(self._costs.predict, (batch.work, small, large))
-        if _LAYERED_GAIN * (with_many - before) * few > (with_few - before) * many:
-            return 0
-        return self._reach(batch, large, 0, seconds)
+        with_few, with_many = costs.predict(small) - before, costs.predict(large) - before
+        if few >= many or _LAYERED_GAIN * with_many * few > with_few * many:
+            return None
+        return many, self._reach(batch, large, 0, seconds)

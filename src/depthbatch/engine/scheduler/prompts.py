@@ -14,7 +14,7 @@ def share_rows(
 ) -> dict[Sequence, int]:
     """Shortest first, so that none waits behind a long one; but the oldest may always take half.
 
-    Those that can still meet a deadline go before them, the earliest first. Of the others, only the
+    Those that can still meet a deadline go before them, in the order given. Of the others, only the
     oldest then runs, with an eighth. Those that a window gathered start together.
     """
     shares = dict.fromkeys(_gathered(seqs)[:rows], 1)
@@ -22,7 +22,7 @@ def share_rows(
     others = [seq for seq in seqs if seq not in timely]
     oldest = sorted(others, key=lambda seq: (seq.timeline.arrived, seq.request.id))[:1]
     turns = [(seq, -(-rows // (8 if timely else 2))) for seq in oldest]
-    turns += [(seq, rows) for seq in sorted(timely, key=lambda seq: seq.deadline)]
+    turns += [(seq, rows) for seq in timely]
     if not timely:
         turns += [(seq, rows) for seq in sorted(others, key=lambda seq: seq.unplanned)]
     for seq, most in turns:

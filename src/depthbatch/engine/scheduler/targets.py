@@ -1,6 +1,8 @@
 """What workloads' latency targets allow a step, and how their requests fare."""
 
+import itertools
 import math
+import operator
 
 import numpy as np
 
@@ -12,6 +14,8 @@ from depthbatch.engine.scheduler.queue import WorkloadQueue
 from depthbatch.engine.scheduler.sequence import Sequence
 
 _LATE_SHARE = 0.003  # of the steps that are sized for a target, those that may pass it
+_ROOMY = 2.0  # the time left, over the time needed
+_DEADLINE = operator.attrgetter("deadline")
 _MARGIN_STEP = 1.04
 _LEAST_MARGIN, _MOST_MARGIN = 1.1, 2.0
 
@@ -40,14 +44,28 @@ class Targets:
         moved = self._margin * _MARGIN_STEP ** (is_late - _LATE_SHARE)
         self._margin = min(max(moved, _LEAST_MARGIN), _MOST_MARGIN)
 
-    def slack(self, seqs: list[Sequence], now: float) -> dict[Sequence, float]:
-        """For prompts that can still meet a deadline: their time left, over the time they need."""
-        slack = {}
-        for seq in seqs:
-            if now < seq.deadline < math.inf:
-                needed = self._costs.predict(Work().with_prompt(seq.unplanned, seq.cursor))
-                slack[seq] = (seq.deadline - now) / (needed * seq.request.depth)
-        return {seq: ratio for seq, ratio in slack.items() if ratio >= 1}
+    def timely(self, seqs: list[Sequence], now: float, speed: float) -> dict[Sequence, float]:
+        """The prompts that can meet their deadlines, in the order in which to run them.
+
+        Each has its slack: its time left, over the time that it and those before it need. They get
+        the share `speed` of the engine.
+        """
+        needs: dict[Sequence, float] = {}
+        total = 0.0
+        # Moore and Hodgson's rule leaves the fewest late: by deadline, giving up the longest.
+        for seq in sorted((s for s in seqs if now < s.deadline < math.inf), key=_DEADLINE):
+            work = Work().with_prompt(seq.unplanned, seq.cursor)
+            needs[seq] = self._costs.predict(work) * seq.request.depth / speed
+            total += needs[seq]
+            if now + total > seq.deadline:
+                total -= needs.pop(max(needs, key=needs.__getitem__))
+        order = list(needs)
+        if (
+            order and now + _ROOMY * total <= order[0].deadline
+        ):  # then nobody need wait for long ones
+            order.sort(key=needs.__getitem__)
+        ends = itertools.accumulate(needs[seq] for seq in order)
+        return {seq: (seq.deadline - now) / end for seq, end in zip(order, ends, strict=True)}
 
     def sit(self, seq: Sequence, target_gap_ms: float | None) -> None:
         if target_gap_ms:
