@@ -7,7 +7,6 @@ measures them, but the server is timed before and after every run, so that drift
 """
 
 import argparse
-import statistics
 from dataclasses import replace
 
 from depthbatch.bench.command import make_loads
@@ -20,7 +19,14 @@ from depthbatch.planning.measure import measure_model
 from depthbatch.planning.rehearsal import plain, rehearse, send, serving
 from depthbatch.planning.simulation import Simulation
 
-FIGURES = ("output_tokens_per_s", "e2e_ms.p50", "ttft_ms.p50", "tpot_ms.p50")
+FIGURES = (
+    "output_tokens_per_s",
+    "e2e_ms.p50",
+    "e2e_ms.p99",
+    "ttft_ms.p50",
+    "ttft_ms.p99",
+    "tpot_ms.p50",
+)
 
 
 def runs(flags):
@@ -47,18 +53,24 @@ def runs(flags):
 
 
 def compare(results):
-    ratios = {}
+    """A load's rounds are pooled, so that its p99 has samples enough."""
+    pairs = {}
     for load, machine, records in results:
         pace = f"rate {load.rate:g}" if load.rate else "all at once"
-        both = Simulation(machine, load.traffic).run(), records
-        simulated, real = (summarise([each], {"main": {}}, None, None) for each in both)
+        pairs.setdefault(pace, []).append((Simulation(machine, load.traffic).run(), records))
+    for pace, rounds in pairs.items():
+        print(f"{pace}, {sum(len(real) for _, real in rounds)} requests")
         for name in FIGURES:
-            ours, theirs = (look_up(each, name.split(".")) for each in (simulated, real))
-            ratios.setdefault((pace, name), []).append(ours / theirs)
-            print(f"{pace}, {name}: simulated {ours:.1f}, real {theirs:.1f}", flush=True)
-    print("\nSimulated over real: median (least to greatest)")
-    for (pace, name), own in ratios.items():
-        print(f"{pace}, {name}: {statistics.median(own):.2f} ({min(own):.2f} to {max(own):.2f})")
+            ours, theirs = (figure(runs, name) for runs in zip(*rounds, strict=True))
+            ratios = [figure([own], name) / figure([real], name) for own, real in rounds]
+            print(
+                f"    {name}: simulated {ours:.1f} over real {theirs:.1f} is {ours / theirs:.2f}"
+                f" (by round, {min(ratios):.2f} to {max(ratios):.2f})"
+            )
+
+
+def figure(runs, name):
+    return look_up(summarise(runs, {"main": {}}, None, None), name.split("."))
 
 
 def parse_flags():

@@ -11,7 +11,12 @@ from tests.planning.helpers import machine
 
 def fitted(monkeypatch, probed, true_costs):
     def send(server, traffic):
-        return Simulation(server, traffic).run()
+        records = Simulation(server, traffic).run()
+        for record in records:
+            seen = 1000 * (record.ended - record.scheduled - true_costs.transit)
+            parts = "window_ms", "queue_ms", "prefill_ms", "decode_ms"
+            record.timings = dict.fromkeys(parts, seen / 4)
+        return records
 
     monkeypatch.setattr(rehearsal, "send", send)
     return rehearsal.rehearse(probed, replace(probed, costs=true_costs), seconds=0)
@@ -20,8 +25,8 @@ def fitted(monkeypatch, probed, true_costs):
 @pytest.mark.parametrize(("loops", "outer"), [(1, 0), (3, 1)])
 def test_what_a_server_adds_to_the_stages_is_found(monkeypatch, loops, outer):
     probed = machine(loops, outer)
-    true = probed.costs.served(1.2, 0.003, 0.0005)
-    assert true.by_rows[-1, 10] == pytest.approx(1.2 * probed.costs.by_rows[-1, 10] + 0.005)
+    true = probed.costs.served(1.2, 0.003, 0.0005)._replace(transit=0.004)
+    assert true.by_rows[-1, 10] == pytest.approx(1.2 * probed.costs.by_rows[-1, 10])
     for found, expected in zip(fitted(monkeypatch, probed, true), true, strict=True):
         np.testing.assert_allclose(found, expected, rtol=0.01)
 

@@ -3,12 +3,11 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from depthbatch.core.arrays import Floats
 
 STAGES = ("prelude", "core", "coda", "head")
 PRELUDE, CORE, CODA, HEAD = range(len(STAGES))
+SERVER_COSTS = ("host", "sending", "transit")
 
 
 class Costs(NamedTuple):
@@ -18,13 +17,13 @@ class Costs(NamedTuple):
     decode_context: Floats  # [stage]: for each token of context of a generated token
     prompt_context: Floats  # likewise for a prompt's rows, which share their reads
     host: float  # scheduling and bookkeeping, once a step
+    sending: float = 0.0  # a token
+    transit: float = 0.0  # of a request from the client to the engine, and of a token back
 
-    def served(self, slowdown: float, step_seconds: float, token_seconds: float) -> "Costs":
+    def served(self, slowdown: float, step: float, token: float) -> "Costs":
         """The bare stages' costs, with what a server adds."""
-        by_rows = slowdown * self.by_rows
-        by_rows[HEAD] += token_seconds * np.arange(by_rows.shape[1])
         slopes = slowdown * self.decode_context, slowdown * self.prompt_context
-        return Costs(by_rows, *slopes, step_seconds)
+        return Costs(slowdown * self.by_rows, *slopes, step, token, self.transit)
 
     def alone(self, start: int, prompt: int, output: int, depth: int, mean_depth: float) -> float:
         """A request's time on an idle engine, if the cache holds its prompt up to `start`."""
@@ -34,8 +33,8 @@ class Costs(NamedTuple):
         prompt_context = (prompt - start) * (start + prompt - 1) / 2
         decode_context = (output - 1) * (2 * prompt + output - 2) / 2
         stream_depth = (mean_depth * output - depth) / max(1, output - 1)
-        seconds = output * one[HEAD]
-        seconds += self.host * (math.ceil((prompt - start) / most_rows) * depth)
+        seconds = self.transit + output * (one[HEAD] + self.sending)
+        seconds += self.host * math.ceil((prompt - start) / most_rows) * depth
         seconds += self.host * (output - 1) * stream_depth
         for stage in (PRELUDE, CORE, CODA):
             reading = whole * full[stage] + part[stage]

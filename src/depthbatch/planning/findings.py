@@ -7,6 +7,7 @@ from depthbatch.bench.figures import Figures, look_up
 from depthbatch.bench.findings import Findings, Plot, Point
 from depthbatch.bench.report import Report
 from depthbatch.bench.tables import Table, number, percent, processor
+from depthbatch.planning.costs import SERVER_COSTS
 
 _LATENCIES = {
     "ttft_ms": "TTFT",
@@ -72,7 +73,8 @@ def _costs(report: Report) -> Iterator[dict[str, str]]:
             row["1,000 of context: a token"] = number(1000 * stage["stream_context_ms"])
             row["a prompt's row"] = number(1000 * stage["prompt_context_ms"])
         yield {"Stage": name} | row
-    yield {"Stage": "host", "1 row": number(report["costs"]["host_ms"])}
+    for name in SERVER_COSTS:
+        yield {"Stage": name.replace("_", " "), "1 row": number(report["costs"][f"{name}_ms"])}
 
 
 def _capacities(report: Report) -> Iterator[dict[str, str]]:

@@ -1,7 +1,7 @@
 """Fits the probe's costs to a real server, whose other work the probe cannot see.
 
-Three short loads each show one thing best: a lone stream the cost of a step, many streams that of
-sending a token, and prompts how much slower the stages run beside all the rest.
+Three short loads each show one thing best: long prompts how much slower the stages run beside all
+the rest, a lone stream the cost of a step, and many streams that of sending a token.
 """
 
 import itertools
@@ -36,6 +36,8 @@ from depthbatch.planning.simulation import Simulation
 
 _ROUNDS = 4  # that loads are sized for; a slow model gets two
 _STREAMS, _SHORT_PROMPT, _LONG_PROMPT, _LONGEST_ANSWER = 16, 4, 256, 128
+_FITS = 3
+_LEAST_SLOWDOWN = 0.1
 _USUAL_STEP_SECONDS = 0.0005
 _TIMEOUT_SECONDS = 3600
 # It ends when its input closes, so it cannot outlive us, however we end.
@@ -85,7 +87,7 @@ def serving(model: str, machine: Machine) -> Iterator[Target]:
             spec = TargetSpec("server", "url", ready[1], {"api_key": key}, {})
             [target] = make_targets([spec], _TIMEOUT_SECONDS)
             target.open()
-            send(target, [_load(1, 1, 1)])  # to warm up
+            send(target, [_load(2, 2, 2)])  # to warm up
             yield target
 
 
@@ -101,21 +103,39 @@ def send(target: Target, traffic: list[Traffic]) -> list[Record]:
 def rehearse(machine: Machine, target: Target, seconds: float) -> Costs:
     """`machine` is plain, with the probe's costs, and is what `target` runs."""
     loads = _loads(machine, seconds / _ROUNDS / 3)
-    rounds: list[list[float]] = []
+    rounds: list[list[list[Record]]] = []
     end = time.perf_counter() + seconds
     while len(rounds) < 2 or time.perf_counter() < end:
-        rounds.append([max(r.ended for r in send(target, [load])) for load in loads])
-    work = np.array([_work(machine, load) for load in loads])
-    return machine.costs.served(*_solve(work, np.mean(rounds, axis=0)))
+        rounds.append([send(target, [load]) for load in loads])
+    real = np.mean([[_duration(records) for records in each] for each in rounds], axis=0)
+    transit = float(np.median([_transit(lone) for _, [lone], *_ in rounds]))
+    bare, prices = machine.costs._replace(transit=transit), np.array([1.0, 0, 0])
+    # Prompts are paced by what steps cost, so the work depends on the prices in its turn.
+    for _ in range(_FITS):
+        priced = replace(machine, costs=bare.served(*prices))
+        work, idle = zip(*(_work(priced, prices, load) for load in loads), strict=True)
+        prices = _solve(np.array(work) / real[:, None], 1 - np.array(idle) / real, prices)
+    return bare.served(*prices.tolist())
+
+
+def _duration(records: list[Record]) -> float:
+    return max(record.ended for record in records)
+
+
+def _transit(record: Record) -> float:
+    """The part of its time that the engine did not see."""
+    parts = "window", "queue", "prefill", "decode"
+    seen = sum((record.timings or {})[f"{part}_ms"] for part in parts)
+    return max(0.0, record.ended - record.scheduled - float(seen) / 1000)
 
 
 def _load(requests: int, inputs: int, outputs: int) -> Traffic:
-    lengths: dict[str, Any] = {"input_tokens": str(inputs), "output_tokens": str(outputs)}
-    return Traffic(Stream(burst=requests, send_as="ids", **lengths), 0)
+    settings: dict[str, Any] = {"input_tokens": str(inputs), "output_tokens": str(outputs)}
+    return Traffic(Stream(burst=requests, send_as="ids", **settings), 0)
 
 
 def _loads(machine: Machine, seconds: float) -> list[Traffic]:
-    """Prompts, a lone stream and many streams, each of which lasts about `seconds`."""
+    """Each lasts about `seconds`."""
     layout, by_rows = machine.layout, machine.costs.by_rows
     depth, half = machine.info.defaults.depth or 1, layout.max_length // 2
     token_seconds = by_rows.sum(axis=0) + (depth - 1) * by_rows[CORE] + depth * _USUAL_STEP_SECONDS
@@ -130,16 +150,18 @@ def _loads(machine: Machine, seconds: float) -> list[Traffic]:
     return [reading, streams(1), streams(min(_STREAMS, layout.seats, layout.rows))]
 
 
-def _work(machine: Machine, load: Traffic) -> tuple[float, int, int]:
-    """A load's seconds in the stages, its steps and its tokens."""
+def _work(machine: Machine, prices: Floats, load: Traffic) -> tuple[list[float], float]:
+    """How much a load has of each thing that is priced, and its seconds with nothing to run."""
     simulation = Simulation(machine, [load])
-    tokens = sum(record.tokens for record in simulation.run())
-    return simulation.busy_seconds, simulation.steps, tokens
+    records, busy = simulation.run(), simulation.busy_seconds
+    counts = simulation.steps, sum(record.tokens for record in records)
+    return [(busy - prices[1:] @ counts) / prices[0], *counts], _duration(records) - busy
 
 
-def _solve(work: Floats, seconds: Floats) -> list[float]:
-    """A price for each kind of work, never negative. Load `i` settles price `i`."""
-    prices = np.array([1.0, 0, 0])
-    for _, i in itertools.product(range(100), range(len(prices))):
-        prices[i] = max(0, prices[i] + (seconds[i] - work[i] @ prices) / work[i, i])
-    return [float(price) for price in prices]
+def _solve(work: Floats, seconds: Floats, start: Floats) -> Floats:
+    """The prices of least squared error that are never negative, found one at a time."""
+    prices, least = start.copy(), [_LEAST_SLOWDOWN, 0, 0]
+    for _, i in itertools.product(range(500), range(len(prices))):
+        change = (seconds - work @ prices) @ work[:, i] / (work[:, i] @ work[:, i])
+        prices[i] = max(least[i], prices[i] + change)
+    return prices

@@ -1,7 +1,7 @@
 """A plan as JSON."""
 
 from depthbatch.bench.report import Report, stamp
-from depthbatch.planning.costs import STAGES, Costs
+from depthbatch.planning.costs import SERVER_COSTS, STAGES, Costs
 from depthbatch.planning.fleet import Fleet
 from depthbatch.planning.machine import Candidate
 from depthbatch.planning.planner import POLICIES, Planner
@@ -64,7 +64,8 @@ def _costs(costs: Costs) -> Report:
         for stage, name in enumerate(STAGES)
         if costs.by_rows[stage].any()
     }
-    return {"host_ms": 1000 * costs.host, "stages": stages}
+    server = {f"{name}_ms": 1000 * getattr(costs, name) for name in SERVER_COSTS}
+    return server | {"stages": stages}
 
 
 def _fleet(fleet: Fleet, price: float | None) -> Report:

@@ -33,6 +33,7 @@ class SimulatedRunner:
             by_rows=costs.by_rows,
             by_context=np.array([costs.decode_context, costs.prompt_context], np.float64),
             host_seconds=costs.host,
+            sending_seconds=costs.sending,
             sublayer_shares=np.diff(layout.sublayer_bounds),
             joining=np.zeros((2, layout.sublayers + 1)),
             elapsed=np.zeros(layout.sublayers + 1),

@@ -46,6 +46,7 @@ class SimulatedModel(Shared):
     by_rows: DoubleGrid  # as in `Costs`
     by_context: DoubleGrid  # [decode or prefill, stage]
     host_seconds: float
+    sending_seconds: float
     sublayer_shares: Doubles  # of a loop's cost
     exit_depths: Int64s
     exit_draws: Int64Grid  # [seat]: the start and count of its `exit_depths`, and a key
@@ -148,7 +149,8 @@ def end_step(
     first = model.made
     model.made = accept(state, rows_of(state, SAMPLED), 0, model.tokens, first)
 
-    model.now += model.elapsed[reached] + outer
+    # The scheduler paces prompts by the stages' own time, of which sending is no part.
+    model.now += model.elapsed[reached] + outer + model.sending_seconds * (model.made - first)
     model.core_seconds += model.elapsed[reached]
     model.outer_seconds += outer
     model.steps += 1

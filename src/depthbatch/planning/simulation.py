@@ -67,8 +67,8 @@ class Simulation:
                     )
                 runner.now = max(runner.now, until)
         for request_id, record in self._open.items():
-            record.arrivals.frombytes(runner.take_times(request_id).tobytes())
-        schedule.cancel_open(runner.now)
+            self._deliver(record, request_id)
+        schedule.cancel_open(runner.now + self._machine.costs.transit)
         return schedule.records
 
     def _listen(self) -> None:
@@ -94,9 +94,13 @@ class Simulation:
         self._open[request.id] = record
         self._scheduler.submit(request, record.scheduled)
 
+    def _deliver(self, record: Record, request_id: int) -> None:
+        times = self._runner.take_times(request_id) + self._machine.costs.transit
+        record.arrivals.frombytes(times.tobytes())
+
     def _finish(self, finished: Finished) -> None:
-        record, now = self._open.pop(finished.id), self._runner.now
-        record.arrivals.frombytes(self._runner.take_times(finished.id).tobytes())
+        record, now = self._open.pop(finished.id), self._runner.now + self._machine.costs.transit
+        self._deliver(record, finished.id)
         record.cached_tokens = finished.cached_tokens
         self.served[record].mean_depth = finished.timings.mean_depth
         if finished.reason == "timeout":
