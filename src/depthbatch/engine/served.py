@@ -11,6 +11,7 @@ from depthbatch.core.protocol import StepTrace, WorkloadLoad
 from depthbatch.engine.build import LoadedEngine, build_engine
 from depthbatch.engine.encoder.build import LoadedEncoder, build_encoder
 from depthbatch.engine.engine import Engine
+from depthbatch.engine.idle_latency import targets_out_of_reach
 from depthbatch.engine.sharing import SharedEngine
 from depthbatch.models.encoders.encoder import is_encoder
 
@@ -44,6 +45,8 @@ class ServedModels:
         self.infos = tuple(loaded[index].info for index in range(len(models)))
         self.summaries = tuple(loaded[index].summary for index in range(len(models)))
         self._encoders = {i: each.new_engine(start.workloads) for i, each in encoders.items()}
+        # Before the engine is taken, since measuring replaces it.
+        self.warnings = tuple(targets_out_of_reach(self.generator)) if self.generator else ()
         own = self.generator.engine if self.generator else None
         self.engine: Engine | SharedEngine = (
             own if own and not encoders else SharedEngine(own, self._encoders, start.workloads)

@@ -13,7 +13,6 @@ from typing import Any
 from depthbatch.core.errors import ConfigError
 from depthbatch.core.host import release_freed_memory
 from depthbatch.core.messages import LENGTH, Orders, Ready, Start, Step, frame
-from depthbatch.engine.idle_latency import targets_out_of_reach
 from depthbatch.engine.served import ServedModels
 
 _HEARTBEAT_SECONDS = 1.0
@@ -33,11 +32,10 @@ def _serve(front: socket.socket) -> None:
         advice = "lower --max-num-seqs, --max-model-len or --max-num-batched-tokens"
         front.sendall(frame(ConfigError(f"there is not enough memory for the engine: {advice}")))
         return
-    warnings = tuple(targets_out_of_reach(models.generator)) if models.generator else ()
     gc.collect()
     gc.freeze()  # or a full collection would walk all of torch and Numba in the middle of a step
     release_freed_memory()
-    front.sendall(frame(Ready(models.infos, models.summaries, models.load(), warnings)))
+    front.sendall(frame(Ready(models.infos, models.summaries, models.load(), models.warnings)))
 
     engine, inbox = models.engine, selectors.DefaultSelector()
     inbox.register(front, selectors.EVENT_READ)
