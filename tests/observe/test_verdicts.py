@@ -133,8 +133,8 @@ def test_another_program_takes_the_cpu(server):
 
 def test_neighbours_prompts(server):
     with crowd(server, workload="few", prompt=[fresh_prompt(256) for _ in range(64)]):
-        id = complete(server, max_tokens=5)
-    check(server, id, "prompts", True, "--max-num-batched-tokens")
+        id = complete(server, max_tokens=40)  # so that it is mostly its reply that they delay
+    check(server, id, "prompts", True, "target_gap_ms")
 
 
 def test_neighbours_replies(server):
