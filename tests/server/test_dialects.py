@@ -82,6 +82,7 @@ DIALECTS = pytest.mark.parametrize(
 @DIALECTS
 def test_the_query_is_chats(read, body):
     ours = {"depth": 2, "seed": 1, "workload": "background", "cache_salt": "s", "top_k": 3}
+    ours["prompt_cache_key"] = "k"  # or a cache_control mark would stand for one
     query = read(body | ours)
     assert query == read_chat(CHAT | ours)[1]
     assert query.prompts[0].variables["reasoning_effort"] == query.params.reasoning_effort == "high"
