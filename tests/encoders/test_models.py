@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 
 from depthbatch import LLM
 from depthbatch.core.errors import ConfigError, RequestError
+from depthbatch.frontend.encoding import EncodeParams
 from tests.encoders.tiny import (
     FAMILIES,
     WORDS,
@@ -137,6 +138,12 @@ def test_prompts_case_and_the_length_limit(tmp_path, bert):
         llm.embed(["w1", "w4 w5 w6 w7"])
     cut = llm.embed("w4 w5 w6 w7", truncate_prompt_tokens=-1)
     assert_close(vectors(cut)[0], bert("w3 w4 w5 w6")[2:].mean(0))
+
+
+def test_without_special_tokens_only_the_prompt_is_left_out_of_pooling(tmp_path, bert):
+    add_modules(tmp_path, Pooling={"pooling_mode": "mean", "include_prompt": False})
+    params = EncodeParams(instruction="w1 w2 ", add_special_tokens=False)
+    assert exact(tmp_path)._texts.embed(["w3 w4"], params, "input").unpooled == 2
 
 
 def test_an_embedder_scores_by_cosine_and_generates_nothing(tmp_path, bert):

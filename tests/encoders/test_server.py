@@ -1,5 +1,6 @@
 """A chat model, an embedder and a reranker in one real server."""
 
+import io
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,6 +19,7 @@ from depthbatch.core.messages import Start
 from depthbatch.core.options import EngineOptions
 from depthbatch.core.workloads import BUILT_IN
 from depthbatch.engine.served import ServedModels
+from depthbatch.server.batches.reader import read_lines
 from depthbatch.weights.opening import open_checkpoint
 from tests.encoders.tiny import scores, texts, tiny_encoder, vectors
 from tests.server.running import serving, wait_for
@@ -151,6 +153,15 @@ def test_reranking_and_scores(server, folder):
         ("rerank", {"query": "w1", "documents": []}, "documents is an empty list"),
         ("rerank", {"query": "w1", "documents": [{"image": "a"}]}, "documents[0] must be a text"),
         ("rerank", {"query": "w1", "documents": ["w1", "w1 " * 300]}, "documents[1] has 304"),
+        ("embeddings", {"input": "w1", "prompt": "query: "}, "prompt is not implemented"),
+        ("embeddings", {"input": "w1", "instruction": " " * 70_000}, "65,536 characters"),
+        ("embeddings", {"input": ["w1"] * 2000, "instruction": " " * 20_000}, "33,554,432 char"),
+        ("rerank", {"query": " " * 20_000, "documents": ["w1"] * 2000}, "33,554,432 char"),
+        (
+            "score",
+            {"model": "embedder", "text_1": ["w1", "w1 " * 301], "text_2": ["w1"] * 2},
+            "the query of text_2[1] has 303 tokens",
+        ),
         ("score", {"text_1": ["w1"] * 2, "text_2": ["w1"] * 3}, "2 queries and 3 documents"),
     ],
     ids=lambda value: str(value)[:30],
@@ -212,6 +223,11 @@ def results_in(text):
     return np.concatenate(
         [sent(json.loads(line)["response"]["body"]) for line in text.splitlines()]
     )
+
+
+def test_a_line_takes_places_by_the_size_of_its_reply():
+    file = io.BufferedReader(io.BytesIO(job_file(["w1", [7] * 2048, ["w1"] * 2048])))
+    assert [line.places for line in read_lines(file)] == [1, 1, 64]
 
 
 def test_a_batch_job(server, expected):

@@ -114,6 +114,14 @@ def test_a_background_chat_keeps_its_min_share_beside_endless_queries(machine):
     assert chat / (chat + embedder) == pytest.approx(BUILT_IN[BACKGROUND].min_share, rel=0.3)
 
 
+def test_indexing_keeps_its_min_share_beside_leaders_that_take_turns(machine):
+    machine.embed(0, 100, BACKGROUND)
+    for id in range(1, 1000):
+        machine.embed(id, 1, (INTERACTIVE, "other")[id % 2])
+        machine.run_until(id)
+    assert 0 in machine.ended
+
+
 def test_a_window_gathers_a_step_and_keys_take_turns(machine):
     for id in range(2):
         machine.embed(id, 1, "held")

@@ -169,9 +169,12 @@ class SharedEngine:
 
     def _follower(self, claims: list[_Claim], leader: _Claim) -> tuple[_Claim, float] | None:
         """A lower claim that may run now, and for how long."""
-        if leader is not self._leader or (leader.queue and leader.queue.step):
+        if leader.queue and leader.queue.step:
             return None
         lower = [claim for claim in claims if claim.rank > leader.rank]
+        is_new = leader is not self._leader
+        if is_new:  # it starts at once, unless leaders that take turns have long left no gap
+            lower = [claim for claim in lower if claim.owed > _MOST_OWED_SECONDS / 2]
         lower.sort(key=lambda claim: (claim.owed < claim.next_seconds, claim.rank, -claim.owed))
         streams = self._spare is not None and self._generating in claims
         for claim in lower:
@@ -180,7 +183,7 @@ class SharedEngine:
                 return claim, self._spare or 0
             if seconds <= claim.owed:
                 if not is_under_streams:
-                    return claim, claim.owed
+                    return claim, seconds if is_new else claim.owed
                 if not self._has_lent:  # one sublayer between two tokens, however much it is owed
                     return claim, 0.0
         return None

@@ -106,8 +106,8 @@ class EncoderTokenizer:
         offsets = self.plain.encoding(part, False, param, offsets=True).offsets
         return text if len(offsets) <= tokens else text[: offsets[tokens - 1][1]]
 
-    def prompt_length(self, prompt: str) -> int:
-        return len(self.plain.encode(prompt, True, "prompt_name")) - self._ends[1]
+    def prompt_length(self, prompt: str, special: bool) -> int:
+        return len(self.plain.encode(prompt, False, "prompt_name")) + self._ends[0] * special
 
     def _usable(self, text: str, limit: int, from_left: bool, param: str) -> str:
         """The text, or enough of it to hold more than `limit` tokens."""

@@ -21,6 +21,7 @@ from depthbatch.core.timings import Timings
 from depthbatch.frontend.encoder_tokens import EncoderTokenizer, Tokens
 
 _BATCH = 64  # texts that are tokenized at once; a refusal waits for no more than these
+_MAX_INSTRUCTION = 64 << 10  # characters; it is tokenized whole, with every input
 
 Input = str | Sequence[int]
 
@@ -111,7 +112,10 @@ class EncoderIntake:
     ) -> None:
         self.info, self.tokenizer = info, EncoderTokenizer(checkpoint, info, template)
 
-    def embed(self, inputs: Sequence[Input], params: EncodeParams, param: str) -> Encoding:
+    def embed(
+        self, inputs: Sequence[Input], params: EncodeParams, param: str, names: Sequence[str] = ()
+    ) -> Encoding:
+        """`names` are what errors call the inputs, if not `param[index]`."""
         info, dimensions = self.info, params.dimensions
         if dimensions is not None:
             check_number("dimensions", dimensions, 1, info.width, whole=True)
@@ -136,9 +140,10 @@ class EncoderIntake:
                 return vectors[:, : dimensions or info.default_dimensions]
             return _unit(vectors[:, :dimensions]) if info.normalizes else vectors[:, :dimensions]
 
-        tokens = self._tokenized(inputs, tokenize, params, param)
-        unpooled = self.tokenizer.prompt_length(prompt) if prompt and not info.pools_prompt else 0
-        return Encoding(tokens, unpooled, read)
+        tokens = self._tokenized(inputs, tokenize, params, param, names)
+        if info.pools_prompt or not prompt:
+            return Encoding(tokens, 0, read)
+        return Encoding(tokens, self.tokenizer.prompt_length(prompt, special), read)
 
     def score(self, pairs: Sequence[tuple[str, str]], params: EncodeParams, param: str) -> Encoding:
         """An embedder's score is the cosine of the two vectors."""
@@ -163,10 +168,11 @@ class EncoderIntake:
     def _cosines(
         self, pairs: Sequence[tuple[str, str]], params: EncodeParams, param: str
     ) -> Encoding:
-        queries = {query: None for query, _ in pairs}
+        queries = {query: index for index, (query, _) in reversed([*enumerate(pairs)])}
         rows = {query: len(pairs) + index for index, query in enumerate(queries)}
-        encoding = self.embed([*(document for _, document in pairs), *queries], params, param)
-
+        names = [f"{param}[{index}]" for index in range(len(pairs))]
+        names += [f"the query of {names[index]}" for index in queries.values()]
+        encoding = self.embed([*(text for _, text in pairs), *queries], params, param, names)
         as_vectors = encoding.read
 
         def read(results: Floats) -> Floats:
@@ -181,6 +187,9 @@ class EncoderIntake:
         if params.instruction is not None:
             if not isinstance(params.instruction, str) or name is not None:
                 raise RequestError("instruction must be a text, without prompt_name", "instruction")
+            if len(params.instruction) > _MAX_INSTRUCTION:
+                message = f"instruction is over the limit of {_MAX_INSTRUCTION:,} characters"
+                raise RequestError(message, "instruction")
             check_text("instruction", params.instruction)
             return params.instruction
         if name is not None and not (isinstance(name, str) and name in prompts):
@@ -195,6 +204,7 @@ class EncoderIntake:
         tokenize: Callable[[Sequence[Any], int, bool], list[Tokens]],
         params: EncodeParams,
         param: str,
+        names: Sequence[str] = (),
     ) -> list[Tokens]:
         info, cut, side = self.info, params.truncate_prompt_tokens, params.truncation_side
         if cut is not None and cut != -1:
@@ -205,7 +215,8 @@ class EncoderIntake:
         total = 0
         for start in range(0, len(inputs), _BATCH):
             for each in tokenize(inputs[start : start + _BATCH], limit, side == "left"):
-                name, length = f"{param}[{len(tokens)}]", len(each.ids) + each.dropped
+                name = names[len(tokens)] if names else f"{param}[{len(tokens)}]"
+                length = len(each.ids) + each.dropped
                 if each.dropped and cut is None:
                     count = f"{length}" if each.is_counted else f"more than {length}"
                     problem = f"{name} has {count} tokens. Set truncate_prompt_tokens to cut it."

@@ -34,8 +34,12 @@ def prefix_key(body: dict[str, Any]) -> bytes:
     return bytes(key)
 
 
+def count_prompts(given: Any) -> int:
+    """A list of token ids is one."""
+    return len(given) if isinstance(given, list) and given and not isinstance(given[0], int) else 1
+
+
 def count_sequences(body: dict[str, Any]) -> int:
-    prompt, n = body.get("prompt"), body.get("n")
-    several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
-    count = (len(body["prompt"]) if several else 1) * (n if isinstance(n, int) and n > 0 else 1)
+    n = body.get("n")
+    count = count_prompts(body.get("prompt")) * (n if isinstance(n, int) and n > 0 else 1)
     return min(count, _MAX_SEQUENCES)

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from depthbatch.core.errors import RequestError
 from depthbatch.frontend.bounded_json import JsonReader, NotJson
-from depthbatch.server.batches.order import count_sequences, prefix_key
+from depthbatch.server.batches.order import count_prompts, count_sequences, prefix_key
 from depthbatch.server.exchange import (
     CHAT_ROUTE,
     COMPLETION_ROUTE,
+    EMBEDDINGS_ROUTE,
     ENCODING_ROUTES,
     RESPONSES_ROUTE,
 )
@@ -23,6 +24,7 @@ MAX_ID_CHARACTERS = 1024
 MAX_BLANK_LINES = 1000  # in a row
 
 _BYTES_A_PLACE = 256 << 10  # so that long lines don't fill the memory
+_VECTORS_A_PLACE = 32  # nor short lines with long replies: 32 vectors are about as many bytes
 _ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"PAR1", b"\x28\xb5\x2f\xfd")
 _ONE_A_LINE = "each line must hold one whole request, as a JSON object"
 
@@ -107,6 +109,8 @@ def _parse(number: int, text: str, urls: Sequence[str], keep_model: bool) -> Lin
     model = body.get("model") if keep_model else body.pop("model", None)
     data = json.dumps(body, separators=(",", ":")).encode()
     places = max(count_sequences(body), len(data) // _BYTES_A_PLACE)
+    if fields["url"] == EMBEDDINGS_ROUTE:
+        places = max(places, count_prompts(body.get("input")) // _VECTORS_A_PLACE)
     model = model if isinstance(model, str) and model else None
     return Line(number, fields["custom_id"], fields["url"], data, model, prefix_key(body), places)
 

@@ -27,17 +27,20 @@ from depthbatch.server.unsupported import refuse_fields
 from depthbatch.server.wire import Json, JsonResponse, encode_json, error_response
 
 MAX_VECTORS, MAX_PAIRS, MAX_TOKENS = 2048, 10_000, 4_000_000  # in one request
+MAX_CHARACTERS = 32 << 20  # a query or an instruction is sent once, but tokenized many times
 
 # Other servers' fields that would change the answer, and the values at which they change nothing.
 _REFUSED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("activation", "normalize", "normalized", "softmax"), ()),
     **dict.fromkeys(("input_type", "task", "messages", "top_k", "output_dimension"), ()),
     **dict.fromkeys(("max_chunks_per_doc", "max_tokens_per_query", "embd_normalize"), ()),
+    **dict.fromkeys(("prompt", "instruct", "chat_template", "lora_path"), ()),
+    **dict.fromkeys(("max_length", "truncate_dim", "normalize_embeddings"), ()),
     **dict.fromkeys(("late_chunking", "raw_scores", "return_embeddings", "stream"), (False,)),
     **dict.fromkeys(("truncate", "truncation"), (False, "NONE")),
     **dict.fromkeys(("embedding_type", "output_dtype"), ("float",)),
     "chat_template_kwargs": ({},),
-    "embed_dtype": ("float32",),
+    **dict.fromkeys(("embed_dtype", "precision"), ("float32",)),
     "endianness": ("native", "little"),
     "rank_fields": (["text"],),
 }
@@ -86,6 +89,7 @@ class EncodingDialect(ABC):
     task: ClassVar[Task]
     body: _Body
     size: int  # about how many characters it has to tokenize
+    _count: int  # of texts or pairs
 
     def __init__(self, exchange: Exchange) -> None:
         self.exchange, self.size = exchange, len(exchange.body)
@@ -95,6 +99,12 @@ class EncodingDialect(ABC):
         refuse_fields(fields, _REFUSED | dict.fromkeys(_PARAMS - own.keys(), ()))
         given = {name: getattr(self.body, name) for name in _PARAMS & own.keys()}
         self._params = EncodeParams(**given, most_tokens=MAX_TOKENS)
+        self.size += self._count * len(self.body.instruction or "")
+        if self.size > MAX_CHARACTERS:
+            raise RequestError(
+                "with its query or instruction before each text, this request is over the limit"
+                f" of {MAX_CHARACTERS:,} characters: send several requests"
+            )
 
     @abstractmethod
     def _read(self, fields: Json) -> None: ...
@@ -130,7 +140,8 @@ class Embeddings(EncodingDialect):
         refuse_fields(fields, {"messages": ()})  # ahead of the error for its missing input
         self.body = checked(_EmbeddingsBody, fields)
         self._inputs = read_inputs(self.body.input, "input")
-        _check_count(len(self._inputs), MAX_VECTORS, "input")
+        self._count = len(self._inputs)
+        _check_count(self._count, MAX_VECTORS, "input")
 
     def encoding(self, intake: EncoderIntake) -> Encoding:
         return intake.embed(self._inputs, self._params, "input")
@@ -153,7 +164,8 @@ class _Pairs(EncodingDialect):
     task = "score"
 
     def _pair_up(self, queries: list[str], documents: list[str], param: str) -> None:
-        _check_count(len(documents), MAX_PAIRS, param)
+        self._count = len(documents)
+        _check_count(self._count, MAX_PAIRS, param)
         self._pairs, self._param = pair_up(queries, documents, param), param
         self.size = sum(len(query) + len(document) for query, document in self._pairs)
 
