@@ -96,6 +96,18 @@ def spread(values, form):
     return f"{np.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
+def arithmetic_when_full(run):
+    """Multiply-adds a second until the first client has nothing more to send."""
+    requests = run["requests"]
+    last_sent = max(request["sent_s"] for request in requests)
+    end = min(r["ended_s"] for r in requests if r["ended_s"] > last_sent)
+    done = 0
+    for r in requests:  # a token that is under way counts in part
+        times = [r["sent_s"], *r["chunks_s"]]
+        done += np.interp(end, times, range(len(times))) * multiply_adds(r["timings"]["mean_depth"])
+    return done / end
+
+
 def report(rounds):
     rates = {
         name: np.array([runs[name]["all"]["output_tokens_per_s"] for runs in rounds])
@@ -106,6 +118,8 @@ def report(rounds):
         f"{len(rounds)} rounds. Arithmetic allows the mix {bound:.2f} times the rate of all at 4."
     )
     print(f"The mix has {spread(rates['mix'] / rates['all at 4'] / bound, '.1%')} of that.")
+    full = [arithmetic_when_full(r["mix"]) / arithmetic_when_full(r["all at 4"]) for r in rounds]
+    print(f"Before its drain, it does arithmetic at {spread(full, '.1%')} of their rate.")
     for name, own in rates.items():
         ratio = spread(rates["mix"] / own, ".2f")
         print(f"{name}: {spread(own, '.1f')} tokens a second; the mix has {ratio} times that")

@@ -207,7 +207,7 @@ class Budget:
         if paces:
             rows = self._layout.rows - sum(seq.chunk for seq in begun)
             self._add_decodes(batch, seats, seconds, leads, max(0, rows))
-            seconds = self._pace(batch, tier, min(slack.values(), default=math.inf))
+            seconds = self._pace(batch, tier, len(seqs), min(slack.values(), default=math.inf))
         # A chunk keeps its size to its end. If not a sublayer of it fits, its tier saves up.
         for seq in begun:
             if not self._go_on(batch, seq, seconds, must=leads and not batch.chunks):
@@ -237,14 +237,16 @@ class Budget:
         taken = self._costs.predict(work) / self._targets.longest_step(tier) if work.rows else 0
         return self._targets.timely(seqs, self._now, max(1 - taken, 1 - 1 / _LEAST_STRETCH))
 
-    def _pace(self, batch: Batch, tier: list[WorkloadQueue], slack: float) -> float:
+    def _pace(self, batch: Batch, tier: list[WorkloadQueue], prompts: int, slack: float) -> float:
         """How long prompts may make a step that has their own priority's streams in it."""
         decoding = batch.seconds(self._costs)
         if (by_target := self._targets.longest_step(tier)) < math.inf:
             batch.is_for_target = True
             return max(by_target, _LEAST_STRETCH * decoding)
-        is_watched = tier[0].workload.priority == self._top_priority
-        return _PROMPT_STRETCH * decoding if is_watched and slack > _URGENT_SLACK else math.inf
+        if tier[0].workload.priority != self._top_priority or slack <= _URGENT_SLACK:
+            return math.inf
+        # The other prompts will soon be streams too, so that is the pace worth keeping.
+        return _PROMPT_STRETCH * self._costs.predict(batch.work.with_decodes(prompts - 1, 0))
 
     def _go_on(self, batch: Batch, seq: Sequence, seconds: float, must: bool) -> bool:
         """Add a chunk that has begun, for as many sublayers as fit."""

@@ -6,6 +6,7 @@ from collections import Counter
 from depthbatch.core.options import Policy
 from depthbatch.core.protocol import Request
 from depthbatch.engine.scheduler.budget import Batch
+from depthbatch.engine.scheduler.cost import StepCosts, Work
 from depthbatch.engine.scheduler.means import Mean
 from depthbatch.engine.steps import CodaRule, Report
 
@@ -13,7 +14,8 @@ _VARIED = 0  # in place of a depth, for requests whose tokens exit where they wi
 
 
 class CodaPlanner:
-    def __init__(self, policy: Policy, replays_depths: bool) -> None:
+    def __init__(self, policy: Policy, replays_depths: bool, costs: StepCosts) -> None:
+        self._costs = costs
         self.refills = policy == "depth"
         self._replays_depths = replays_depths
         self._running: Counter[int] = Counter()
@@ -48,6 +50,8 @@ class CodaPlanner:
         # Gathering m of n decodes costs a token (d + (m - 1) d / 2n) C / n + F / m, for a loop
         # that costs C, a prelude and coda that cost F, and mean depth d. This m makes it least.
         best = decodes * math.sqrt(2 * outer / (core * depth))
-        min_batch = max(1, min(decodes, round(best)))
+        # Past the rows that are nearly free, a larger batch is no cheaper for each.
+        free = self._costs.most_decodes(Work(), [0] * decodes, 2 * self._costs.predict(Work(1)))
+        min_batch = max(1, min(free, round(best)))
         # Twice the time that the rest of such a batch takes to gather.
         return CodaRule(min_batch, 2 * (min_batch - 1) * depth / max(1, decodes), refill=True)

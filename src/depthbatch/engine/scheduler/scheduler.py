@@ -94,7 +94,7 @@ class Scheduler:
         )
         self._targets = Targets(layout.seats, self.costs)
         self._budget = Budget(layout, self._seating, self.costs, self._targets)
-        self._coda = CodaPlanner(options.policy, bool(options.replay_depths))
+        self._coda = CodaPlanner(options.policy, bool(options.replay_depths), self.costs)
         self._speculation = Speculation(layout, options)
         self._now = clock()  # as of the last call from outside
         self._stopwatch = Stopwatch(layout.seats, self._now)
