@@ -35,7 +35,7 @@ until_others_end = true
 def bench(url, folder, seed, options):
     (scenario := folder / "scenario.toml").write_text(SCENARIO.format(**vars(options)))
     flags = "--url", url, "--scenario", scenario, "--json", folder / "report.json", "--seed", seed
-    command = [sys.executable, "-m", "depthbatch", "bench", *map(str, flags)]
+    command = [sys.executable, "-m", "depthbatch", "bench", "--send-as=ids", *map(str, flags)]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     [summary] = json.loads((folder / "report.json").read_text())["summary"]
     return summary["streams"]

@@ -108,7 +108,8 @@ class RepeatingScheduler(Scheduler):
         if whole and len(seqs) > 1:
             if self._rationed:
                 seqs = [seq for seq in seqs if seq.request.workload == chunks[0].request.workload]
-            shares = share_rows(seqs, sum(sizes.values()), self._targets.slack(seqs, self._now))
+            whole *= all(seq.deadline == math.inf for seq in seqs)  # or time may reorder them
+            shares = share_rows(seqs, sum(sizes.values()))
             whole *= sizes == {seq: share for seq, share in shares.items() if share}
             # The shortest goes first, and one with a larger share may become that.
             shortest = min(seqs, key=lambda seq: seq.unplanned)
