@@ -125,6 +125,11 @@ def test_keywords():
         from_vllm(theirs | {"prefix_caching": True})
 
 
+@pytest.mark.parametrize("flag", ["task", "runner"])
+def test_generate_wins_over_an_embedders_files(flag):
+    assert from_vllm({flag: "generate"}) == {"convert": "none"}
+
+
 def test_the_help_leaves_them_out_and_the_manual_names_only_real_ones():
     help = run_command("serve", "--help").output
     assert "--root-path" in help and "--tensor-parallel-size" not in help

@@ -43,7 +43,7 @@ def check_rowwise(dtype, define, widths, tolerance=2e-5, multiplies=False):
     np.testing.assert_allclose(whole, expected, atol=tolerance, rtol=tolerance)
     stage = build(CpuBackend(dtype, 3), define, widths)
     for count in ROW_COUNTS:
-        rows = Rows(*(column[-count:] for column in plain_rows(200)))
+        rows = Rows(*(column[-count:] for column in plain_rows(200) if np.ndim(column)))
         [part] = stage(rows, *(x[-count:] for x in inputs))
         np.testing.assert_array_equal(part, whole[-count:])
 

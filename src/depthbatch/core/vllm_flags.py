@@ -28,7 +28,7 @@ SHORT_FORMS = {
 }
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "": 1}
 _SWITCH, _OFF, _NEVER = ("true", "false"), ("false",), ()
-_CONVERSIONS = {"embed": "embed", "embedding": "embed", "score": "classify"}
+_CONVERSIONS = {"generate": "none", "embed": "embed", "embedding": "embed", "score": "classify"}
 # Those whose markers frontend/formats/known.py has.
 _REASONING_PARSERS = (
     *("deepseek_r1", "deepseek_v3", "gemma4", "glm45", "granite", "kimi_k2", "minimax_m2"),
@@ -86,6 +86,12 @@ def _task(name: str, value: Any) -> Options:
     return {"convert": convert} if convert else {}
 
 
+def _runner(name: str, value: Any) -> Options:
+    if str(value).lower() == "pooling":
+        logger.warning("--runner pooling has no effect: the model's files and --convert decide.")
+    return _task(name, value)
+
+
 _TABLE = {
     # Ours too, under another name or with other values.
     "max_model_len max_num_batched_tokens kv_cache_tokens": Flag(ours=_size),
@@ -133,9 +139,9 @@ _TABLE = {
     ),
     "cpu_offload_gb": Flag(("0", "0.0"), "use --quantization int8, or --device cpu"),
     "runner": Flag(
-        ("auto", "generate", "pooling"), "leave it out", "the model's files and --convert decide"
+        ("auto", "generate", "pooling"), "leave it out", ours=_runner
     ),
-    "task": Flag(("auto", "generate", *_CONVERSIONS), "leave it out", ours=_task),
+    "task": Flag(("auto", *_CONVERSIONS), "leave it out", ours=_task),
     "tokenizer_mode config_format": Flag(("auto", "hf"), "use a Hugging Face checkpoint"),
     "model_impl": Flag(("auto", "vllm"), "leave it out, since we implement each model ourselves"),
     "chat_template_content_format": Flag(("auto", "string"), "leave it out"),

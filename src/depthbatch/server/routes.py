@@ -56,7 +56,7 @@ def make_app(service: Service) -> FastAPI:
         return Reply(format, dispatcher.submit(exchange, workload), bool(workload.queue_timeout_ms))
 
     for route in MODEL_ROUTES:  # first, since routes are tried in order
-        app.add_route(route, answer, ["POST"])  # plain, to skip FastAPI's search for arguments
+        app.post(route)(answer)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
