@@ -138,9 +138,7 @@ _TABLE = {
         " --device cuda for a copy on each of N GPUs",
     ),
     "cpu_offload_gb": Flag(("0", "0.0"), "use --quantization int8, or --device cpu"),
-    "runner": Flag(
-        ("auto", "generate", "pooling"), "leave it out", ours=_runner
-    ),
+    "runner": Flag(("auto", "generate", "pooling"), "leave it out", ours=_runner),
     "task": Flag(("auto", *_CONVERSIONS), "leave it out", ours=_task),
     "tokenizer_mode config_format": Flag(("auto", "hf"), "use a Hugging Face checkpoint"),
     "model_impl": Flag(("auto", "vllm"), "leave it out, since we implement each model ourselves"),
