@@ -147,6 +147,11 @@ class Budget:
         share = min(0.9, sum(queue.workload.min_share for queue in tier))
         return batch.seconds(self._costs) * share / (1 - share)
 
+    def spare_seconds(self, work: Work, tier: list[WorkloadQueue]) -> float:
+        """What lower priorities may add to a step of this priority's streams."""
+        batch = Batch(work=work)
+        return self._room_for_lower(batch, tier) - batch.seconds(self._costs)
+
     def _room_for_lower(self, batch: Batch, tier: list[WorkloadQueue]) -> float:
         """How long lower priorities may make a step that this one is in."""
         by_target, seconds = self._targets.longest_step(tier), batch.seconds(self._costs)

@@ -229,11 +229,7 @@ class Scheduler:
         if any(queue.line or not seating.generating[queue.seats].all() for queue in tier):
             return 0.0  # somebody waits for a first token
         lengths = np.concatenate([seating.lengths[queue.seats] for queue in tier])
-        step = self.costs.predict(Work(len(lengths), 0, int(lengths.sum())))
-        spare = max(0.0, self._targets.longest_step(tier) - step)
-        if all(queue.workload.target_gap_ms for queue in tier):
-            return spare
-        return min(spare, (min(queue.workload.max_slowdown for queue in tier) - 1) * step)
+        return self._budget.spare_seconds(Work(len(lengths), 0, int(lengths.sum())), tier)
 
     def wants_to_step_in(self) -> bool:
         """Whether the step that is running should park its rows, so that a new one is planned."""

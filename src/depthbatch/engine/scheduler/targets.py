@@ -60,9 +60,8 @@ class Targets:
             if now + total > seq.deadline:
                 total -= needs.pop(max(needs, key=needs.__getitem__))
         order = list(needs)
-        if (
-            order and now + _ROOMY * total <= order[0].deadline
-        ):  # then nobody need wait for long ones
+        # With time to spare, nobody need wait for long ones.
+        if order and now + _ROOMY * total <= order[0].deadline:
             order.sort(key=needs.__getitem__)
         ends = itertools.accumulate(needs[seq] for seq in order)
         return {seq: (seq.deadline - now) / end for seq, end in zip(order, ends, strict=True)}
