@@ -67,6 +67,11 @@ class Workload:
         return max([self.depth or 0, *self.reasoning_depths.values()])
 
 
+def timeout_at(workload: Workload, arrived: float) -> float:
+    """When a request that has not started is given up."""
+    return arrived + (workload.queue_timeout_ms or math.inf) / 1000
+
+
 Workloads = Mapping[str, Workload]
 
 INTERACTIVE, BACKGROUND = "interactive", "background"

@@ -11,7 +11,7 @@ from depthbatch.core.arrays import Floats
 from depthbatch.core.encoding import EncodeRequest
 from depthbatch.core.options import Policy
 from depthbatch.core.protocol import Finished, FinishReason
-from depthbatch.core.workloads import Workload
+from depthbatch.core.workloads import Workload, timeout_at
 from depthbatch.observe.stopwatch import Timeline
 from depthbatch.observe.waits import Reading, WaitClock
 
@@ -89,9 +89,9 @@ class EncoderQueue:
 
     @property
     def times_out(self) -> float:
-        if not self.unstarted or self.workload.queue_timeout_ms is None:
+        if not self.unstarted:
             return math.inf
-        return next(iter(self.unstarted)).timeline.arrived + self.workload.queue_timeout_ms / 1000
+        return timeout_at(self.workload, next(iter(self.unstarted)).timeline.arrived)
 
     @property
     def next_rows(self) -> int:

@@ -6,7 +6,7 @@ from collections import Counter, OrderedDict
 import numpy as np
 
 from depthbatch.core.options import Policy
-from depthbatch.core.workloads import Workload
+from depthbatch.core.workloads import Workload, timeout_at
 from depthbatch.engine.scheduler.overload import Overload
 from depthbatch.engine.scheduler.sequence import Sequence
 from depthbatch.engine.scheduler.waiting import WaitingLine
@@ -61,9 +61,9 @@ class WorkloadQueue:
 
     @property
     def times_out(self) -> float:
-        if not self.unstarted or self.workload.queue_timeout_ms is None:
+        if not self.unstarted:
             return math.inf
-        return next(iter(self.unstarted)).timeline.arrived + self.workload.queue_timeout_ms / 1000
+        return timeout_at(self.workload, next(iter(self.unstarted)).timeline.arrived)
 
     def longest_wait(self, now: float) -> float:
         return now - next(iter(self.unstarted)).held_until if self.unstarted else 0.0
