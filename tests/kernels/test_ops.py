@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from depthbatch.backends.cpu.linear import count_twins
+from depthbatch.backends.cpu import backend as cpu
 from depthbatch.backends.cpu.target import BFLOAT16_DOT, PANEL
 from depthbatch.backends.interface import Rows
 from tests import operations
@@ -14,6 +14,12 @@ from tests.operations import noise
 pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 
 ROW_COUNTS = [1, 2, 3, 5, 6, 7, 9, 13, 25, 97, 200]
+
+
+@pytest.fixture(autouse=True)
+def in_floats(monkeypatch):
+    """Integer products have tests of their own."""
+    monkeypatch.setattr(cpu, "INT16_PRODUCTS", False)
 
 
 def build(backend, define, widths, groups=None, table=None, states=(1, 0)):
@@ -66,9 +72,10 @@ def test_gated_linear(dtype, scale):
     check_rowwise(dtype, define, [45], multiplies=True)
 
 
-@pytest.mark.parametrize("int8", [False, True])
-@pytest.mark.parametrize("panels", [16, 17])
-def test_a_single_row_gets_the_same_bits_from_twin_panels(dtype, panels, int8):
+@pytest.mark.parametrize("integers", [None, "int8", "int16"])
+@pytest.mark.parametrize("panels", [16, 17, 18])
+def test_a_single_row_gets_the_same_bits_from_twin_panels(dtype, panels, integers, monkeypatch):
+    monkeypatch.setattr(cpu, "INT16_PRODUCTS", integers == "int16")
     width = panels * PANEL
 
     def define(backend):
@@ -76,8 +83,7 @@ def test_a_single_row_gets_the_same_bits_from_twin_panels(dtype, panels, int8):
         plain = backend.matrix(noise(width, width // 2), noise(width))
         return lambda ops, x, add: [ops.linear(ops.linear(x, gated), plain, add=add)]
 
-    assert count_twins(panels, blocks=1, threads=2) == 8
-    stage = build(CpuBackend(dtype, 2, int8), define, [600, width])
+    stage = build(CpuBackend(dtype, 2, integers == "int8"), define, [600, width])
     x, add = noise(2, 600).numpy(), noise(2, width).numpy()
     expected = stage(plain_rows(2), x, add)[0].copy()
     np.testing.assert_array_equal(stage(plain_rows(1), x[1:], add[1:])[0], expected[1:])

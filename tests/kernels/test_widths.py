@@ -17,7 +17,7 @@ def test_other_vector_widths(lanes, dot):
     program = "from depthbatch.backends.cpu import target; print(target.LANES, target.BFLOAT16_DOT)"
     chosen = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
     assert chosen == f"{lanes} {dot}\n"
-    files = [HERE / f"test_{name}.py" for name in ("ops", "int8", "quantized", "sampler")]
+    files = [HERE / f"test_{name}.py" for name in ("ops", "integers", "quantized", "sampler")]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *files],
         env=environment,

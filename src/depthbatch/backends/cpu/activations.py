@@ -18,8 +18,8 @@ from depthbatch.backends.cpu.vectors import (
 )
 from depthbatch.backends.interface import Activation
 
-_NONE, _SWISH, _SIGMOID, _TANH, GELU, _RELU = range(6)
-_KINDS = {"swish": _SWISH, "sigmoid": _SIGMOID, "tanh": _TANH, "gelu": GELU, "relu": _RELU}
+_NONE, _SWISH, _SIGMOID, _TANH, _GELU, _RELU = range(6)
+_KINDS = {"swish": _SWISH, "sigmoid": _SIGMOID, "tanh": _TANH, "gelu": _GELU, "relu": _RELU}
 ACTIVATION_FLOATS = " ".join(Activation._fields[1:])
 
 MULTIPLY = arguments(
@@ -39,7 +39,7 @@ def activation_arguments(activation: Activation | None) -> dict[str, Any]:
 def activate(op: Record, x: Any) -> Any:
     if op.activation == _NONE:
         return x
-    if op.activation == GELU:
+    if op.activation == _GELU:
         return gelu(x)
     if op.activation == _RELU:
         return maximum(splat(ZERO), x)

@@ -1,6 +1,6 @@
 """The CPU back end. Weights and cache have the chosen type; arithmetic is float32.
 
-Products are made on pairs of bfloat16 where that is faster, and in integers for quantized weights.
+Products are made on pairs of bfloat16 or of integers where that is faster (see `target.py`).
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from depthbatch.backends.cpu.packing import PackedMatrix, QuantizedMatrix, pack
 from depthbatch.backends.cpu.recorder import Cache, Recorder
 from depthbatch.backends.cpu.slots import cell_bytes
 from depthbatch.backends.cpu.stage import Batch, Buffer, RecordedStage
-from depthbatch.backends.cpu.target import PANEL
+from depthbatch.backends.cpu.target import INT16_PRODUCTS, PANEL
 from depthbatch.backends.cpu.threads import ThreadPool
 from depthbatch.backends.interface import (
     SILU,
@@ -45,7 +45,10 @@ class CpuBackend:
         beside: "CpuBackend | None" = None,
     ) -> None:
         """It shares the threads of the back end that it runs `beside`."""
-        self._dtype, self._packed_type = dtype, "int8" if int8 else dtype
+        self._dtype = dtype
+        self._packed_type = "int16" if INT16_PRODUCTS and dtype == "bfloat16" else dtype
+        if int8:
+            self._packed_type = "int8"
         self._cache_type = cache_type or dtype
         self._matrices: list[PackedMatrix] = []
         self._threads = threads

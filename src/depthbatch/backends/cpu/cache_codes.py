@@ -3,7 +3,7 @@
 import numpy as np
 from llvmlite import ir
 
-from depthbatch.backends.cpu.integers import find_peak
+from depthbatch.backends.cpu.integers import measure, with_fault
 from depthbatch.backends.cpu.jit import I8, INT, VOID, Pointer, floats, instruction, kernel
 from depthbatch.backends.cpu.narrowing import store_bytes
 from depthbatch.backends.cpu.quantized import LARGEST_BYTE
@@ -17,7 +17,6 @@ from depthbatch.backends.cpu.vectors import (
     emit_fma,
     emit_numbers,
     emit_store,
-    lane_sum,
     load,
     splat,
     store,
@@ -46,14 +45,14 @@ def _store_fp8(b: ir.IRBuilder, address: ir.Value, x: ir.Value) -> None:
 
 @kernel
 def encode(coding: int, x: Pointer, size: int, cell: int) -> None:
-    peak, faults = find_peak(x, 0, size)
+    peak, squares = measure(x, 0, size)
     scale = peak / np.float32(FP8_LARGEST if coding == _FP8 else LARGEST_BYTE)
     for i in range(0, size, LANES):
         if coding == _FP8:
             _store_fp8(cell + i, load(x, i) / splat(scale))
         else:
             store_bytes(cell + i, load(x, i) / splat(scale))
-    floats(cell + size, 0)[0] = scale + lane_sum(faults)
+    floats(cell + size, 0)[0] = with_fault(scale, squares)
 
 
 @kernel

@@ -1,9 +1,11 @@
-"""Integer products, and `--quantization int8`: 8-bit weights times 16-bit activations.
+"""Integer products: 8-bit or 16-bit weights, times 16-bit activations.
 
-Activations have outliers that 8 bits would not hold, and 16 still multiply faster than floats.
-Inputs go in pairs, since one instruction multiplies both and adds them.
+One instruction multiplies a pair of inputs and adds them, which is faster than floats. Sums have
+32 bits, and become floats after each *span* of inputs. None overflows: a dot product is at most
+the product of two lengths, and the scales keep the lengths of weights and activations small enough.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,12 +27,15 @@ from depthbatch.backends.cpu.jit import (
 )
 from depthbatch.backends.cpu.pairs import paired_width
 from depthbatch.backends.cpu.rowwise import task_rows
-from depthbatch.backends.cpu.target import BYTE_LOOKUP, BYTE_PRODUCT, LANES, PAIR_PRODUCT
+from depthbatch.backends.cpu.target import BYTE_LOOKUP, BYTE_PRODUCT, LANES, PAIR_PRODUCT, STRIP
 from depthbatch.backends.cpu.vectors import (
+    INFINITY,
+    ONE,
     SHORTS,
     VECTOR,
     WORDS,
     ZERO,
+    absolute,
     emit_address,
     emit_load,
     emit_splat,
@@ -42,18 +47,42 @@ from depthbatch.backends.cpu.vectors import (
     maximum,
     splat,
 )
+from depthbatch.core.arrays import Floats
 
-LARGEST_WEIGHT = 127
 LARGEST_INPUT = np.float32(32767)
-SUM_PAIRS = 256  # 2 * 256 * 127 * 32767 just fits in 31 bits; then a sum goes on as a float
-_LEAST_PEAK = np.float32(1e-30)
+SPAN_PAIRS = 256
+_SPAN = 2 * SPAN_PAIRS
+_LARGEST_INT8 = 127
+_LONGEST_WEIGHTS = {"int8": _LARGEST_INT8 * math.sqrt(_SPAN), "int16": 32700}  # of a span
+INTEGER_TYPES = tuple(_LONGEST_WEIGHTS)
+_ROUNDING = math.sqrt(_SPAN)  # twice what rounding can add to a length
+_LEAST_PEAK, _LEAST_LENGTH = np.float32(1e-30), np.float32(1e-15)  # under it, squares are lost
 
 _BYTES = ir.VectorType(I8, 4 * LANES)
 
 
-def emit_weight_pairs(b: ir.IRBuilder, address: ir.Value) -> ir.Value:
+def weight_scales(weights: Floats, kind: str) -> Floats:
+    """For each line of weights, what one step of its integers is worth.
+
+    For int16 it is a power of two, so that all but the smallest bfloat16 weights stay exact.
+    """
+    if kind == "int8":
+        return np.maximum(np.abs(weights).max(-1) / _LARGEST_INT8, _LEAST_PEAK)
+    spans = np.split(weights, range(_SPAN, weights.shape[-1], _SPAN), axis=-1)
+    longest = np.sqrt(np.max([np.vecdot(span, span) for span in spans], axis=0))
+    least = np.maximum(longest, _LEAST_LENGTH) / _LONGEST_WEIGHTS[kind]
+    return np.ldexp(1 + 0 * least, np.frexp(least)[1])  # times zero, to pass a NaN on
+
+
+def longest_inputs(kind: str) -> float:
+    """The length of a span of activations that no weights of this type can make overflow."""
+    return 2**31 / (_LONGEST_WEIGHTS[kind] + _ROUNDING) - _ROUNDING
+
+
+def emit_weight_pairs(b: ir.IRBuilder, address: ir.Value, bits: int) -> ir.Value:
     """Two inputs' weights for each of a vector's columns."""
-    return b.sext(emit_load(b, emit_address(b, address), ir.VectorType(I8, 2 * LANES)), SHORTS)
+    stored = emit_load(b, emit_address(b, address), ir.VectorType(ir.IntType(bits), 2 * LANES))
+    return b.sext(stored, SHORTS)
 
 
 def emit_input_pair(b: ir.IRBuilder, word: ir.Value) -> ir.Value:
@@ -98,35 +127,47 @@ def store_shorts(b: ir.IRBuilder, address: ir.Value, x: ir.Value) -> None:
 
 
 @kernel
-def find_peak(x: Pointer, first: int, end: int) -> tuple[float, Any]:
-    """The largest size in whole vectors, and a vector of zeros that has a NaN if they have a fault.
+def measure(x: Pointer, first: int, end: int) -> tuple[Any, Any]:
+    """The largest size, and the sum of squares, of whole strips.
 
-    Integers cannot carry a NaN, so their scale must.
+    Integers cannot carry a NaN, so their scale must take it from the squares.
     """
-    peaks, faults = splat(_LEAST_PEAK), splat(ZERO)
-    for i in range(first, end, LANES):
-        values = load(x, i)
-        peaks = maximum(peaks, maximum(values, splat(ZERO) - values))
-        faults = fma(values, splat(ZERO), faults)
-    return lane_max(peaks), faults
+    peaks, squares, more_squares = splat(_LEAST_PEAK), splat(ZERO), splat(ZERO)
+    for i in range(first, end, STRIP):
+        low, high = load(x, i), load(x, i + LANES)
+        peaks = maximum(peaks, maximum(absolute(low), absolute(high)))
+        squares, more_squares = fma(low, low, squares), fma(high, high, more_squares)
+    return lane_max(peaks), lane_sum(squares + more_squares)
+
+
+@kernel
+def with_fault(scale: Any, squares: Any) -> Any:
+    """A NaN if an input was one, or was infinite."""
+    return scale + scale * ZERO if squares == squares else squares
 
 
 def quantized_width(inputs: int) -> int:
-    """In words: the inputs, then their scale."""
-    return paired_width(inputs) + 1
+    """In words. Each span is its scale and then its inputs."""
+    return paired_width(inputs) + math.ceil(inputs / _SPAN)
 
 
 @kernel
 def run_quantize(op: Record, task: int) -> None:
-    """Each row has its own scale, which is its last word, so it never depends on its batch."""
-    whole = op.width - op.width % LANES
+    """`scale` is the greatest length of a span. No row's scales depend on its batch."""
     for row in task_rows(op, task):
-        x, out = floats(op.x, row * op.x_stride), op.out + 4 * row * op.stride
-        peak, faults = find_peak(x, 0, whole)
-        fault = lane_sum(faults)
-        for i in range(whole, op.width):
-            peak, fault = max(peak, abs(x[i])), fault + x[i] * ZERO
-        factor = splat(LARGEST_INPUT / peak)
-        for i in range(0, op.width, LANES):
-            store_shorts(out + 2 * i, load(x, i) * factor)
-        floats(out, op.stride - 1)[0] = peak / LARGEST_INPUT + fault
+        out = op.out + 4 * row * op.stride
+        for first in range(0, op.width, _SPAN):
+            x, count = floats(op.x, row * op.x_stride + first), min(_SPAN, op.width - first)
+            whole = count - count % STRIP
+            peak, squares = measure(x, 0, whole)
+            for i in range(whole, count):
+                peak, squares = max(peak, abs(x[i])), squares + x[i] * x[i]
+            length = np.sqrt(squares)
+            if not _LEAST_LENGTH < length < INFINITY:
+                length = peak * np.sqrt(np.float32(count))
+            scale = max(peak / LARGEST_INPUT, length / op.scale)
+            floats(out, 0)[0] = with_fault(scale, squares)
+            factor = splat(ONE / scale)
+            for i in range(0, count, LANES):
+                store_shorts(out + 4 + 2 * i, load(x, i) * factor)
+            out += 4 + 2 * _SPAN

@@ -109,6 +109,7 @@ def record_type(integers: str, floats: str = "") -> np.dtype[np.void]:
 floats = pointer_to(types.float32, ir.FloatType())
 ints = pointer_to(types.int32, I32)
 octets = pointer_to(types.int8, I8)
+shorts = pointer_to(types.int16, I16)
 longs = pointer_to(types.int64, I64)
 
 # What changes between two runs of a program. Every operation points at it.

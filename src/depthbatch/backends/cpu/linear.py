@@ -1,9 +1,10 @@
 """Matrix products, with bias, residual and gated activation fused in."""
 
-from depthbatch.backends.cpu.activations import ACTIVATION_FLOATS, GELU, activate, apply_gate
-from depthbatch.backends.cpu.integers import SUM_PAIRS
+from typing import Any
+
+from depthbatch.backends.cpu.activations import ACTIVATION_FLOATS, activate, apply_gate
+from depthbatch.backends.cpu.integers import SPAN_PAIRS
 from depthbatch.backends.cpu.jit import (
-    Pointer,
     Record,
     arguments,
     batch_at,
@@ -24,13 +25,13 @@ from depthbatch.backends.cpu.tiles import (
     strips_at_once,
     tile_height,
 )
-from depthbatch.backends.cpu.vectors import gelu, load, splat, store
+from depthbatch.backends.cpu.vectors import CACHE_LINE, ONE, ZERO, fma, load, prefetch, splat, store
 
 # `matrices` points at one `MATRIX`. For experts it points at many, and the batch names them.
 # Quantized weights come with a `tile`, and their `inputs` count units. With `in_pairs`, the
 # results are written in the form that the next product takes.
 LINEAR = arguments(
-    "x x_stride inputs matrices of_experts item_size tile panel_bytes panels twins"
+    "x x_stride inputs matrices of_experts type tile panel_bytes panels threads"
     " add out out_stride first_output activation gated in_pairs",
     ACTIVATION_FLOATS,
 )
@@ -44,50 +45,59 @@ _FEW_ROWS = 4 * TILE_ROWS
 _FEW_ROWS_PART_BYTES = 16 << 10  # memory is then the limit, and short parts keep it evenly busy
 _NEAR_BYTES = 8192, 1024  # how far ahead a lone pass prefetches, reading one strip or two
 _TWIN_NEAR_BYTES = 384  # and reading four
-_LEAST_TWINS = 4  # for each thread, or twinning would leave some idle
+_LEAST_TASKS = 2  # for each thread, or some would be left idle
 SCRATCH_FLOATS = BLOCK_ROWS * PANEL
-
-
-def count_twins(panels: int, blocks: int, threads: int) -> int:
-    """How many of a block's tasks take two panels each, when every block has a single row."""
-    return panels // 2 if panels // 2 * blocks >= _LEAST_TWINS * threads else 0
 
 
 @kernel
 def _blocks(op: Record) -> int:
+    """Of rows. They are made smaller if a small matrix has too few panels for the threads."""
     batch = batch_at(op.batch)
-    return int(longs(batch.groups, 0)[0] if op.of_experts else ceil_div(batch.rows, BLOCK_ROWS))
+    if op.of_experts:
+        return int(longs(batch.groups, 0)[0])
+    wanted = min(ceil_div(_LEAST_TASKS * op.threads, op.panels), ceil_div(batch.rows, TILE_ROWS))
+    return max(ceil_div(batch.rows, BLOCK_ROWS), wanted)
 
 
 @kernel
-def _twins(op: Record) -> int:
-    return int(op.twins) if batch_at(op.batch).rows == _blocks(op) else 0
+def _block_tasks(op: Record, blocks: int) -> int:
+    """One for each panel, but single rows take two panels at once, as evenly as threads allow."""
+    if batch_at(op.batch).rows > blocks or op.panels * blocks < 4 * _LEAST_TASKS * op.threads:
+        return int(op.panels)
+    sharers = ceil_div(op.threads, blocks)
+    return int(ceil_div(op.panels, 2 * sharers) * sharers)
 
 
 @kernel
 def linear_tasks(op: Record) -> int:
-    return int(_blocks(op) * (op.panels - _twins(op)))
+    blocks = _blocks(op)
+    return blocks * _block_tasks(op, blocks)
 
 
 @kernel
 def run_linear(op: Record, task: int, scratch: int) -> None:
-    batch, twins, matrix = batch_at(op.batch), _twins(op), _matrix_at(op.matrices)
-    block, index = divmod(task, op.panels - twins)
+    batch, blocks, matrix = batch_at(op.batch), _blocks(op), _matrix_at(op.matrices)
+    tasks = _block_tasks(op, blocks)
+    block, index = divmod(task, tasks)
     if op.of_experts:
         bounds = longs(batch.groups, 1 + 3 * block)
         first, rows = bounds[0], bounds[1]
         matrix = _matrix_at(op.matrices + bounds[2] * _MATRIX_BYTES)
     else:
-        size = TILE_ROWS * ceil_div(batch.rows, _blocks(op) * TILE_ROWS)
+        size = TILE_ROWS * ceil_div(batch.rows, blocks * TILE_ROWS)
         first, rows = block * size, min(size, batch.rows - block * size)
-    if index < twins:
-        _run_twins(op, matrix, first, 2 * index, scratch)
-    elif rows > 0 and op.tile:
-        weights, x = matrix.weights + index * op.panel_bytes, op.x + 4 * first * op.x_stride
-        call_tile(op.tile, weights, op.inputs, x, op.x_stride, rows, scratch)
-        _finish(op, matrix, index, first, rows, scratch)
-    elif rows > 0:
-        _run_panel(op, matrix, first, rows, index + twins, scratch)
+    if rows <= 0:
+        return
+    start, end = ceil_div(index * op.panels, tasks), ceil_div((index + 1) * op.panels, tasks)
+    if op.tile:
+        for panel in range(start, end):
+            weights, x = matrix.weights + panel * op.panel_bytes, op.x + 4 * first * op.x_stride
+            call_tile(op.tile, weights, op.inputs, x, op.x_stride, rows, scratch)
+            _finish(op, matrix, panel, first, rows, scratch)
+    elif end - start == 2:
+        _run_twins(op, matrix, first, start, scratch)
+    else:
+        _run_panel(op, matrix, first, rows, start, scratch)
 
 
 @kernel
@@ -96,8 +106,11 @@ def _run_twins(op: Record, matrix: Record, row: int, panel: int, scratch: int) -
     input_bytes = _input_bytes(op)
     strip_bytes = op.inputs * input_bytes
     weights = matrix.weights + 2 * panel * strip_bytes
+    for strip in range(4, 8):  # so that this thread's next task doesn't begin with a wait
+        for line in range(0, _TWIN_NEAR_BYTES, CACHE_LINE):
+            prefetch(weights + strip * strip_bytes + line)
     multiply_row(
-        op.item_size, floats(op.x, row * op.x_stride), op.inputs, floats(scratch, 0),
+        op.type, floats(op.x, row * op.x_stride), op.inputs, floats(scratch, 0),
         weights, strip_bytes, weights + _TWIN_NEAR_BYTES, input_bytes,
     )  # fmt: skip
     for index in range(2):
@@ -112,7 +125,7 @@ def _run_panel(op: Record, matrix: Record, first: int, rows: int, panel: int, sc
     parts = 1 if rows <= TILE_ROWS else ceil_div(op.inputs, most)
     length = ceil_div(op.inputs, parts)
     if matrix.scales:  # integer sums become floats at fixed places
-        length = ceil_div(length, SUM_PAIRS) * SUM_PAIRS
+        length = ceil_div(length, SPAN_PAIRS) * SPAN_PAIRS
     for start in range(0, op.inputs, length):
         _multiply(op, matrix, panel, first, rows, start, min(length, op.inputs - start), scratch)
     _finish(op, matrix, panel, first, rows, scratch)
@@ -120,7 +133,7 @@ def _run_panel(op: Record, matrix: Record, first: int, rows: int, panel: int, sc
 
 @kernel
 def _input_bytes(op: Record) -> int:
-    return int(STRIP * COLUMN_BYTES[op.item_size])
+    return int(STRIP * COLUMN_BYTES[op.type])
 
 
 @kernel
@@ -135,6 +148,7 @@ def _multiply(
     # Fetch the next part evenly over this one's passes, so that memory and arithmetic overlap.
     lead = length * input_bytes + (strip_bytes if start + length == op.inputs else 0)
     ahead_step = ceil_div(input_bytes, passes)
+    word = start + start // SPAN_PAIRS if matrix.scales else start  # each span has its scale
     for strip in range(0, 2, strips):
         weights = matrix.weights + (2 * panel + strip) * strip_bytes + start * input_bytes
         ahead = weights + (lead if passes > 1 else _NEAR_BYTES[strips - 1])
@@ -144,8 +158,8 @@ def _multiply(
             multiply_packed(
                 height,
                 strips,
-                op.item_size,
-                floats(op.x, (first + row) * op.x_stride + start),
+                op.type,
+                floats(op.x, (first + row) * op.x_stride + word),
                 op.x_stride,
                 length,
                 floats(scratch, row * PANEL + strip * STRIP),
@@ -161,55 +175,32 @@ def _multiply(
 
 
 @kernel
-def _finish(op: Record, matrix: Record, panel: int, first: int, rows: int, scratch: int) -> None:
-    is_plain = not (matrix.scales or matrix.gain or op.gated)
-    if is_plain and matrix.bias and (not op.activation or op.activation == GELU):
-        _finish_with_bias(op, floats(matrix.bias, panel * PANEL), panel, first, rows, scratch)
-        return
-    width = STRIP if op.gated else PANEL
-    for row in range(rows):
-        sums = floats(scratch, row * PANEL)
-        if matrix.scales:
-            factor = splat(floats(op.x, (first + row + 1) * op.x_stride - 1)[0])
-            for i in range(0, PANEL, LANES):
-                scales = load(floats(matrix.scales, panel * PANEL), i)
-                store(sums, i, load(sums, i) * (scales * factor))
-        if matrix.bias:
-            for i in range(0, PANEL, LANES):
-                store(sums, i, load(sums, i) + load(floats(matrix.bias, panel * PANEL), i))
-        if matrix.gain:
-            for i in range(0, PANEL, LANES):
-                store(sums, i, load(sums, i) * load(floats(matrix.gain, panel * PANEL), i))
-        at = (first + row) * op.out_stride + op.first_output + panel * width
-        for column in range(0, width, LANES):
-            if op.gated:
-                y = apply_gate(op, load(sums, 2 * column), load(sums, 2 * column + LANES))
-            else:
-                y = activate(op, load(sums, column))
-            if op.add:
-                y = y + load(floats(op.add, at), column)
-            if op.in_pairs:
-                store_pairs(op.out + 4 * (first + row) * op.out_stride, panel * PANEL + column, y)
-            else:
-                store(floats(op.out, at), column, y)
+def _column_factors(matrix: Record, column: int) -> tuple[Any, Any, Any]:
+    scale = load(floats(matrix.scales, 0), column) if matrix.scales else splat(ONE)
+    bias = load(floats(matrix.bias, 0), column) if matrix.bias else splat(ZERO)
+    return scale, bias, load(floats(matrix.gain, 0), column) if matrix.gain else splat(ONE)
 
 
 @kernel
-def _finish_with_bias(
-    op: Record, bias: Pointer, panel: int, first: int, rows: int, scratch: int
-) -> None:
-    """An encoder's usual case. Its products are short, so reading `op` in the loop would show."""
-    out, add, stride, column = op.out, op.add, op.out_stride, op.first_output + panel * PANEL
-    is_gelu, in_pairs = op.activation == GELU, op.in_pairs
-    for row in range(rows):
-        at = (first + row) * stride
-        for i in range(0, PANEL, LANES):
-            y = load(floats(scratch, row * PANEL), i) + load(bias, i)
-            if is_gelu:
-                y = gelu(y)
-            if add:
-                y = y + load(floats(add, at), column + i)
-            if in_pairs:
-                store_pairs(out + 4 * at, column + i, y)
+def _finish(op: Record, matrix: Record, panel: int, first: int, rows: int, scratch: int) -> None:
+    """From sums to results. Products can be short, so little is read in the inner loop."""
+    out, add, stride, gated, in_pairs = op.out, op.add, op.out_stride, op.gated, op.in_pairs
+    step = STRIP if gated else LANES
+    column = op.first_output + panel * (STRIP if gated else PANEL)
+    for i in range(0, PANEL, step):
+        scale, bias, gain = _column_factors(matrix, panel * PANEL + i)
+        up_scale, up_bias, up_gain = _column_factors(matrix, panel * PANEL + i + step - LANES)
+        for row in range(rows):
+            sums, at = floats(scratch, row * PANEL + i), (first + row) * stride
+            y = fma(load(sums, 0), scale, bias) * gain
+            if gated:
+                y = apply_gate(op, y, fma(load(sums, LANES), up_scale, up_bias) * up_gain)
             else:
-                store(floats(out, at), column + i, y)
+                y = activate(op, y)
+            if add:
+                y = y + load(floats(add, at), column)
+            if in_pairs:
+                store_pairs(out + 4 * at, column, y)
+            else:
+                store(floats(out, at), column, y)
+        column += LANES

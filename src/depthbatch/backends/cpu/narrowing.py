@@ -3,7 +3,7 @@
 import numpy as np
 from llvmlite import ir
 
-from depthbatch.backends.cpu.integers import LARGEST_INPUT, find_peak, store_shorts
+from depthbatch.backends.cpu.integers import LARGEST_INPUT, measure, store_shorts, with_fault
 from depthbatch.backends.cpu.jit import (
     I8,
     INT,
@@ -54,9 +54,9 @@ def run_narrowing(op: Record, task: int, scratch: int) -> None:
                 ordered[i] = x[order[i]]
             x = ordered
         for first in range(0, op.width, UNIT):
-            peak, faults = find_peak(x, first, first + UNIT)
+            peak, squares = measure(x, first, first + UNIT)
             scale = peak / largest
-            factor, low, high = splat(np.float32(1) / scale), splat(ZERO), faults
+            factor, low, high = splat(np.float32(1) / scale), splat(ZERO), splat(ZERO)
             for i in range(0, UNIT, LANES):
                 values = rounded(load(x, first + i) * factor)
                 if i < UNIT // 2:
@@ -70,5 +70,5 @@ def run_narrowing(op: Record, task: int, scratch: int) -> None:
             numbers = floats(out, op.bits)
             numbers[2], numbers[3] = lane_sum(low) * scale, lane_sum(high) * scale
             numbers[1] = numbers[2] + numbers[3]
-            numbers[0] = scale + numbers[3] * ZERO
+            numbers[0] = with_fault(scale, squares)
             out += 4 * (op.bits + 4)

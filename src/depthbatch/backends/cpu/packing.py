@@ -11,7 +11,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from depthbatch.backends.cpu.integers import LARGEST_WEIGHT
+from depthbatch.backends.cpu.integers import INTEGER_TYPES, weight_scales
 from depthbatch.backends.cpu.quantized import StripLayout, input_bits
 from depthbatch.backends.cpu.target import BFLOAT16_DOT, BYTE_DOT, LANES, PANEL, STRIP
 from depthbatch.backends.interface import Activation, Gain
@@ -32,7 +32,7 @@ class PackedMatrix:
     """
 
     data: NDArray[Any]  # [strip][input][STRIP], or with inputs in pairs [strip][pair][STRIP][2]
-    scales: NDArray[np.float32] | None = None  # for int8, of each column
+    scales: NDArray[np.float32] | None = None  # for integers, of each column
 
     def __init__(
         self,
@@ -49,10 +49,10 @@ class PackedMatrix:
         strips = round_up(len(parts) * self.outputs, PANEL) // STRIP
         self.panels = strips // 2
         self._shape: tuple[int, ...] = strips, self.inputs, STRIP
-        if dtype == "int8" or (dtype == "bfloat16" and BFLOAT16_DOT):
+        if dtype in INTEGER_TYPES or (dtype == "bfloat16" and BFLOAT16_DOT):
             self._shape = strips, math.ceil(self.inputs / 2), STRIP, 2
         self.nbytes = math.prod(self._shape) * numpy_type(dtype).itemsize
-        self._scale_bytes = 4 * strips * STRIP if dtype == "int8" else 0
+        self._scale_bytes = 4 * strips * STRIP if dtype in INTEGER_TYPES else 0
         self.size = round_up(self.nbytes + self._scale_bytes, 64)
 
     def _by_column(self, values: Floats | float) -> Floats:
@@ -75,6 +75,8 @@ class PackedMatrix:
             for start, rows in part.slices(share):
                 if part.format != self.dtype:
                     rows = to_floats(part.format, rows)
+                if self.dtype == "int16" and part.format != "bfloat16":  # which it stands in for
+                    rows = to_floats("bfloat16", to_bfloat16(rows))
                 if missing := -len(rows) % share:
                     rows = np.concatenate([rows, np.zeros((missing, self.inputs), rows.dtype)])
                 strips = slice(start // share, (start + len(rows)) // share)
@@ -87,8 +89,8 @@ class PackedMatrix:
         if self.dtype == "bfloat16" and block.dtype == np.float32:
             block = to_bfloat16(block)
         if self.scales is not None:
-            scales = self.scales[strips, columns] = np.abs(block).max(2) / LARGEST_WEIGHT
-            block = np.rint(block / np.maximum(scales, 1e-30)[..., None])
+            scales = self.scales[strips, columns] = weight_scales(block, self.dtype)
+            block = np.rint(block / scales[..., None])
         # As unsigned words from here, which NumPy moves faster.
         size = self.data.itemsize
         words = np.ascontiguousarray(block, self.data.dtype).view(f"u{size}")
@@ -166,13 +168,7 @@ def _key(matrices: Sequence[PackedMatrix]) -> str | None:
     """All that the packed bytes depend on. The code is its own version, so none is forgotten."""
     if not all(part.origin for matrix in matrices for part in matrix.parts):
         return None
-    sources = [Path(__file__), Path(inspect.getfile(StripLayout))]
+    sources = [Path(inspect.getfile(each)) for each in (pack, StripLayout, weight_scales)]
     sources += sorted(Path(inspect.getfile(Weight)).parent.rglob("*.py"))
-    version = (
-        [source.read_bytes() for source in sources],
-        LANES,
-        BFLOAT16_DOT,
-        BYTE_DOT,
-        LARGEST_WEIGHT,
-    )
+    version = [source.read_bytes() for source in sources], LANES, BFLOAT16_DOT, BYTE_DOT
     return repr([version, *((m.dtype, [part.origin for part in m.parts]) for m in matrices)])

@@ -16,6 +16,7 @@ from depthbatch.backends.cpu.quantized import unit_words
 from depthbatch.backends.cpu.quantized_tiles import column_tile, product_tile
 from depthbatch.backends.cpu.stage import Batch, Buffer, Recording
 from depthbatch.backends.cpu.target import BFLOAT16_DOT, LANES, PANEL, STRIP
+from depthbatch.backends.cpu.tiles import TYPE_NUMBERS
 from depthbatch.backends.interface import (
     Activation,
     Attention,
@@ -309,8 +310,7 @@ class Recorder(Recording):
             arguments["tile"] = product_tile(first.layouts, bool(first.activation))
             arguments |= {"inputs": first.inputs // UNIT, "panel_bytes": first.data.shape[1]}
         else:
-            arguments["twins"] = linear.count_twins(first.panels, x.copies, self._threads)
-            arguments |= {"inputs": first.data.shape[1], "item_size": first.data.itemsize}
+            arguments |= {"inputs": first.data.shape[1], "type": TYPE_NUMBERS[first.dtype]}
         self.record(
             program.LINEAR,
             x=x,
@@ -318,6 +318,7 @@ class Recorder(Recording):
             matrices=np.array(addresses, linear.MATRIX),
             of_experts=isinstance(matrices, Stack),
             panels=first.panels,
+            threads=self._threads,
             out=out,
             out_stride=out.stride,
             gated=bool(first.activation),
@@ -339,6 +340,7 @@ class Recorder(Recording):
             self.reserve_scratch(x.width)
         elif matrix.scales is not None:
             kind, words = program.QUANTIZE, integers.quantized_width(x.width)
+            arguments = {"scale": integers.longest_inputs(matrix.dtype)}
         elif _takes_pairs(matrix):
             kind, words = program.PAIRING, pairs.paired_width(x.width)
         else:

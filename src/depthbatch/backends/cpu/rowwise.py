@@ -18,6 +18,7 @@ from depthbatch.backends.cpu.jit import (
     longs,
     octets,
     record_at,
+    shorts,
 )
 from depthbatch.backends.cpu.target import BFLOAT16_DOT, LANES, STRIP
 from depthbatch.backends.cpu.vectors import ONE, ZERO, fma, lane_sum, load, splat
@@ -56,11 +57,13 @@ def run_embed(op: Record, task: int) -> None:
             table = floats(op.weights, strip * op.width * STRIP + column)
             for i in range(op.width):
                 out[i] = table[i * STRIP]
-        elif op.item_size == 1:
-            pairs = octets(op.weights, 2 * (strip * ceil_div(op.width, 2) * STRIP + column))
+        elif op.scales:
+            first = 2 * (strip * ceil_div(op.width, 2) * STRIP + column)
             scale = floats(op.scales, strip * STRIP + column)[0]
             for i in range(op.width):
-                out[i] = np.float32(pairs[i // 2 * 2 * STRIP + i % 2]) * scale
+                at = first + i // 2 * 2 * STRIP + i % 2
+                level = octets(op.weights, at)[0] if op.item_size == 1 else shorts(op.weights, at)[0]
+                out[i] = np.float32(level) * scale
         elif BFLOAT16_DOT:
             words = ints(op.weights, strip * ceil_div(op.width, 2) * STRIP + column)
             bits = ints(op.out, row * op.stride)

@@ -51,16 +51,21 @@ HAS_FLOAT16 = IS_ARM or "+f16c" in _FEATURES
 HAS_DOT_INSTRUCTION = LANES == 16 and "+avx512bf16" in _FEATURES
 
 
-def _bfloat16_dot() -> bool:
-    """By default only on AMD's processors, known by SSE4a. Intel's are unmeasured."""
-    default = HAS_DOT_INSTRUCTION and "+sse4a" in _FEATURES
-    chosen = os.environ.get("DEPTHBATCH_BFLOAT16_DOT", str(int(default)))
+def _switch(name: str, default: bool) -> bool:
+    chosen = os.environ.get(name, str(int(default)))
     if chosen not in ("0", "1"):
-        raise ConfigError(f"DEPTHBATCH_BFLOAT16_DOT must be 0 or 1, not {chosen!r}")
+        raise ConfigError(f"{name} must be 0 or 1, not {chosen!r}")
     return chosen == "1"
 
 
-BFLOAT16_DOT = _bfloat16_dot()
+# Two ways to multiply a pair of bfloat16 weights at once. The first is known to be fast only on
+# AMD's processors, which have SSE4a. The other holds the weights as 16-bit integers.
+_DOT_IS_FAST = HAS_DOT_INSTRUCTION and "+sse4a" in _FEATURES
+BFLOAT16_DOT = _switch("DEPTHBATCH_BFLOAT16_DOT", _DOT_IS_FAST)
+INT16_PRODUCTS = _switch(
+    "DEPTHBATCH_INT16_PRODUCTS",
+    bool(PAIR_PRODUCT) and LANES > 4 and not (BFLOAT16_DOT or _DOT_IS_FAST),
+)
 
 # A tile's sums must stay in registers, of which AVX2 has 16, and AVX-512 and NEON 32.
 TILE_ROWS = 6

@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from depthbatch.backends.cpu.integers import (
-    SUM_PAIRS,
+    SPAN_PAIRS,
     emit_add_pairs,
     emit_input_pair,
     emit_weight_pairs,
@@ -46,47 +46,51 @@ from depthbatch.backends.cpu.vectors import (
 _SHAPES = [(rows, 1) for rows in range(1, TILE_ROWS + 1)]
 _SHAPES += [(rows, 2) for rows in range(1, PANEL_TILE_ROWS + 1)]
 
-# Given (input index, strip, bytes an element), emit the two vectors of that strip's columns.
+# The type of the right operand. A float type's number is its size, as a cache gives it.
+INT8, BFLOAT16, INT16, FLOAT32 = 1, 2, 3, 4
+TYPE_NUMBERS = {"int8": INT8, "bfloat16": BFLOAT16, "int16": INT16, "float32": FLOAT32}
+
+# Given (input index, strip, type), emit the two vectors of that strip's columns.
 _Read = Callable[[ir.Value, int, int], list[ir.Value]]
 
-# By the size of an element. Where inputs go in pairs, a pair counts as one input.
-COLUMN_BYTES = 0, 2, 4 if BFLOAT16_DOT else 2, 0, 4
+# By type. Where inputs go in pairs, a pair counts as one input.
+COLUMN_BYTES = 0, 2, 4 if BFLOAT16_DOT else 2, 4, 4
 
 
 def _emit_tiles(
     b: ir.IRBuilder,
     common: list[ir.Value],
-    sizes: list[int],
+    kinds: list[int],
     shapes: list[tuple[int, int]],
     read: _Read,
     adds: ir.Value,
 ) -> None:
-    """Emit a loop for each shape and element size, and a jump to the one asked for."""
-    rows, strips, item_size, x, x_stride, inputs, out, out_stride = common
+    """Emit a loop for each shape and type, and a jump to the one asked for."""
+    rows, strips, chosen, x, x_stride, inputs, out, out_stride = common
     done = b.append_basic_block()
-    choice = b.add(b.add(b.mul(item_size, I64(64)), b.mul(strips, I64(8))), rows)
+    choice = b.add(b.add(b.mul(chosen, I64(64)), b.mul(strips, I64(8))), rows)
     switch = b.switch(choice, done)
-    for size, (height, width) in product(sizes, shapes):
+    for kind, (height, width) in product(kinds, shapes):
         block = b.append_basic_block()
-        switch.add_case(I64(size * 64 + width * 8 + height), block)
+        switch.add_case(I64(kind * 64 + width * 8 + height), block)
         b.position_at_end(block)
         x_rows = [b.gep(x, [b.mul(x_stride, I64(r))]) for r in range(height)]
         places = [
             [b.gep(out, [b.add(b.mul(out_stride, I64(r)), I64(v))]) for v in _vectors(width)]
             for r in range(height)
         ]
-        columns = functools.partial(_emit_columns, read, width, size)
-        if size == 1:
+        columns = functools.partial(_emit_columns, read, width, kind)
+        if kind in (INT8, INT16):
             _emit_integer_tile(b, x_rows, inputs, places, columns, adds)
         else:
-            multiply_add = emit_dot if BFLOAT16_DOT and size == 2 else emit_fma
+            multiply_add = emit_dot if BFLOAT16_DOT and kind == BFLOAT16 else emit_fma
             _emit_float_tile(b, x_rows, inputs, places, columns, adds, multiply_add)
         b.branch(done)
     b.position_at_end(done)
 
 
-def _emit_columns(read: _Read, strips: int, item_size: int, index: ir.Value) -> list[ir.Value]:
-    return [vector for strip in range(strips) for vector in read(index, strip, item_size)]
+def _emit_columns(read: _Read, strips: int, kind: int, index: ir.Value) -> list[ir.Value]:
+    return [vector for strip in range(strips) for vector in read(index, strip, kind)]
 
 
 def _emit_float_tile(
@@ -116,18 +120,21 @@ def _emit_integer_tile(
     columns: Callable[[ir.Value], list[ir.Value]],
     adds: ir.Value,
 ) -> None:
-    """A pair of inputs is one word of `x`, and its weights take the room of one bfloat16."""
-    with cgutils.for_range_slice(b, I64(0), pairs, I64(SUM_PAIRS)) as (first, count):
+    """A pair of inputs is one word of `x`. Each span of them follows its scale."""
+    with cgutils.for_range_slice(b, I64(0), pairs, I64(SPAN_PAIRS)) as (first, span):
         sums = [[cgutils.alloca_once_value(b, WORDS(0)) for _ in row] for row in places]
-        end = b.add(first, I64(SUM_PAIRS))
+        end = b.add(first, I64(SPAN_PAIRS))
         end = b.select(b.icmp_signed("<", end, pairs), end, pairs)
+        inputs = [b.gep(x, [b.add(span, I64(1))]) for x in x_rows]
         with cgutils.for_range(b, end, start=first) as loop:
             weights = columns(loop.index)
-            _emit_products(b, x_rows, loop.index, weights, sums, emit_input_pair, emit_add_pairs)
-        goes_on = b.or_(adds, b.icmp_signed(">", count, I64(0)))
-        for place, total in zip(chain(*places), chain(*sums), strict=True):
-            before = b.select(goes_on, emit_load(b, place), FLOATS(0.0))
-            emit_store(b, place, b.fadd(before, b.sitofp(b.load(total), FLOATS)))
+            _emit_products(b, inputs, loop.index, weights, sums, emit_input_pair, emit_add_pairs)
+        goes_on = b.or_(adds, b.icmp_signed(">", span, I64(0)))
+        for x, own_places, totals in zip(x_rows, places, sums, strict=True):
+            scale = emit_splat(b, b.load(b.gep(x, [b.add(first, span)])))
+            for place, total in zip(own_places, totals, strict=True):
+                before = b.select(goes_on, emit_load(b, place), FLOATS(0.0))
+                emit_store(b, place, emit_fma(b, b.sitofp(b.load(total), FLOATS), scale, before))
 
 
 def _emit_products(
@@ -167,16 +174,18 @@ _COMMON = INT, INT, INT, FLOAT_POINTER, INT, INT, FLOAT_POINTER, INT
 def _emit_packed(shapes: list[tuple[int, int]], b: ir.IRBuilder, *values: Any) -> None:
     *common, adds, weights, strip_bytes, ahead, ahead_step = values
 
-    def read(index: ir.Value, strip: int, item_size: int) -> list[ir.Value]:
-        width = STRIP * COLUMN_BYTES[item_size]
+    def read(index: ir.Value, strip: int, kind: int) -> list[ir.Value]:
+        size = COLUMN_BYTES[kind]
+        width = STRIP * size
         start = b.mul(strip_bytes, I64(strip))
         _emit_prefetches(b, b.add(b.add(ahead, start), b.mul(index, ahead_step)), width)
         address = b.add(b.add(weights, start), b.mul(index, I64(width)))
-        if item_size == 1:
-            return [emit_weight_pairs(b, b.add(address, I64(2 * v))) for v in _vectors(1)]
-        return _emit_strip(b, address, COLUMN_BYTES[item_size])
+        if kind in (INT8, INT16):
+            starts = [b.add(address, I64(size * v)) for v in _vectors(1)]
+            return [emit_weight_pairs(b, start, 4 * size) for start in starts]
+        return _emit_strip(b, address, size)
 
-    _emit_tiles(b, common, [1, 2, 4], shapes, read, adds)
+    _emit_tiles(b, common, [*TYPE_NUMBERS.values()], shapes, read, adds)
 
 
 @instruction(VOID, *_COMMON, types.boolean, INT, INT, INT, INT)
@@ -210,14 +219,14 @@ def _gathered_tile(b: ir.IRBuilder, *values: Any) -> None:
         addresses = [emit_address(b, locate(each, strip, 2)) for each in (first, second)]
         return emit_paired(b, *(emit_load(b, address, WORDS) for address in addresses))
 
-    _emit_tiles(b, common, [2, 4], _SHAPES, read, cgutils.true_bit)
+    _emit_tiles(b, common, [BFLOAT16, FLOAT32], _SHAPES, read, cgutils.true_bit)
 
 
 @kernel
 def multiply_packed(
     rows: int,
     strips: int,
-    item_size: int,
+    kind: int,
     x: Pointer,
     x_stride: int,
     inputs: int,
@@ -231,14 +240,14 @@ def multiply_packed(
 ) -> None:
     """`out = x @ weights` or `+=`, for weights as [strip][input][STRIP]. Prefetches `ahead`."""
     _packed_tile(
-        rows, strips, item_size, x, x_stride, inputs, out, out_stride,
+        rows, strips, kind, x, x_stride, inputs, out, out_stride,
         adds, weights, strip_bytes, ahead, ahead_step,
     )  # fmt: skip
 
 
 @kernel
 def multiply_row(
-    item_size: int,
+    kind: int,
     x: Pointer,
     inputs: int,
     out: Pointer,
@@ -248,7 +257,7 @@ def multiply_row(
     ahead_step: int,
 ) -> None:
     """`multiply_packed` for one row and four strips."""
-    _row_tile(1, 4, item_size, x, 0, inputs, out, 0, False, weights, strip_bytes, ahead, ahead_step)
+    _row_tile(1, 4, kind, x, 0, inputs, out, 0, False, weights, strip_bytes, ahead, ahead_step)
 
 
 @kernel

@@ -164,6 +164,11 @@ def rounded(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return b.fsub(b.fadd(x, ROUNDER), ROUNDER)
 
 
+@instruction(VECTOR, VECTOR)
+def absolute(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return call(b, f"llvm.fabs.v{LANES}f32", FLOATS, x)
+
+
 @instruction(FLOAT, VECTOR)
 def lane_sum(b: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return _emit_fold(b, x, ir.IRBuilder.fadd)
