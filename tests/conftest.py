@@ -1,5 +1,7 @@
 import gc
 import os
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -24,4 +26,25 @@ def own_folders(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="module")
+def simulated_time():
+    """Engines in this process get a clock that only their own work moves.
+
+    The scheduler learns from step times how to pace prompts, gather tokens and draft. A test that
+    counts batches, preemptions or drafts needs this, or its result follows the machine's speed.
+    """
+    from depthbatch.engine import build
+
+    def reset(loaded, real=build.LoadedEngine.reset):
+        def clock():
+            meters = loaded.stages.meters.values()
+            return sum(0.001 * meter.passes + 0.0001 * meter.rows for meter in meters)
+
+        with mock.patch.object(build, "time", SimpleNamespace(monotonic=clock, thread_time=clock)):
+            real(loaded)
+
+    with mock.patch.object(build.LoadedEngine, "reset", reset):
         yield

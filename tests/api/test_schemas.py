@@ -15,6 +15,8 @@ from depthbatch.frontend.grammar import MAX_SCHEMA_CHARACTERS
 from tests.server.running import wait_for
 from tests.support import HI, OURO_MINI, answer
 
+pytestmark = pytest.mark.usefixtures("simulated_time")
+
 SCHEMA = {
     "type": "object",
     "properties": {

@@ -16,6 +16,8 @@ from depthbatch.models.config import Config
 from depthbatch.models.families import model_for
 from tests.support import GOLDEN, HI, MINI_PROMPTS, OURO_MINI, answer, edited_copy, run
 
+pytestmark = pytest.mark.usefixtures("simulated_time")
+
 PROMPTS = MINI_PROMPTS[:16]
 
 

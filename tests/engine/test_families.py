@@ -8,6 +8,8 @@ from depthbatch import LLM, SamplingParams
 from tests.models.tiny import random_prompts, tiny_model
 from tests.support import answer, run
 
+pytestmark = pytest.mark.usefixtures("simulated_time")
+
 GREEDY = SamplingParams(max_tokens=70, logprobs=2, ignore_eos=True, temperature=0)
 PROMPTS = [*random_prompts(3, 70, 190), [5, 6, 7, 8] * 9]
 PARAMS = [GREEDY, dataclasses.replace(GREEDY, temperature=1.0, seed=7), GREEDY]

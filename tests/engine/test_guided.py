@@ -10,6 +10,8 @@ import pytest
 from depthbatch import LLM, SamplingParams
 from tests.support import GOLDEN, MINI_PROMPTS, OURO_MINI, run
 
+pytestmark = pytest.mark.usefixtures("simulated_time")
+
 PATTERN = r"[a-z]{40}=[0-9]{20}"
 
 

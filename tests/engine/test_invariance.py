@@ -8,6 +8,8 @@ import pytest
 from depthbatch import LLM, SamplingParams
 from tests.support import APPLE, MINI_PROMPTS, OURO_MINI, SMOLLM2, answer, run
 
+pytestmark = pytest.mark.usefixtures("simulated_time")
+
 BASE = SamplingParams(max_tokens=20, logprobs=3, ignore_eos=True, temperature=0)
 VARIANTS = [
     {},

@@ -7,6 +7,8 @@ import pytest
 from depthbatch import LLM, SamplingParams
 from tests.support import GOLDEN, MINI_PROMPTS, OURO_MINI, SMOLLM2, answer, run
 
+pytestmark = pytest.mark.usefixtures("simulated_time")
+
 BASE = SamplingParams(max_tokens=32, temperature=0, ignore_eos=True, logprobs=2)
 VARIANTS = [
     {},

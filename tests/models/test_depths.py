@@ -22,6 +22,8 @@ from tests.models.tiny import (
 )
 from tests.support import answer, edited_copy, run
 
+pytestmark = pytest.mark.usefixtures("simulated_time")
+
 OPTIONS = {"dtype": "float32", "kv_cache_tokens": 2048}
 KINDS = ["dory", "last_loop", "inkling"]
 

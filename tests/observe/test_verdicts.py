@@ -44,15 +44,32 @@ def outlast(began, times=4):
     time.sleep(max(0.3, times * (time.monotonic() - began)))
 
 
+def behind_a_crowd(server, workload, fields):
+    """The id of a request that waits for a crowd, which stays for long on any machine."""
+    with contextlib.ExitStack() as stack:
+        with crowd(server, max_tokens=1000, **fields):
+            began = time.monotonic()
+            id, connection = stack.enter_context(held(server, workload=workload))
+            wait_for(lambda: "request_not_ended" in server.http.get(f"/v1/requests/{id}").text)
+            outlast(began)
+        connection.recv(1)
+    return id
+
+
 @pytest.mark.parametrize("others", [0, 100])
 def test_the_engines_causes_add_up_to_the_clients_own_clock(server, others):
-    with crowd(server, n=others, max_tokens=20) if others else contextlib.nullcontext():
-        began = time.monotonic()
-        id = complete(server, max_tokens=300)
-        waited = 1000 * (time.monotonic() - began)
-    causes = explanation(server, id)["record"]["causes"]
-    measured = sum(ms for name, ms in causes.items() if name not in ("server", "client"))
-    assert 0.8 * waited <= measured <= waited
+    def share_of_the_wait():
+        with crowd(server, n=others, max_tokens=20) if others else contextlib.nullcontext():
+            began = time.monotonic()
+            id = complete(server, max_tokens=300)
+            waited = 1000 * (time.monotonic() - began)
+        causes = explanation(server, id)["record"]["causes"]
+        measured = sum(ms for name, ms in causes.items() if name not in ("server", "client"))
+        assert measured <= waited
+        return measured / waited
+
+    # A stall of the client or the front can only lower the share, so one good try shows it.
+    assert any(share_of_the_wait() >= 0.8 for _ in range(5))
 
 
 def test_a_merely_long_answer(server):
@@ -69,8 +86,7 @@ def test_the_window(server):
 
 
 def test_places(server):
-    with crowd(server, workload="single", n=8, max_tokens=40):
-        id = complete(server, workload="single")
+    id = behind_a_crowd(server, "single", {"workload": "single", "n": 60})
     answer = check(server, id, "places", True, "max_batch_size")
     assert "held by 1 single request." in answer["verdict"]["sentence"]
     assert "--max-num-seqs" not in answer["verdict"]["setting"]
@@ -95,8 +111,7 @@ def test_cache_memory(server):
 
 
 def test_a_higher_priority(server):
-    with crowd(server, n=128, max_tokens=20):
-        id = complete(server, workload="low")
+    id = behind_a_crowd(server, "low", {"prompt": [[5]] * 2, "n": 128})
     check(server, id, "priority", True, "min_share")
 
 
@@ -132,7 +147,7 @@ def test_another_program_takes_the_cpu(server):
 
 
 def test_neighbours_prompts(server):
-    with crowd(server, workload="few", prompt=[fresh_prompt(256) for _ in range(64)]):
+    with crowd(server, workload="few", prompt=[fresh_prompt(256) for _ in range(200)]):
         id = complete(server, max_tokens=40)  # so that it is mostly its reply that they delay
     check(server, id, "prompts", True, "target_gap_ms")
 

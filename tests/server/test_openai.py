@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from tests.server.running import wait_for
 from tests.support import APPLE, HI, HI_REPLY, SMOLLM2
 
 APPLES = {"logit_bias": {str(APPLE): 100}}
@@ -146,8 +147,14 @@ def test_concurrent_requests_share_steps_and_keep_their_own_settings(server):
         return chat(server, logprobs=True, **settings, **kinds[index % 4])
 
     alone = [ask(index).choices for index in range(4)]
+    # Every seat is taken until all are waiting, so they meet however slowly they are sent.
+    endless = {"prompt": [5], "n": 8, "max_tokens": 8000, "ignore_eos": True}
     with ThreadPoolExecutor(12) as pool:
-        together = list(pool.map(ask, range(12)))
+        with server.send_and_hold("completions", endless):
+            wait_for(lambda: server.load()["running"] == 8)
+            replies = pool.map(ask, range(12))
+            wait_for(lambda: server.load()["waiting"] == 12)
+        together = list(replies)
     assert [reply.choices for reply in together] == alone * 3
     assert max(reply.timings["batch_size"]["max"] for reply in together) > 2
 
