@@ -15,6 +15,7 @@ import openvino as ov
 import openvino_genai as genai
 import uvloop
 from aiohttp import web
+from openvino_genai.py_openvino_genai import GenerationHandle, GenerationOutput
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
@@ -42,15 +43,13 @@ class Engine:
                     await asyncio.sleep(0)
             self.submitted.clear()
 
-    def submit(self, prompt: list[int], config: genai.GenerationConfig) -> genai.GenerationHandle:
+    def submit(self, prompt: list[int], config: genai.GenerationConfig) -> GenerationHandle:
         tensor = ov.Tensor(ov.Type.i64, [1, len(prompt)])
         tensor.data[0] = prompt
         self.submitted.set()
         return self.pipeline.add_request(next(self.ids), tensor, config)
 
-    async def outputs(
-        self, handle: genai.GenerationHandle
-    ) -> AsyncIterator[genai.GenerationOutput]:
+    async def outputs(self, handle: GenerationHandle) -> AsyncIterator[GenerationOutput]:
         while handle.can_read() or handle.get_status() == genai.GenerationStatus.RUNNING:
             if handle.can_read():
                 for output in handle.read().values():
@@ -103,6 +102,8 @@ class Routes:
                 choice = {"index": 0, "text": text, "token_ids": ids, "finish_reason": finish}
                 await response.write(event(choices=[choice]))
             status = handle.get_status()
+        except ConnectionResetError:
+            return response
         finally:
             handle.cancel()  # frees the cache if the client left early
         if status == genai.GenerationStatus.IGNORED:
