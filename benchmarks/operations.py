@@ -3,8 +3,8 @@
     python benchmarks/operations.py MODEL 1/8/32 16/128/64 1/512/1 --set quantization=int8
 
 A case is streams/tokens in/tokens out. Each operation is timed alone, so none overlaps with the
-next. With `--as-if N`, the work is cut into tasks as for N threads, and the last line is the speed-up
-over one thread that those tasks allow: a bound, in which memory and barriers cost nothing.
+next. With `--as-if N`, the work is cut into tasks as for N threads, and run on one. It then prints
+the speed-up that those tasks allow: a bound, in which memory and barriers cost nothing.
 """
 
 import argparse
@@ -19,9 +19,7 @@ import numpy as np
 from depthbatch import LLM, SamplingParams
 from depthbatch.backends.cpu import backend, program, threads
 
-NAMES = {
-    kind: name.lower() for name, kind in vars(program).items() if name.isupper() and type(kind) is int
-}
+NAMES = {kind: name.lower() for name, kind in vars(program).items() if type(kind) is int}
 count_tasks = numba.njit(lambda op: program.count_tasks(op))
 
 
@@ -36,7 +34,7 @@ class TimedPool(threads.ThreadPool):
         address = self._alone.ctypes.data
         while kind := ctypes.c_int64.from_address(op).value:
             ctypes.memmove(address, op, program.CELL_BYTES)
-            tasks = count_tasks(op) if self.as_if else 1
+            tasks = max(1, count_tasks(op)) if self.as_if else 1
             start = time.perf_counter()
             super().run(address)
             middle = time.perf_counter()

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from depthbatch.backends.cpu import backend as cpu
+from depthbatch.backends.cpu.splits import SPLIT_KEYS
 from depthbatch.backends.cpu.target import BFLOAT16_DOT, PANEL
 from depthbatch.backends.interface import Rows
 from tests import operations
@@ -218,6 +219,25 @@ def test_attention_over_scattered_slots(dtype, query_heads, heads, size, window,
     np.testing.assert_allclose(whole, in_chunks(ReferenceBackend(dtype), length), atol=tolerance)
     for chunk in (1, 7, 65):
         np.testing.assert_array_equal(in_chunks(CpuBackend(dtype, 2), chunk), whole)
+
+
+@pytest.mark.parametrize(("window", "extras"), [(None, False), (700, "all"), (33, True)])
+def test_threads_that_share_a_long_context_give_the_bits_of_one(dtype, window, extras):
+    length, size = 3 * SPLIT_KEYS + 20, 16
+    table = np.random.default_rng(0).permutation(length).astype(np.int32)[None]
+    qkv = noise(length, 10 * size).numpy()
+
+    def in_chunks(backend, chunk):
+        define = operations.attention(6, size, extras)
+        stage = build(backend, define, [10 * size], one_group(2, size, window), table)
+        chunks = np.split(np.arange(length), range(chunk, length, chunk))
+        return np.concatenate([stage(Rows(at, at, 0 * at), qkv[at])[0].copy() for at in chunks])
+
+    whole = in_chunks(CpuBackend(dtype, 1), 300)
+    tolerance = 2e-4 if dtype == torch.float32 else 1e-2
+    np.testing.assert_allclose(whole, in_chunks(ReferenceBackend(dtype), 300), atol=tolerance)
+    for threads, chunk in (2, 1), (5, 7), (5, 70):
+        np.testing.assert_array_equal(in_chunks(CpuBackend(dtype, threads), chunk), whole)
 
 
 def test_more_threads_than_cores_lose_no_task(dtype):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from depthbatch.backends.cpu.target import PANEL
 from depthbatch.backends.interface import Rows
 from tests import operations, quantized
 from tests.backends import CpuBackend, ReferenceBackend, one_group
@@ -26,6 +27,19 @@ def test_inputs_that_need_no_rounding_give_the_exact_product(name):
         for backend in (CpuBackend("float32", 2), ReferenceBackend("float32"))
     )
     np.testing.assert_allclose(ours, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("gate", "up"), [("Q4_0", "Q4_0"), ("Q4_K", "Q6_K"), ("fp8", "fp8")])
+def test_a_single_row_gets_the_same_bits_from_twin_panels(gate, up):
+    def define(backend):
+        gates, ups = (quantized.random_weight(name, 9 * PANEL) for name in (gate, up))
+        matrices = backend.matrix(gates), backend.gated_matrix(gates, ups)
+        return lambda ops, x: [ops.concat([ops.linear(x, matrix) for matrix in matrices])]
+
+    stage = build(CpuBackend("float32", 1), define, [quantized.INPUTS])
+    x = noise(2, quantized.INPUTS).numpy()
+    expected = stage(plain_rows(2), x)[0].copy()
+    np.testing.assert_array_equal(stage(plain_rows(1), x[1:])[0], expected[1:])
 
 
 @pytest.mark.parametrize("name", quantized.FORMATS)

@@ -8,7 +8,10 @@ import pytest
 from depthbatch import LLM, SamplingParams
 from tests.support import GOLDEN, answer, run
 
-pytestmark = pytest.mark.parametrize("family", ["ouro", "huginn", "nanbeige"])
+pytestmark = [
+    pytest.mark.parametrize("family", ["ouro", "huginn", "nanbeige"]),
+    pytest.mark.usefixtures("simulated_time"),
+]
 
 
 def load(family, **options):

@@ -1,8 +1,9 @@
 """The physical limit: the bytes that a run had to read, over the bandwidth of memory."""
 
 import functools
+import itertools
+import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,9 @@ from depthbatch.core import host
 
 COUNTERS = ("passes", "rows", "seconds", "expert_bytes")  # of a stage
 PROBE_BYTES = 1 << 30  # far more than any cache holds
-PROBE_SECONDS = 0.03
+PROBE_SECONDS = 0.015
+_TRIALS = 2  # of each pattern
+_PIECE_BYTES = 4 << 20  # small, so that the threads end together
 
 
 @functools.cache
@@ -27,27 +30,30 @@ def _probe() -> NDArray[np.float32]:
 
 
 def read_bandwidth(threads: int) -> float:
-    """Bytes a second that `threads` threads read together, in the way that suits them best."""
+    """Bytes a second that `threads` threads read together, at their best way and moment."""
     from depthbatch.backends.cpu.bandwidth import PATTERNS, reader  # Numba is slow to import
 
-    parts = np.array_split(_probe(), threads)
-    return max(_read_together(parts, reader(), pattern) for pattern in PATTERNS)
+    read, memory = reader(), _probe()
+    pieces = np.array_split(memory, threads * max(1, memory.nbytes // threads // _PIECE_BYTES))
+    # No piece comes again until all have been read, so none is in a cache.
+    places = itertools.cycle([(piece.ctypes.data, piece.nbytes) for piece in pieces])
+    together = threading.Barrier(threads)
 
+    def reading(pattern: tuple[int, int]) -> tuple[float, float, int]:
+        together.wait()
+        start, total = time.perf_counter(), 0
+        while not total or time.perf_counter() < start + PROBE_SECONDS:
+            address, size = next(places)
+            read(address, size, *pattern)
+            total += size
+        return start, time.perf_counter(), total
 
-def _read_together(
-    parts: list[NDArray[np.float32]], reader: Callable[..., float], pattern: tuple[int, int]
-) -> float:
-    start = time.perf_counter()
+    def rate(pattern: tuple[int, int]) -> float:
+        starts, ends, sizes = zip(*pool.map(reading, [pattern] * threads), strict=True)
+        return float(sum(sizes) / (max(ends) - min(starts)))
 
-    def read(part: NDArray[np.float32]) -> int:
-        passes = 0
-        while not passes or time.perf_counter() < start + PROBE_SECONDS:
-            reader(part.ctypes.data, part.nbytes, *pattern)
-            passes += 1
-        return passes * part.nbytes
-
-    with ThreadPoolExecutor(len(parts)) as pool:
-        return sum(pool.map(read, parts)) / (time.perf_counter() - start)
+    with ThreadPoolExecutor(threads) as pool:
+        return max(map(rate, PATTERNS * _TRIALS))
 
 
 @dataclass

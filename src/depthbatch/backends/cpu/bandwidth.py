@@ -10,7 +10,7 @@ from depthbatch.backends.cpu.vectors import CACHE_LINE, ZERO, lane_sum, load, pr
 
 # (Streams, bytes fetched ahead). A core that reads one stream alone may get only two thirds of
 # what it gets from several, and which way is best depends on the processor.
-PATTERNS = (1, 4096), (4, 384), (4, 1024), (8, 384), (8, 1024)
+PATTERNS = (1, 4096), (2, 384), (4, 0), (4, 384), (4, 1024), (8, 256), (8, 1024), (16, 192)
 
 _STAGGER = 17 * CACHE_LINE  # streams a power of two apart would share cache sets
 

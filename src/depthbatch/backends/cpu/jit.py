@@ -122,6 +122,12 @@ def ceil_div(count: int, size: int) -> int:
     return (count + size - 1) // size
 
 
+@kernel
+def least_tasks(threads: int) -> int:
+    """With fewer, some threads would wait long for the last one."""
+    return 2 * threads if threads > 1 else 1
+
+
 TILE = ir.FunctionType(ir.VoidType(), [I64] * 6)  # see `quantized_tiles.py`
 
 

@@ -12,6 +12,7 @@ from depthbatch.backends.cpu.jit import (
     ceil_div,
     floats,
     kernel,
+    least_tasks,
     longs,
     record_at,
     record_type,
@@ -25,13 +26,23 @@ from depthbatch.backends.cpu.tiles import (
     strips_at_once,
     tile_height,
 )
-from depthbatch.backends.cpu.vectors import CACHE_LINE, ONE, ZERO, fma, load, prefetch, splat, store
+from depthbatch.backends.cpu.vectors import (
+    CACHE_LINE,
+    NEAR_BYTES,
+    ONE,
+    ZERO,
+    fma,
+    load,
+    prefetch,
+    splat,
+    store,
+)
 
 # `matrices` points at one `MATRIX`. For experts it points at many, and the batch names them.
 # Quantized weights come with a `tile`, and their `inputs` count units. With `in_pairs`, the
 # results are written in the form that the next product takes.
 LINEAR = arguments(
-    "x x_stride inputs matrices of_experts type tile panel_bytes panels threads"
+    "x x_stride inputs matrices of_experts type tile twin_tile panel_bytes panels threads"
     " add out out_stride first_output activation gated in_pairs",
     ACTIVATION_FLOATS,
 )
@@ -43,9 +54,7 @@ BLOCK_ROWS = 8 * TILE_ROWS
 _PART_INPUTS = 1024  # so that a part's weights stay close at hand between passes
 _FEW_ROWS = 4 * TILE_ROWS
 _FEW_ROWS_PART_BYTES = 16 << 10  # memory is then the limit, and short parts keep it evenly busy
-_NEAR_BYTES = 8192, 1024  # how far ahead a lone pass prefetches, reading one strip or two
-_TWIN_NEAR_BYTES = 384  # and reading four
-_LEAST_TASKS = 2  # for each thread, or some would be left idle
+_PANEL_NEAR_BYTES = 1024 if LANES == 16 else NEAR_BYTES  # for a lone pass over two strips
 SCRATCH_FLOATS = BLOCK_ROWS * PANEL
 
 
@@ -55,14 +64,14 @@ def _blocks(op: Record) -> int:
     batch = batch_at(op.batch)
     if op.of_experts:
         return int(longs(batch.groups, 0)[0])
-    wanted = min(ceil_div(_LEAST_TASKS * op.threads, op.panels), ceil_div(batch.rows, TILE_ROWS))
+    wanted = min(ceil_div(least_tasks(op.threads), op.panels), ceil_div(batch.rows, TILE_ROWS))
     return max(ceil_div(batch.rows, BLOCK_ROWS), wanted)
 
 
 @kernel
 def _block_tasks(op: Record, blocks: int) -> int:
     """One for each panel, but single rows take two panels at once, as evenly as threads allow."""
-    if batch_at(op.batch).rows > blocks or op.panels * blocks < 4 * _LEAST_TASKS * op.threads:
+    if batch_at(op.batch).rows > blocks or op.panels * blocks < 4 * least_tasks(op.threads):
         return int(op.panels)
     sharers = ceil_div(op.threads, blocks)
     return int(ceil_div(op.panels, 2 * sharers) * sharers)
@@ -89,89 +98,81 @@ def run_linear(op: Record, task: int, scratch: int) -> None:
     if rows <= 0:
         return
     start, end = ceil_div(index * op.panels, tasks), ceil_div((index + 1) * op.panels, tasks)
-    if op.tile:
-        for panel in range(start, end):
-            weights, x = matrix.weights + panel * op.panel_bytes, op.x + 4 * first * op.x_stride
-            call_tile(op.tile, weights, op.inputs, x, op.x_stride, rows, scratch)
-            _finish(op, matrix, panel, first, rows, scratch)
-    elif end - start == 2:
+    if end - start == 2:
         _run_twins(op, matrix, first, start, scratch)
+    elif op.tile:
+        weights, x = matrix.weights + start * op.panel_bytes, op.x + 4 * first * op.x_stride
+        call_tile(op.tile, weights, op.inputs, x, op.x_stride, rows, scratch)
     else:
         _run_panel(op, matrix, first, rows, start, scratch)
+    for panel in range(start, end):
+        _finish(op, matrix, panel, first, rows, scratch + 4 * PANEL * (panel - start))
 
 
 @kernel
 def _run_twins(op: Record, matrix: Record, row: int, panel: int, scratch: int) -> None:
     """Two panels for a single row: memory serves a core faster in four streams than in two."""
-    input_bytes = _input_bytes(op)
-    strip_bytes = op.inputs * input_bytes
-    weights = matrix.weights + 2 * panel * strip_bytes
+    weights, strip_bytes = matrix.weights + panel * op.panel_bytes, op.panel_bytes // 2
     for strip in range(4, 8):  # so that this thread's next task doesn't begin with a wait
-        for line in range(0, _TWIN_NEAR_BYTES, CACHE_LINE):
+        for line in range(0, NEAR_BYTES, CACHE_LINE):
             prefetch(weights + strip * strip_bytes + line)
-    multiply_row(
-        op.type, floats(op.x, row * op.x_stride), op.inputs, floats(scratch, 0),
-        weights, strip_bytes, weights + _TWIN_NEAR_BYTES, input_bytes,
-    )  # fmt: skip
-    for index in range(2):
-        _finish(op, matrix, panel + index, row, 1, scratch + 4 * PANEL * index)
+    if op.tile:
+        call_tile(op.twin_tile, weights, op.inputs, op.x + 4 * row * op.x_stride, 0, 1, scratch)
+    else:
+        multiply_row(
+            op.type, floats(op.x, row * op.x_stride), op.inputs, floats(scratch, 0),
+            weights, strip_bytes, weights + NEAR_BYTES, _input_bytes(op),
+        )  # fmt: skip
 
 
 @kernel
 def _run_panel(op: Record, matrix: Record, first: int, rows: int, panel: int, scratch: int) -> None:
-    """One panel of columns for one block of rows."""
-    # Sums are float32 in registers and in memory alike, so cutting the inputs changes no bit.
-    most = _FEW_ROWS_PART_BYTES // (2 * _input_bytes(op)) if rows <= _FEW_ROWS else _PART_INPUTS
-    parts = 1 if rows <= TILE_ROWS else ceil_div(op.inputs, most)
-    length = ceil_div(op.inputs, parts)
+    """One panel for one block of rows, a part of the inputs at a time.
+
+    Sums are float32 in registers and in memory alike, so cutting the inputs changes no bit.
+    """
+    input_bytes, strips = _input_bytes(op), strips_at_once(rows)
+    passes = 2 // strips * ceil_div(rows, TILE_ROWS)
+    most = _FEW_ROWS_PART_BYTES // (2 * input_bytes) if rows <= _FEW_ROWS else _PART_INPUTS
+    size = op.inputs if passes == 1 else op.inputs // ceil_div(op.inputs, most)
     if matrix.scales:  # integer sums become floats at fixed places
-        length = ceil_div(length, SPAN_PAIRS) * SPAN_PAIRS
-    for start in range(0, op.inputs, length):
-        _multiply(op, matrix, panel, first, rows, start, min(length, op.inputs - start), scratch)
-    _finish(op, matrix, panel, first, rows, scratch)
+        size = ceil_div(size, SPAN_PAIRS) * SPAN_PAIRS
+    start = 0
+    while start < op.inputs:
+        length = _part_length(op, start, size)
+        weights = matrix.weights + panel * op.panel_bytes + start * input_bytes
+        ahead, ahead_step = weights + _PANEL_NEAR_BYTES, input_bytes
+        if passes > 1:
+            # Fetch the next part evenly over this one's passes, so memory and arithmetic overlap.
+            is_last = start + length == op.inputs
+            ahead = weights + length * input_bytes + is_last * op.panel_bytes // 2
+            next_length = _part_length(op, 0 if is_last else start + length, size)
+            ahead_step = ceil_div(next_length * input_bytes, length * passes)
+        word = start + start // SPAN_PAIRS if matrix.scales else start  # each span has its scale
+        for strip in range(0, 2, strips):
+            row = 0
+            while row < rows:
+                height = tile_height(rows - row)
+                multiply_packed(
+                    height, strips, op.type, floats(op.x, (first + row) * op.x_stride + word),
+                    op.x_stride, length, floats(scratch, row * PANEL + strip * STRIP), PANEL,
+                    start > 0, weights + strip * op.panel_bytes // 2, op.panel_bytes // 2,
+                    ahead, ahead_step,
+                )  # fmt: skip
+                ahead += ahead_step * length
+                row += height
+        start += length
+
+
+@kernel
+def _part_length(op: Record, start: int, size: int) -> int:
+    """The last part takes a short remainder too, which alone could not fetch a whole part."""
+    return size if op.inputs - start >= size * 3 // 2 else int(op.inputs - start)
 
 
 @kernel
 def _input_bytes(op: Record) -> int:
     return int(STRIP * COLUMN_BYTES[op.type])
-
-
-@kernel
-def _multiply(
-    op: Record, matrix: Record, panel: int, first: int, rows: int, start: int, length: int,
-    scratch: int,
-) -> None:  # fmt: skip
-    """Add the products of `length` inputs to the sums in `scratch`."""
-    input_bytes = _input_bytes(op)
-    strip_bytes = op.inputs * input_bytes
-    strips, passes = strips_at_once(rows), ceil_div(rows, TILE_ROWS)
-    # Fetch the next part evenly over this one's passes, so that memory and arithmetic overlap.
-    lead = length * input_bytes + (strip_bytes if start + length == op.inputs else 0)
-    ahead_step = ceil_div(input_bytes, passes)
-    word = start + start // SPAN_PAIRS if matrix.scales else start  # each span has its scale
-    for strip in range(0, 2, strips):
-        weights = matrix.weights + (2 * panel + strip) * strip_bytes + start * input_bytes
-        ahead = weights + (lead if passes > 1 else _NEAR_BYTES[strips - 1])
-        row = 0
-        while row < rows:
-            height = tile_height(rows - row)
-            multiply_packed(
-                height,
-                strips,
-                op.type,
-                floats(op.x, (first + row) * op.x_stride + word),
-                op.x_stride,
-                length,
-                floats(scratch, row * PANEL + strip * STRIP),
-                PANEL,
-                start > 0,
-                weights,
-                strip_bytes,
-                ahead,
-                ahead_step,
-            )
-            ahead += ahead_step * length
-            row += height
 
 
 @kernel

@@ -22,6 +22,7 @@ from depthbatch.backends.cpu import (
     rowwise,
     sampler,
     slots,
+    splits,
 )
 from depthbatch.backends.cpu.activations import multiply_at
 from depthbatch.backends.cpu.combining import combining_at
@@ -41,7 +42,7 @@ END, LINEAR, SAMPLE, GROUPING, CACHE_WRITE, ATTENTION = range(6)
 EMBED, ROTATION, NORM, QUANTIZE, PAIRING, MULTIPLY = range(6, 12)
 ROUTE, SORT, GATHER, COMBINE, CONVOLUTION, DELTA, NARROWING = range(12, 19)
 CONCAT, BLEND, CLIP, PAST_FIRST_LOOP = range(19, 23)
-PLACES, LAYER_NORM, CUTTING, PACKED_ATTENTION = range(23, 27)
+PLACES, LAYER_NORM, CUTTING, PACKED_ATTENTION, MERGING = range(23, 28)
 CELL_BYTES = 384
 
 _RECORDS = {
@@ -53,7 +54,7 @@ _RECORDS = {
     MULTIPLY: activations.MULTIPLY,
     **dict.fromkeys((EMBED, ROTATION, NORM, QUANTIZE, PAIRING), rowwise.ROWWISE),
     **dict.fromkeys((CLIP, PAST_FIRST_LOOP), rowwise.ROWWISE),
-    **dict.fromkeys((GROUPING, CACHE_WRITE, ATTENTION), slots.ATTENTION),
+    **dict.fromkeys((GROUPING, CACHE_WRITE, ATTENTION, MERGING), slots.ATTENTION),
     **dict.fromkeys((ROUTE, SORT, GATHER, COMBINE), experts.EXPERTS),
     **dict.fromkeys((CONCAT, BLEND), combining.COMBINING),
     **dict.fromkeys((PLACES, LAYER_NORM), layer_norm.LAYER_NORM),
@@ -79,6 +80,8 @@ def count_tasks(op: int) -> int:
         return linear.linear_tasks(linear_at(op))
     if kind == ATTENTION:
         return attention.attention_tasks(attention_at(op))
+    if kind == MERGING:
+        return splits.merging_tasks(attention_at(op))
     if kind == SAMPLE:
         return int(batch_at(sample_at(op).batch).rows)
     if kind == CONVOLUTION:
@@ -109,6 +112,8 @@ def run_task(op: int, task: int, scratch: int) -> None:
         pairs.run_pairing(rowwise_at(op), task)
     elif kind == CACHE_WRITE:
         slots.run_cache_write(attention_at(op), task, scratch)
+    elif kind == MERGING:
+        splits.run_merging(attention_at(op), task, scratch)
     elif kind == GROUPING:
         attention.run_grouping(attention_at(op))
     elif kind == EMBED:

@@ -75,6 +75,11 @@ class StripLayout:
             [*header, ("spans", self.span_type, (self.block_units // self.span_units,))]
         )
 
+    @property
+    def unit_bytes(self) -> int:
+        """With its share of the scales, rounded up."""
+        return -(-self.block_type.itemsize // self.block_units)
+
     def strip_bytes(self, inputs: int) -> int:
         return inputs // UNIT // self.block_units * self.block_type.itemsize
 

@@ -6,6 +6,7 @@ in order of input, so a row gets the same bits in any batch.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,15 +18,15 @@ from depthbatch.backends.cpu.jit import I8, I32, I64, TILE, call
 from depthbatch.backends.cpu.quantized import LARGEST_BYTE, StripLayout, largest_level, unit_words
 from depthbatch.backends.cpu.target import BYTE_DOT, LANES, PANEL, STRIP, target_machine
 from depthbatch.backends.cpu.vectors import (
-    CACHE_LINE,
     FLOATS,
+    NEAR_BYTES,
     SHORTS,
     WORDS,
     emit_address,
     emit_fma,
     emit_load,
     emit_numbers,
-    emit_prefetch,
+    emit_prefetches,
     emit_splat,
     emit_store,
 )
@@ -37,13 +38,16 @@ _engines: list[Any] = []  # they own the machine code
 
 
 @functools.cache
-def product_tile(layouts: tuple[StripLayout, StripLayout], is_gated: bool) -> int:
-    """`(weights, units, x, x_stride, rows, sums)`: a panel's two strips, times any rows.
+def product_tiles(layouts: tuple[StripLayout, StripLayout], is_gated: bool) -> tuple[int, int]:
+    """`(weights, units, x, x_stride, rows, sums)`: one panel times any rows, and two times one.
 
-    In a gated matrix, the first strip holds the gates.
+    In a gated matrix, a panel's first strip holds the gates.
     """
     columns = (0, 2 * LANES, LANES, 3 * LANES) if is_gated else range(0, PANEL, LANES)
-    return _compile(functools.partial(_emit_product, layouts, columns))
+    return (
+        _compile(functools.partial(_emit_product, layouts, columns)),
+        _compile(functools.partial(_emit_twins, layouts, columns)),
+    )
 
 
 @functools.cache
@@ -141,32 +145,53 @@ def _emit_product(
 ) -> None:  # fmt: skip
     sizes = [_strip_bytes(b, layout, units) for layout in layouts]
     strips, row_bytes = [weights, b.add(weights, sizes[0])], b.mul(x_stride, I64(4))
-    with cgutils.for_range(b, b.mul(rows, I64(PANEL // LANES))) as loop:
-        address = b.add(sums, b.mul(loop.index, I64(4 * LANES)))
-        emit_store(b, emit_address(b, address), FLOATS(0.0))
-
-    def start(strip: int, unit: ir.Value) -> tuple[_Unit, ir.Value]:
-        layout = layouts[strip]
-        unit_bytes = -(-layout.block_type.itemsize // layout.block_units)
-        # Past its end, go on in the next panel, which is most likely this thread's next task.
-        lead = _at(b, b.mul(unit, I64(unit_bytes)), _AHEAD_BYTES)
-        skipped = b.select(b.icmp_signed("<", lead, sizes[strip]), I64(0), sizes[1 - strip])
-        ahead = b.add(strips[strip], b.add(lead, skipped))
-        for line in range(0, unit_bytes, CACHE_LINE):
-            emit_prefetch(b, _at(b, ahead, line))
-        inputs = b.add(x, b.mul(unit, I64(4 * unit_words(layout.input_bits))))
-        return _Unit(b, layout, strips[strip], unit), inputs
-
+    _emit_zeros(b, sums, rows)
     with b.if_else(b.icmp_signed("==", rows, I64(1))) as (one_row, more_rows):
-        with one_row, cgutils.for_range(b, units) as loop:
-            for strip in range(2):
-                unit, inputs = start(strip, loop.index)
-                places = [[_at(b, sums, 4 * column) for column in columns[2 * strip :][:2]]]
-                _emit_sums(b, unit.layout, unit.levels, unit.factors, [inputs], places)
+        with one_row:
+            _emit_row(layouts, columns, b, weights, units, x, sums)
         with more_rows, cgutils.for_range(b, units) as loop:
-            for strip in range(2):
-                unit, inputs = start(strip, loop.index)
-                _emit_rows(b, unit, inputs, row_bytes, rows, sums, columns[2 * strip :][:2])
+            for strip, layout in enumerate(layouts):
+                # Past its end, go on in the next panel: most likely this thread's next task.
+                lead = _at(b, b.mul(loop.index, I64(layout.unit_bytes)), _AHEAD_BYTES)
+                is_inside = b.icmp_signed("<", lead, sizes[strip])
+                ahead = b.add(lead, b.select(is_inside, I64(0), sizes[1 - strip]))
+                emit_prefetches(b, b.add(strips[strip], ahead), layout.unit_bytes)
+                unit = _Unit(b, layout, strips[strip], loop.index)
+                own = columns[2 * strip :][:2]
+                _emit_rows(b, unit, _inputs(b, layout, x, loop.index), row_bytes, rows, sums, own)
+
+
+def _emit_twins(
+    layouts: tuple[StripLayout, ...], columns: Sequence[int], b: ir.IRBuilder, weights: ir.Value,
+    units: ir.Value, x: ir.Value, _: ir.Value, __: ir.Value, sums: ir.Value,
+) -> None:  # fmt: skip
+    _emit_zeros(b, sums, I64(2))
+    _emit_row(layouts * 2, [*columns, *(PANEL + c for c in columns)], b, weights, units, x, sums)
+
+
+def _emit_row(
+    layouts: Sequence[StripLayout], columns: Sequence[int], b: ir.IRBuilder, weights: ir.Value,
+    units: ir.Value, x: ir.Value, sums: ir.Value,
+) -> None:  # fmt: skip
+    """A single row times adjacent strips, each of which is a stream from memory."""
+    sizes = [_strip_bytes(b, layout, units) for layout in layouts[:-1]]
+    strips = list(itertools.accumulate(sizes, b.add, initial=weights))
+    with cgutils.for_range(b, units) as loop:
+        for index, (layout, strip) in enumerate(zip(layouts, strips, strict=True)):
+            ahead = _at(b, b.mul(loop.index, I64(layout.unit_bytes)), NEAR_BYTES)
+            emit_prefetches(b, b.add(strip, ahead), layout.unit_bytes)
+            unit, inputs = _Unit(b, layout, strip, loop.index), _inputs(b, layout, x, loop.index)
+            places = [[_at(b, sums, 4 * column) for column in columns[2 * index :][:2]]]
+            _emit_sums(b, layout, unit.levels, unit.factors, [inputs], places)
+
+
+def _emit_zeros(b: ir.IRBuilder, sums: ir.Value, panels: ir.Value) -> None:
+    with cgutils.for_range(b, b.mul(panels, I64(PANEL // LANES))) as loop:
+        emit_store(b, emit_address(b, b.add(sums, b.mul(loop.index, I64(4 * LANES)))), FLOATS(0.0))
+
+
+def _inputs(b: ir.IRBuilder, layout: StripLayout, x: ir.Value, unit: ir.Value) -> ir.Value:
+    return b.add(x, b.mul(unit, I64(4 * unit_words(layout.input_bits))))
 
 
 def _emit_rows(

@@ -8,12 +8,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from depthbatch.backends.cpu import attention, delta, integers, linear, packed, pairs, program
+from depthbatch.backends.cpu import (
+    attention,
+    delta,
+    integers,
+    linear,
+    packed,
+    pairs,
+    program,
+    splits,
+)
 from depthbatch.backends.cpu.activations import activation_arguments
 from depthbatch.backends.cpu.cache_codes import CODINGS
 from depthbatch.backends.cpu.packing import PackedMatrix, QuantizedMatrix
 from depthbatch.backends.cpu.quantized import unit_words
-from depthbatch.backends.cpu.quantized_tiles import column_tile, product_tile
+from depthbatch.backends.cpu.quantized_tiles import column_tile, product_tiles
 from depthbatch.backends.cpu.stage import Batch, Buffer, Recording
 from depthbatch.backends.cpu.target import BFLOAT16_DOT, LANES, PANEL, STRIP
 from depthbatch.backends.cpu.tiles import TYPE_NUMBERS
@@ -54,6 +63,7 @@ class Recorder(Recording):
         self._can_pair: dict[Buffer, dict[str, Any]] = {}
         self._grouped_for = 0  # the query heads to a key head, for which rows were last grouped
         self._routing = functools.cache(functools.partial(_routing, max_rows))
+        self._partials = functools.cache(lambda floats: lazy_zeros((floats,), np.float32))
 
     @property
     def _cache(self) -> Cache:
@@ -218,7 +228,10 @@ class Recorder(Recording):
             biases = bias._asdict() | {"distances": attention.lay_distances(layer.distances)}
             biases |= {"relative_stride": bias.relative.stride, "sinks_stride": bias.sinks.stride}
             biases["features"], biases["extent"] = layer.distances.shape
-        for kind in [*kinds, program.CACHE_WRITE, program.ATTENTION]:
+        partials = self._partials(
+            splits.kept_floats(padded_size, layer.query_heads, table.shape[1])
+        )
+        for kind in [*kinds, program.CACHE_WRITE, program.ATTENTION, program.MERGING]:
             self.record(
                 kind,
                 qkv=qkv,
@@ -252,6 +265,8 @@ class Recorder(Recording):
                 bank_cells=banks.size // cell_bytes,
                 table=table[plane:],
                 table_stride=table.shape[1],
+                partials=partials,
+                threads=self._threads,
                 **biases,
             )
         self._grouped_for = shared
@@ -307,8 +322,8 @@ class Recorder(Recording):
             for arrays in ((each.data, each.scales, each.bias, each.gain) for each in matrices)
         ]
         if isinstance(first, QuantizedMatrix):
-            arguments["tile"] = product_tile(first.layouts, bool(first.activation))
-            arguments |= {"inputs": first.inputs // UNIT, "panel_bytes": first.data.shape[1]}
+            tiles = product_tiles(first.layouts, bool(first.activation))
+            arguments |= {"inputs": first.inputs // UNIT, "tile": tiles[0], "twin_tile": tiles[1]}
         else:
             arguments |= {"inputs": first.data.shape[1], "type": TYPE_NUMBERS[first.dtype]}
         self.record(
@@ -318,6 +333,7 @@ class Recorder(Recording):
             matrices=np.array(addresses, linear.MATRIX),
             of_experts=isinstance(matrices, Stack),
             panels=first.panels,
+            panel_bytes=first.nbytes // first.panels,
             threads=self._threads,
             out=out,
             out_stride=out.stride,

@@ -60,10 +60,10 @@ def run_embed(op: Record, task: int) -> None:
         elif op.scales:
             first = 2 * (strip * ceil_div(op.width, 2) * STRIP + column)
             scale = floats(op.scales, strip * STRIP + column)[0]
+            narrow, wide = octets(op.weights, 0), shorts(op.weights, 0)
             for i in range(op.width):
                 at = first + i // 2 * 2 * STRIP + i % 2
-                level = octets(op.weights, at)[0] if op.item_size == 1 else shorts(op.weights, at)[0]
-                out[i] = np.float32(level) * scale
+                out[i] = np.float32(narrow[at] if op.item_size == 1 else wide[at]) * scale
         elif BFLOAT16_DOT:
             words = ints(op.weights, strip * ceil_div(op.width, 2) * STRIP + column)
             bits = ints(op.out, row * op.stride)

@@ -51,7 +51,7 @@ ATTENTION = arguments(
     " relative relative_stride features distances extent sinks sinks_stride"
     " query_gain period stores query_heads heads size padded_size window"
     " cache item_size coding cell_bytes bank_bytes slot_bytes first_cell bank_cells"
-    " table table_stride",
+    " table table_stride partials threads",
     "epsilon scale growth",
 )
 attention_at = record_at(ATTENTION)

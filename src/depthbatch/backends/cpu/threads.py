@@ -90,10 +90,13 @@ def _claim(queue: int, is_own: bool) -> int:
 @kernel
 def _open(shared: int, threads: int, thread: int, op: int) -> None:
     """Hand out the tasks of `op`. A lone task goes to this thread, whose cache holds its input."""
-    if longs(op, 0)[0] == END:
+    tasks = 0
+    while not tasks and longs(op, 0)[0] != END:
+        tasks = count_tasks(op)
+        op += 0 if tasks else CELL_BYTES
+    if not tasks:
         _write(shared + _CURRENT, 0)
         return
-    tasks = count_tasks(op)
     _write(shared + _PENDING, tasks)
     _write(shared + _CURRENT, op)
     if tasks == 1:

@@ -31,13 +31,12 @@ from depthbatch.backends.cpu.jit import (
 from depthbatch.backends.cpu.pairs import emit_dot, emit_paired, in_pairs
 from depthbatch.backends.cpu.target import BFLOAT16_DOT, LANES, PANEL_TILE_ROWS, STRIP, TILE_ROWS
 from depthbatch.backends.cpu.vectors import (
-    CACHE_LINE,
     FLOATS,
     WORDS,
     emit_address,
     emit_fma,
     emit_load,
-    emit_prefetch,
+    emit_prefetches,
     emit_splat,
     emit_store,
     emit_widen,
@@ -163,11 +162,6 @@ def _emit_strip(b: ir.IRBuilder, address: ir.Value, column_bytes: int) -> list[i
     return [emit_load(b, emit_address(b, b.add(address, I64(4 * v)))) for v in _vectors(1)]
 
 
-def _emit_prefetches(b: ir.IRBuilder, address: ir.Value, size: int) -> None:
-    for offset in range(0, size, CACHE_LINE):
-        emit_prefetch(b, b.add(address, I64(offset)))
-
-
 _COMMON = INT, INT, INT, FLOAT_POINTER, INT, INT, FLOAT_POINTER, INT
 
 
@@ -177,9 +171,11 @@ def _emit_packed(shapes: list[tuple[int, int]], b: ir.IRBuilder, *values: Any) -
     def read(index: ir.Value, strip: int, kind: int) -> list[ir.Value]:
         size = COLUMN_BYTES[kind]
         width = STRIP * size
-        start = b.mul(strip_bytes, I64(strip))
-        _emit_prefetches(b, b.add(b.add(ahead, start), b.mul(index, ahead_step)), width)
-        address = b.add(b.add(weights, start), b.mul(index, I64(width)))
+        # Memory serves one stream slowly, so even a tile of one strip fetches for two.
+        for stream in () if strip % 2 else (strip, strip + 1):
+            start = b.add(ahead, b.mul(strip_bytes, I64(stream)))
+            emit_prefetches(b, b.add(start, b.mul(index, ahead_step)), width)
+        address = b.add(b.add(weights, b.mul(strip_bytes, I64(strip))), b.mul(index, I64(width)))
         if kind in (INT8, INT16):
             starts = [b.add(address, I64(size * v)) for v in _vectors(1)]
             return [emit_weight_pairs(b, start, 4 * size) for start in starts]
@@ -207,7 +203,7 @@ def _gathered_tile(b: ir.IRBuilder, *values: Any) -> None:
             slot = b.sext(b.load(b.gep(table, [index])), I64)
             return b.add(b.add(start, b.mul(slot, slot_bytes)), I64(strip * STRIP * item_size))
 
-        _emit_prefetches(b, address(ahead_base, ahead_slots), STRIP * item_size)
+        emit_prefetches(b, address(ahead_base, ahead_slots), STRIP * item_size)
         return address(base, slots)
 
     def read(index: ir.Value, strip: int, item_size: int) -> list[ir.Value]:

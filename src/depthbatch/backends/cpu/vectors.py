@@ -20,6 +20,7 @@ from depthbatch.backends.cpu.jit import (
     I8,
     I16,
     I32,
+    I64,
     INT,
     VOID,
     call,
@@ -32,6 +33,8 @@ FLOATS, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
 SHORTS = ir.VectorType(I16, 2 * LANES)
 ZERO, ONE, INFINITY = np.float32(0), np.float32(1), np.float32(np.inf)
 CACHE_LINE = 64
+# How far ahead to fetch streams that are read once. So near, the processor's own prefetcher leads.
+NEAR_BYTES = 384
 # Adding it rounds a float to an integer, which is left in the low bits.
 ROUNDER = FLOATS(1.5 * 2**23)
 
@@ -111,6 +114,11 @@ def emit_store_rounded(b: ir.IRBuilder, address: ir.Value, x: ir.Value, kind: ir
 def emit_prefetch(b: ir.IRBuilder, address: ir.Value) -> None:
     """Ask for a line in the second-level cache. Any address will do: it never faults."""
     call(b, "llvm.prefetch.p0", ir.VoidType(), emit_address(b, address), I32(0), I32(2), I32(1))
+
+
+def emit_prefetches(b: ir.IRBuilder, address: ir.Value, size: int) -> None:
+    for offset in range(0, size, CACHE_LINE):
+        emit_prefetch(b, b.add(address, I64(offset)))
 
 
 def _emit_maximum(b: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
