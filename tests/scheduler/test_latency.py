@@ -61,6 +61,21 @@ def test_a_long_prompt_lets_a_stream_keep_its_pace(sublayers):
     assert rig.times[long.id][0] - began < 1.3 * lone
 
 
+def test_the_hosts_time_between_steps_counts_in_a_streams_pace():
+    def gap(host_seconds):
+        rig = rig_of()
+        stream, long = rig.submit([1], 400), None
+        for step in range(400):
+            if step == 5:
+                long = rig.submit([8] * 2000, 1)
+            rig.slept += host_seconds
+            rig.step()
+        times = np.array(rig.times[stream.id])
+        return np.diff(times[times <= rig.times[long.id][0]])[-2] / np.diff(times)[-1]
+
+    assert gap(1) == pytest.approx(gap(0), rel=0.15)
+
+
 @pytest.mark.parametrize("loops", [1, 3])
 def test_a_gap_target_holds_and_bulk_gets_what_it_leaves(loops):
     rig = rig_of(loops, target_gap_ms=10_000 * loops)

@@ -251,7 +251,9 @@ class Budget:
         if tier[0].workload.priority != self._top_priority or slack <= _URGENT_SLACK:
             return math.inf
         # The other prompts will soon be streams too, so that is the pace worth keeping.
-        return _PROMPT_STRETCH * self._costs.predict(batch.work.with_decodes(prompts - 1, 0))
+        streams = self._costs.predict(batch.work.with_decodes(prompts - 1, 0))
+        host = self._costs.host_seconds.value
+        return _PROMPT_STRETCH * (streams + host) - host
 
     def _go_on(self, batch: Batch, seq: Sequence, seconds: float, must: bool) -> bool:
         """Add a chunk that has begun, for as many sublayers as fit."""

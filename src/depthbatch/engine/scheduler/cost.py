@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from depthbatch.core.arrays import Floats
+from depthbatch.engine.scheduler.means import Mean
 
 _REFIT_STEPS, _REFIT_SECONDS = 128, 1.0  # both must have passed, since a fit takes a millisecond
 _MEMORY = 16  # steps of one kind
@@ -39,6 +40,7 @@ class StepCosts:
 
     def __init__(self, expert_share: float = 1.0) -> None:
         self.steps = 0
+        self.host_seconds = Mean()  # between steps, which no prediction includes
         self._missed = 1 - expert_share  # the chance that a row leaves a given expert unread
         self._unfitted_steps, self._unfitted_seconds = 0, 0.0
         self._kinds: dict[tuple[int, ...], list[float]] = {}  # count, seconds, then the work
@@ -96,6 +98,10 @@ class StepCosts:
         if mean is None or mean[0] in (4, _MEMORY) or is_due:
             self._unfitted_steps, self._unfitted_seconds = 0, 0.0
             self._fit()
+
+    def observe_host(self, seconds: float) -> None:
+        """A far longer pause had some other cause, such as a lost core."""
+        self.host_seconds.add(min(max(0.0, seconds), 2 * self.predict(Work(1))), 1)
 
     def _fit(self) -> None:
         """Least squares of relative errors. A faint guess settles what no step has shown yet."""
