@@ -23,10 +23,10 @@ FORMATS = {name: format for name, (format, *_) in _TYPES.items()} | {
 }
 
 
-def random_weight(name, outputs, seed=0, ordered=False):
+def random_weight(name, outputs, seed=0, ordered=False, inputs=INPUTS):
     """Its first row has the largest codes, which sums must not overflow on."""
     format, generator = FORMATS[name], np.random.default_rng(seed)
-    rows = np.zeros(outputs, format.row_type(INPUTS))
+    rows = np.zeros(outputs, format.row_type(inputs))
     for field, kind in (format.group_fields | format.block_fields).items():
         sizes = generator.uniform(0.2, 1, rows[field].shape).astype(np.float32)
         by_kind = {"bfloat16": to_bfloat16(sizes), "e8m0": 120 + 6 * sizes, "e4m3": 70 * sizes}
@@ -36,8 +36,8 @@ def random_weight(name, outputs, seed=0, ordered=False):
     rows["codes"][0] = np.argmax(format.table) if format.table else 2**format.bits - 1
     if format.is_fp8:
         rows["codes"][rows["codes"] & 127 == 127] -= 1  # NaN
-    weight = replace(Weight.of(rows), format=format, shape=(outputs, INPUTS))
-    return weight.with_inputs_from(generator.permutation(INPUTS)) if ordered else weight
+    weight = replace(Weight.of(rows), format=format, shape=(outputs, inputs))
+    return weight.with_inputs_from(generator.permutation(inputs)) if ordered else weight
 
 
 def gain(*weights):

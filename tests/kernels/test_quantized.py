@@ -29,6 +29,16 @@ def test_inputs_that_need_no_rounding_give_the_exact_product(name):
     np.testing.assert_allclose(ours, expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("ordered", [False, True])
+def test_threads_that_share_a_wide_row_give_the_bits_of_one(ordered):
+    def define(backend):
+        weight = quantized.random_weight("Q4_0", 8, ordered=ordered, inputs=6400)
+        matrix = backend.matrix(weight, gain=quantized.gain(weight))
+        return lambda ops, x: [ops.linear(x, matrix)]
+
+    check_rowwise(torch.float32, define, [6400], tolerance=0.04)
+
+
 @pytest.mark.parametrize(("gate", "up"), [("Q4_0", "Q4_0"), ("Q4_K", "Q6_K"), ("fp8", "fp8")])
 def test_a_single_row_gets_the_same_bits_from_twin_panels(gate, up):
     def define(backend):

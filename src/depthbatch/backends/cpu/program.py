@@ -80,6 +80,10 @@ def count_tasks(op: int) -> int:
         return linear.linear_tasks(linear_at(op))
     if kind == ATTENTION:
         return attention.attention_tasks(attention_at(op))
+    if kind == CACHE_WRITE:
+        return slots.cache_write_tasks(attention_at(op))
+    if kind == NARROWING:
+        return narrowing.narrowing_tasks(narrowing_at(op))
     if kind == MERGING:
         return splits.merging_tasks(attention_at(op))
     if kind == SAMPLE:

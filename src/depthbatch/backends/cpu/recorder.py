@@ -352,8 +352,8 @@ class Recorder(Recording):
                 return x
             kind, words = program.NARROWING, x.width // UNIT * unit_words(matrix.input_bits)
             arguments = {"bits": matrix.input_bits, "orders": _orders(matrices)}
+            arguments["threads"] = self._threads
             arguments["order_stride"] = x.width if isinstance(matrices, Stack) else 0
-            self.reserve_scratch(x.width)
         elif matrix.scales is not None:
             kind, words = program.QUANTIZE, integers.quantized_width(x.width)
             arguments = {"scale": integers.longest_inputs(matrix.dtype)}

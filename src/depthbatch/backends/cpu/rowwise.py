@@ -45,6 +45,20 @@ def task_rows(op: Record, task: int) -> range:
 
 
 @kernel
+def row_pieces(op: Record, most: int) -> int:
+    """Into how many tasks each row is cut, if the rows are too few for the threads."""
+    return int(max(1, min(most, op.threads // rowwise_tasks(op))))
+
+
+@kernel
+def task_piece(op: Record, task: int, most: int, items: int) -> tuple[range, range]:
+    """Its rows, and its share of the `items` of each."""
+    pieces = row_pieces(op, most)
+    index, piece = divmod(task, pieces)
+    return task_rows(op, index), range(items * piece // pieces, items * (piece + 1) // pieces)
+
+
+@kernel
 def run_embed(op: Record, task: int) -> None:
     """Read a column of a packed matrix, so that a tied head needs no second copy."""
     for row in task_rows(op, task):

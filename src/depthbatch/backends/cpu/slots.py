@@ -29,7 +29,7 @@ from depthbatch.backends.cpu.jit import (
     record_at,
 )
 from depthbatch.backends.cpu.pairs import in_pairs
-from depthbatch.backends.cpu.rowwise import normalize, task_rows
+from depthbatch.backends.cpu.rowwise import normalize, row_pieces, rowwise_tasks, task_piece
 from depthbatch.backends.cpu.target import LANES, STRIP
 from depthbatch.backends.cpu.vectors import (
     CACHE_LINE,
@@ -72,49 +72,60 @@ def head_address(op: Record, head: int, is_value: int) -> int:
 
 
 @kernel
+def cache_write_tasks(op: Record) -> int:
+    return rowwise_tasks(op) * row_pieces(op, op.heads)
+
+
+@kernel
 def run_cache_write(op: Record, task: int, scratch: int) -> None:
     """Norm and rotate queries and keys in place, and store keys and values in their slots."""
-    batch, half = batch_at(op.batch), op.pairs
-    for row in task_rows(op, task):
-        turn = floats(op.rotation, row * op.rotation_stride)
-        for head in range(op.query_heads + op.heads * op.stores):
-            x = floats(op.qkv, row * op.qkv_stride + head * op.size)
-            if op.query_norm:
-                weight = op.query_norm if head < op.query_heads else op.key_norm
-                normalize(x, floats(weight, 0), op.size, op.epsilon, x)
-            for i in range(half):
-                a, b, cos, sin = x[i], x[half + i], turn[i], turn[half + i]
-                x[i], x[half + i] = a * cos - b * sin, b * cos + a * sin
-        if op.query_gain:
-            for i in range(op.query_heads * op.size):
-                floats(op.qkv, row * op.qkv_stride)[i] *= floats(op.query_gain, 0)[i]
-        if not op.stores:
-            continue
-
-        for head in range(op.query_heads, op.query_heads + op.heads):
-            key = row * op.qkv_stride + head * op.size
-            value = floats(op.qkv, key + op.heads * op.size)
+    batch, shared = batch_at(op.batch), op.query_heads // op.heads
+    rows, heads = task_piece(op, task, op.heads, op.heads)
+    for row in rows:
+        for head in heads:
+            for query in range(head * shared, (head + 1) * shared):
+                x = _turn_head(op, row, query, op.query_norm)
+                if op.query_gain:
+                    for i in range(op.size):
+                        x[i] *= floats(op.query_gain, query * op.size)[i]
+            if not op.stores:
+                continue
+            key = _turn_head(op, row, op.query_heads + head, op.key_norm if op.query_norm else 0)
+            at = row * op.qkv_stride + (op.query_heads + op.heads + head) * op.size
+            value = floats(op.qkv, at)
             if op.value_norm:
                 normalize(value, floats(op.value_norm, 0), op.size, op.epsilon, value)
-            _contain_nan(floats(op.qkv, key), value, op.size)
+            _contain_nan(key, value, op.size)
+            plane, position = longs(batch.planes, row)[0], longs(batch.positions, row)[0]
+            offset = ints(op.table, plane * op.table_stride)[position] * op.slot_bytes
+            _store_cell(op, key, head_address(op, head, 0) + offset, floats(scratch, 0))
+            _store_cell(op, value, head_address(op, head, 1) + offset, floats(scratch, 0))
 
-        plane, position = longs(batch.planes, row)[0], longs(batch.positions, row)[0]
-        slot = ints(op.table, plane * op.table_stride)[position]
-        padded = floats(scratch, 0)
-        for index in range(2 * op.heads):
-            x = floats(op.qkv, row * op.qkv_stride + (op.query_heads + index) * op.size)
-            is_value, head = divmod(index, op.heads)
-            place = head_address(op, head, is_value) + slot * op.slot_bytes
-            target = padded if op.item_size == 2 or op.coding else floats(place, 0)
-            for i in range(op.size):
-                target[i] = x[i]
-            for i in range(op.size, op.padded_size):
-                target[i] = ZERO
-            if op.coding:
-                encode(op.coding, padded, op.padded_size, place)
-            elif op.item_size == 2:
-                for i in range(0, op.padded_size, STRIP):
-                    store_bfloat16(place + 2 * i, load(padded, i), load(padded, i + LANES))
+
+@kernel
+def _turn_head(op: Record, row: int, index: int, norm: int) -> Pointer:
+    x, half = floats(op.qkv, row * op.qkv_stride + index * op.size), op.pairs
+    if norm:
+        normalize(x, floats(norm, 0), op.size, op.epsilon, x)
+    turn = floats(op.rotation, row * op.rotation_stride)
+    for i in range(half):
+        a, b, cos, sin = x[i], x[half + i], turn[i], turn[half + i]
+        x[i], x[half + i] = a * cos - b * sin, b * cos + a * sin
+    return x
+
+
+@kernel
+def _store_cell(op: Record, x: Pointer, place: int, padded: Pointer) -> None:
+    target = padded if op.item_size == 2 or op.coding else floats(place, 0)
+    for i in range(op.size):
+        target[i] = x[i]
+    for i in range(op.size, op.padded_size):
+        target[i] = ZERO
+    if op.coding:
+        encode(op.coding, padded, op.padded_size, place)
+    elif op.item_size == 2:
+        for i in range(0, op.padded_size, STRIP):
+            store_bfloat16(place + 2 * i, load(padded, i), load(padded, i + LANES))
 
 
 @kernel
