@@ -20,6 +20,7 @@ from depthbatch.engine.defaults import default_params, eos_tokens
 from depthbatch.engine.encoder.build import LoadedEncoder
 from depthbatch.engine.engine import Engine
 from depthbatch.engine.loading import LoadedModel, load_model
+from depthbatch.engine.run_ahead import RunAheadScheduler
 from depthbatch.engine.runner.device.pipeline import DeviceRunner
 from depthbatch.engine.runner.grammars import Grammars
 from depthbatch.engine.runner.host import HostRunner
@@ -52,7 +53,8 @@ class LoadedEngine:
         # On a GPU this thread sleeps through a step, so its CPU time says nothing of the machine.
         cpu_clock = None if self.options.device == "cuda" else time.thread_time
         workloads = self.info.workloads
-        scheduler = Scheduler(self.layout, self.options, time.monotonic, workloads, cpu_clock)
+        kind = RunAheadScheduler if self.options.device == "cuda" else Scheduler
+        scheduler = kind(self.layout, self.options, time.monotonic, workloads, cpu_clock)
         runner: Runner
         if self.options.device == "cuda":
             stages = cast("DeviceStages", self.stages)
@@ -114,7 +116,7 @@ def build_engine(
         info = dataclasses.replace(info, context=layout.max_length, context_limited_by=cause)
     stages = _stages(loaded, layout, options, grammars)
     # Re-forming the batch within a token is what the depth policy is.
-    if isinstance(stages, ModelStages) and options.policy == "depth":
+    if options.policy == "depth":
         layout = dataclasses.replace(layout, sublayer_bounds=stages.sublayer_bounds)
     states = f" and {layout.states:,} recurrent states" if layout.states else ""
     summary = (

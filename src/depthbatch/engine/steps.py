@@ -8,7 +8,8 @@ it, or more rows for a *chain* of drafts (see `runner/rules/drafts.py`).
 
 A loop is made of *sublayers*, and a row may be *parked* between two of them as it waits between two
 loops. A plan can give a chunk only some of them, and a step can be stopped for more urgent work.
-The row joins a later step when that gets to its sublayer. A runner that parks reports at once.
+The row joins a later step when that gets to its sublayer. A step that was stopped is reported
+before the next is planned. On a GPU, each group of layers counts as one sublayer.
 
 A *plane* is a line of a seat's slot table. Each cache group outside the loop has one, and then each
 group in the loop has one for every loop. Reports come in the order of plans, maybe a step late.
@@ -158,6 +159,7 @@ class Plan:
     snapshots: int = 0  # this many more
     stops: Ints | None = None  # for each seat, the sublayer before which its rows are parked
     should_stop: Callable[[], bool] | None = None  # to be asked between sublayers
+    goes_through: bool = False  # set by a runner that reports late, once it will ask that no more
 
 
 class Writes(NamedTuple):
@@ -214,4 +216,7 @@ class Report:
 
 class Runner(Protocol):
     def run(self, plan: Plan | None) -> Report | None:
-        """Start a plan, and return the oldest report if it is due. With no plan, it is due."""
+        """Start a plan, and return the oldest report if it is due.
+
+        With no plan, go on with a step that may still stop. If there is none, a report is due.
+        """

@@ -95,17 +95,17 @@ class TritonBackend:
 
 
 @dataclass
-class _Later:
+class Later:
     """`scale(x) + add`, put off so that one kernel can do it and the norm that follows."""
 
-    x: "Tensor | _Later"
+    x: "Tensor | Later"
     scale: Scale | None
-    add: "Tensor | _Later | None"
+    add: "Tensor | Later | None"
     result: Tensor | None = None
     operand: Tensor | None = None  # in the weights' type, for the next matrix that takes it
 
 
-_Value = Tensor | _Later
+_Value = Tensor | Later
 
 
 @dataclass(frozen=True)
@@ -149,10 +149,10 @@ class Ops:
         return rowwise.rotation(self.rows, rotary)
 
     def norm(self, x: _Value, weight: Tensor, epsilon: float, add: _Value | None = None) -> _Value:
-        return _Later(x, Scale(weight, epsilon), add)
+        return Later(x, Scale(weight, epsilon), add)
 
     def add_places(self, x: _Value, table: Tensor) -> _Value:
-        return _Later(x, None, table.index_select(0, indices(self.rows, PLACE)))
+        return Later(x, None, table.index_select(0, indices(self.rows, PLACE)))
 
     def layer_norm(self, x: _Value, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
         return packed.layer_norm(self.value(x), weight, bias, epsilon)
@@ -174,7 +174,7 @@ class Ops:
             y = torch.cat([self._product(x, part) for part in matrix], 1)
         else:
             y = self._product(x, matrix)
-        return y if add is None else _Later(y, None, add)
+        return y if add is None else Later(y, None, add)
 
     def _product(self, x: Tensor, matrix: Matrix) -> Tensor:
         weight = matrix.weight
@@ -213,7 +213,7 @@ class Ops:
     ) -> _Value:
         tally = self.rows.new_zeros(1) if self.experts_read is None else self.experts_read
         y = mix_experts(self._operand(x), self.value(logits), self.rows, experts, tally)
-        return y if add is None else _Later(y, None, add)
+        return y if add is None else Later(y, None, add)
 
     def delta_rule(self, qkv: _Value, gates: _Value, z: _Value, layer: DeltaRule) -> Tensor:
         qkv, gates, z = map(self.value, (qkv, gates, z))
@@ -228,18 +228,18 @@ class Ops:
         return x.result
 
     def _operand(self, x: _Value) -> Tensor:
-        if isinstance(x, _Later) and x.operand is not None:
+        if isinstance(x, Later) and x.operand is not None:
             return x.operand
         if isinstance(x, Tensor) or x.result is not None or x.add is not None:
             return self.value(x).to(self.backend.dtype)
         inner = x.x
         if isinstance(inner, Tensor) or inner.result is not None:
-            inner = _Later(inner, None, None)
+            inner = Later(inner, None, None)
         x.operand = self._work_out(inner, x.scale)
         assert x.operand is not None
         return x.operand
 
-    def _work_out(self, later: _Later, then: Scale | None) -> Tensor | None:
+    def _work_out(self, later: Later, then: Scale | None) -> Tensor | None:
         x, add = self.value(later.x), None if later.add is None else self.value(later.add)
         later.result, normed = rowwise.norm_add_norm(x, later.scale, add, then, self.backend.dtype)
         later.x, later.add = x, None  # or the stream would keep every layer's tensors alive

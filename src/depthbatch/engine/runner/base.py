@@ -1,6 +1,11 @@
 """What the CPU's runner and the GPU's share: requests take seats, and results become reports."""
 
-from depthbatch.core.arrays import NO_INTS, Ints
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from depthbatch.core.arrays import NO_INTS, Flags, Ints
 from depthbatch.core.sampling import Samples
 from depthbatch.engine.runner.batch import RowBatch, Seats
 from depthbatch.engine.runner.rules.jit import compiled
@@ -43,6 +48,19 @@ class BaseRunner:
         if not drafts:
             return NO_INTS
         return (plan.rows if plan.chains is None else plan.chains)[: plan.decodes]
+
+    def _spans(self, rows: RowBatch, plan: Plan) -> Iterator[tuple[int, int, Flags]]:
+        """The first and the end of each run of sublayers that has the same rows, and those rows.
+
+        Rows join at their sublayer, and are parked at their seat's stop.
+        """
+        stop_of = self._state.seats["stop"]
+        if plan.stops is not None:
+            stop_of[plan.seats] = plan.stops
+        starts, stops = rows.records["sublayer"], stop_of[rows.seats]
+        for first, end in itertools.pairwise(np.union1d(starts, stops).tolist()):
+            if (running := (starts <= first) & (end <= stops)).any():
+                yield first, end, running
 
     def _state_writes(self, plan: Plan) -> Writes | None:
         if not self._layout.states:

@@ -1,7 +1,6 @@
 """The CPU's runner: it calls a model's stages between the rules, and reports at once."""
 
 import functools
-import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -112,18 +111,13 @@ class HostRunner(BaseRunner):
     def _sweep(
         self, rows: RowBatch, plan: Plan, should_stop: Callable[[], bool] | None
     ) -> tuple[int, Flags]:
-        """Go through the loop once. Rows join at their sublayer, and are parked at their stop."""
-        stop_of = self._state.seats["stop"]
-        if plan.stops is not None:
-            stop_of[plan.seats] = plan.stops
-        starts, stops = rows.records["sublayer"], stop_of[rows.seats]
+        """Go through the loop once. Says how far it got, and which rows exit."""
         exits = np.zeros(len(rows), np.bool_)
-        for first, end in itertools.pairwise(np.union1d(starts, stops).tolist()):
-            if (running := (starts <= first) & (end <= stops)).any():
-                reached, marks = self.stages.sublayers(rows[running], first, end, should_stop)
-                if reached < end:
-                    return reached, exits
-                exits[running] = marks[: np.count_nonzero(running)]
+        for first, end, running in self._spans(rows, plan):
+            reached, marks = self.stages.sublayers(rows[running], first, end, should_stop)
+            if reached < end:
+                return reached, exits
+            exits[running] = marks[: np.count_nonzero(running)]
         return self._layout.sublayers, exits
 
 

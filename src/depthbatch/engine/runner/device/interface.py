@@ -32,6 +32,14 @@ class QueuedStages(Seats, Protocol):
 
     def core(self, rows: RowBatch, conditions: Ints, slots: Ints) -> None: ...
 
+    def layer_groups(
+        self, rows: RowBatch, conditions: Ints, slots: Ints
+    ) -> Callable[[int], Callable[[], None]]:
+        """Returns what queues one group of `core` for these rows, and gives what waits for it.
+
+        Rows are parked after each group but the last. A slot of 0 is the one that the row has.
+        """
+
     def coda(self, rows: RowBatch, conditions: Ints) -> None: ...
 
     def sample(self, rows: RowBatch, conditions: Ints) -> None: ...

@@ -8,11 +8,15 @@ request ended and no token exited, and corrects that after the wait. A token tha
 *unsure*: its rows carry conditions, so the device acts on the exit at once.
 
 Drafts follow from the last step's tokens, so a step with drafts waits first.
+
+What is queued can't be taken back. So a step that may stop is queued a group of layers at a time
+(`sweep.py`), over two calls of `run`: the first ends with the report of the step before.
 """
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +26,7 @@ from depthbatch.core.sampling import Samples
 from depthbatch.engine.runner.base import BaseRunner
 from depthbatch.engine.runner.batch import NO_ROWS, RowBatch
 from depthbatch.engine.runner.device.interface import Outcome, QueuedStages
+from depthbatch.engine.runner.device.sweep import Sweep
 from depthbatch.engine.runner.rules.drafts import any_repeats, take_chains
 from depthbatch.engine.runner.rules.jit import compiled
 from depthbatch.engine.runner.rules.slots import claim_slots, claim_states
@@ -47,6 +52,9 @@ _RULES = (
     open_plan, start_tokens, claim_slots, find_looping, end_loop, take_chains, take_leavers,
     any_repeats, claim_states,
 )  # fmt: skip
+# With fewer prompt rows a step is not worth stopping, and its groups would be too short to hide the
+# host's time. Where steps are small, a quarter of one is enough.
+_LONG_PROMPT_ROWS = 512
 
 
 @dataclass
@@ -63,12 +71,23 @@ class _Step:
     wait: Callable[[], Outcome] | None = None
 
 
+class _OpenStep(NamedTuple):
+    """A step whose core is still being queued."""
+
+    plan: Plan
+    report: Report
+    sweep: Sweep
+
+
 class DeviceRunner(BaseRunner):
     def __init__(self, layout: Layout, stages: QueuedStages, replays_exits: bool = False) -> None:
         super().__init__(layout, stages)
         self.stages, self._replays_exits = stages, replays_exits
         self._first_exit = np.zeros(layout.seats, np.int64)  # the earliest loop that may be last
         self._queued: _Step | None = None
+        self._open: _OpenStep | None = None
+        self._long_rows = min(_LONG_PROMPT_ROWS, layout.rows // 4)
+        self._no_exits = np.zeros(layout.rows, np.bool_)
         self._own = self._state.seats
         # Now, or the first request would wait for them.
         for rule in _RULES:
@@ -76,7 +95,7 @@ class DeviceRunner(BaseRunner):
 
     def run(self, plan: Plan | None) -> Report | None:
         if plan is None:
-            return self._finish(None)
+            return self._go_on(*self._open) if self._open else self._finish(None)
         drafts = self._wants_drafts(plan)
         due = self._finish(None) if drafts else None
         began = time.perf_counter()
@@ -85,7 +104,8 @@ class DeviceRunner(BaseRunner):
         state, chains = self._state, self._chain_lengths(plan, drafts)
         live = compiled(open_plan)(state, plan.seats, plan.rows, chains)
         self._prelude(plan, drafts)
-        used = self._core(plan)
+        may_stop = bool(plan.should_stop) and not drafts and self._is_long(plan)
+        used, sweep = self._core(plan, may_stop)
         # The scheduler weighs drafts by these costs, so they bear the device's idle time.
         idle_seconds = time.perf_counter() - began if drafts else 0.0
 
@@ -93,9 +113,27 @@ class DeviceRunner(BaseRunner):
         report = Report(state.granted[:live].copy(), writes, unused, None, False, 0.0, idle_seconds)
         report.state_writes = self._state_writes(plan)
         due = due or self._finish(report)
+        if sweep:
+            self._open = _OpenStep(plan, report, sweep)
+        else:
+            self._close(plan, report, drafts)
+        return due
+
+    def _is_long(self, plan: Plan) -> bool:
+        return int(plan.rows[plan.decodes :].sum()) >= self._long_rows
+
+    def _go_on(self, plan: Plan, report: Report, sweep: Sweep) -> Report | None:
+        assert plan.should_stop
+        self._open, report.stopped_at = None, sweep.queue_until(plan.should_stop)
+        self._close(plan, report, drafts=False)
+        return self._finish(None) if report.stopped_at else None
+
+    def _close(self, plan: Plan, report: Report, drafts: bool) -> None:
+        """Queue the rest of a step, after as much of its core as is to run."""
+        plan.goes_through = not report.stopped_at
+        compiled(end_loop)(self._state, self._no_exits, report.stopped_at or self._layout.sublayers)
         self._queued = step = self._coda(plan.coda, report, drafts)
         step.wait = self.stages.end_step()
-        return due
 
     def _wants_drafts(self, plan: Plan) -> bool:
         if self._layout.loops > 1:
@@ -133,27 +171,36 @@ class DeviceRunner(BaseRunner):
             conditions = np.repeat([ALWAYS, IF_DONE], [len(new), len(following)])
             self.stages.prelude(rows, conditions, slots, tokens)
 
-    def _core(self, plan: Plan) -> int:
-        """Returns how many of the plan's slots the step has used."""
-        last, rows = self._queued, self._looping()
+    def _core(self, plan: Plan, may_stop: bool) -> tuple[int, Sweep | None]:
+        """Returns how many of the plan's slots the step has used, and what is left to queue."""
+        any_parked = compiled(find_looping)(self._state)
+        last, rows, groups = self._queued, self._rows(LOOPING), self._layout.loop_planes
         used = compiled(claim_slots)(self._state, rows.records, True)
-        if rows:
-            conditions = np.full(len(rows), ALWAYS)
-            if last and last.unsure:
-                unsure = self._by_seat(last.unsure.seats)[rows.seats]
-                conditions[unsure] = NEXT_IF_DONE if last.refills else UNLESS_DONE
-            self.stages.core(
-                rows, conditions, _by_row(plan.slots, used, len(rows), self._layout.loop_planes)
-            )
-            compiled(end_loop)(self._state, np.zeros(len(rows), np.bool_), 1)
-        return used
+        if not rows:
+            return used, None
+        conditions = np.full(len(rows), ALWAYS)
+        if last and last.unsure:
+            unsure = self._by_seat(last.unsure.seats)[rows.seats]
+            conditions[unsure] = NEXT_IF_DONE if last.refills else UNLESS_DONE
+        if not (may_stop or any_parked or plan.stops is not None):
+            self.stages.core(rows, conditions, _by_row(plan.slots, used, len(rows), groups))
+            return used, None
+
+        slots, begins = np.zeros((len(rows), groups), np.int32), rows.records["sublayer"] == 0
+        slots[begins] = _by_row(plan.slots, used, int(begins.sum()), groups)
+        sweep = Sweep(self.stages, rows, conditions, slots, self._spans(rows, plan))
+        if may_stop:
+            return used, sweep
+        sweep.queue_all()
+        return used, None
 
     def _coda(self, rule: CodaRule, report: Report, drafts: bool) -> _Step:
         state = self._state
         chains = self._rows(CHAINS) if drafts and compiled(take_chains)(state) else NO_ROWS
         rows = self._looping()
         decodes = rows.positions >= self._own["known"][rows.seats]
-        step = _Step(report, drafts, rows[decodes & (rows.loops >= self._first_exit[rows.seats])])
+        may_exit = (rows.loops >= self._first_exit[rows.seats]) & (rows.records["sublayer"] == 0)
+        step = _Step(report, drafts, rows[decodes & may_exit])
         # A head is cheap, so it also runs on tokens that may have exited. Layers are not, so they
         # wait for tokens that are known to have.
         eager = rule.refill and bool(step.unsure) and not self._layout.outer_planes
@@ -223,7 +270,6 @@ class DeviceRunner(BaseRunner):
         void, moved = ~live[writes.seats], NO_ROWS
         if step.refills:
             moved = self._following(gone[self._by_seat(later.seats)[gone.seats]])
-            moved.loops[:] = 1
             self._own["cursor"][moved.seats] += 1
             groups = (writes.planes[exited & is_loop] - outer) % self._layout.loop_planes
             writes.planes[exited & is_loop] = outer + groups

@@ -1,7 +1,7 @@
 """A model's stages as programs over fixed buffers, one for each size of batch."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,10 @@ from depthbatch.backends.cuda import exits, replay, rows, sampler
 from depthbatch.backends.cuda.attention import WIDEST_TALL_HEAD, Tiling
 from depthbatch.backends.cuda.backend import Ops, TritonBackend
 from depthbatch.backends.cuda.cache import Cache
+from depthbatch.backends.cuda.layer_groups import LayerGroups
+from depthbatch.backends.cuda.parking import Parking
 from depthbatch.backends.cuda.seats import SeatTables
+from depthbatch.backends.interface import Value
 from depthbatch.core.options import EngineOptions
 from depthbatch.core.sampling import MAX_CHAIN
 from depthbatch.engine.steps import Layout
@@ -20,12 +23,20 @@ from depthbatch.models.base import Model
 
 STAGES = ("prelude", "core", "coda", "head")
 _DECODE_LANES, _PROMPT_LANES = 16, 64  # of attention's tiles
+_MOST_GROUPS = 8  # each costs a graph for every size of batch, and a copy of its rows' values
 
 
 class Shape(NamedTuple):
     stage: str
     rows: int
     has_prompts: bool  # runs of rows that are long enough for tall tiles
+    group: int | None = None  # of the core's layers, if it runs only those
+
+    def for_groups(self, most: int) -> "Shape":
+        """Groups seldom run without prompts, so those come in fewer sizes: powers of two."""
+        if self.has_prompts:
+            return self
+        return self._replace(rows=min(most, 1 << (self.rows - 1).bit_length()))
 
 
 def buckets(most: int) -> list[int]:
@@ -70,6 +81,10 @@ class Programs:
         self.pool = reals(model.carried, hidden, model.width)
         self.for_head = reals(hidden, model.width) if layout.outer_planes else self.pool[0]
         self._staying = reals(hidden)
+        # No other policy parks rows, so those are spared the graphs.
+        most_groups = _MOST_GROUPS if options.policy == "depth" else 1
+        self.groups = LayerGroups(model.core, model.carried, most_groups)
+        self._parking, self._uncounted = Parking(hidden), integers(1)
         if model.has_initial_state:
             noise = np.empty((layout.max_length, model.width), np.float32)
             for position in range(layout.max_length):
@@ -104,12 +119,17 @@ class Programs:
                         _PROMPT_LANES if has_prompts and may_be_tall else _DECODE_LANES,
                         self.cache.programs_a_head,
                     )
+        for shape in [shape for shape in tilings if shape.stage == "core"]:
+            if len(self.groups) > 1 and shape == shape.for_groups(layout.rows):
+                for group in range(len(self.groups)):
+                    tilings[shape._replace(group=group)] = tilings[shape]
         return tilings
 
     def _run(self, shape: Shape) -> None:
         model, batch, stage = self._model, self.rows[: shape.rows], shape.stage
         tally = self.status[len(self.tables.done) + STAGES.index(stage) :]
-        rows.resolve(batch, self.tables, stage == "core", tally)
+        parks = shape.group not in (None, len(self.groups) - 1)
+        rows.resolve(batch, self.tables, stage == "core", self._uncounted if parks else tally)
         hidden = rows.indices(batch, rows.HIDDEN)
         tiling = self.tilings[shape]
         ops = Ops(
@@ -130,14 +150,7 @@ class Programs:
                 noise = self._noise.index_select(0, rows.indices(batch, rows.POSITION))
                 _put(self.pool[0], hidden, noise * self._seats.random_state(batch))
         elif stage == "core":
-            inputs = [part.index_select(0, hidden) for part in self.pool]
-            state, *others = map(ops.value, model.core(ops, *inputs))
-            for part in self.pool[1 : model.recurring]:
-                _put(part, hidden, others.pop(0))
-            exits.end_loop(
-                batch, self.tables, self._seats.records, inputs[0], state,
-                others[0] if others else None, self.pool[0], self._staying, self._depths,
-            )  # fmt: skip
+            self._core(ops, hidden, shape.group)
         elif stage == "coda":
             [state] = model.coda(ops, *(part.index_select(0, hidden) for part in self.pool))
             _put(self.for_head, hidden, ops.value(state))
@@ -149,6 +162,29 @@ class Programs:
                     batch, self._seats, self.tables.done, self._rates, model.vocabulary,
                     self.samples,
                 )  # fmt: skip
+
+    def _core(self, ops: Ops, hidden: Tensor, group: int | None) -> None:
+        if group:
+            inputs = self._parking.take(group, hidden)
+        else:
+            inputs = [part.index_select(0, hidden) for part in self.pool]
+        if group is None:
+            self._end_loop(ops, hidden, inputs[0], self._model.core(ops, *inputs))
+            return
+        results = self.groups.run(group, ops, inputs)
+        if group + 1 < len(self.groups):
+            self._parking.put(group + 1, hidden, results)
+        else:
+            self._end_loop(ops, hidden, self.pool[0].index_select(0, hidden), results)
+
+    def _end_loop(self, ops: Ops, hidden: Tensor, before: Tensor, results: Sequence[Value]) -> None:
+        state, *others = map(ops.value, results)
+        for part in self.pool[1 : self._model.recurring]:
+            _put(part, hidden, others.pop(0))
+        exits.end_loop(
+            ops.rows, self.tables, self._seats.records, before, state,
+            others[0] if others else None, self.pool[0], self._staying, self._depths,
+        )  # fmt: skip
 
 
 def _put(pool: Tensor, hidden: Tensor, states: Tensor) -> None:

@@ -29,6 +29,8 @@ from depthbatch.engine.runner.stages import head_rows
 from depthbatch.engine.steps import Layout
 from depthbatch.models.base import Model
 
+_Pass = tuple[Shape, Mark, Mark]  # a launch, and when it began and ended
+
 
 @dataclass
 class _Draw:
@@ -54,6 +56,7 @@ class DeviceStages:
         self._seats = SeatTables(backend.device, self.sampling)
         self._head_rows, self._loops = head_rows(layout), layout.loops
         self.programs = Programs(model, backend, layout, options, self._seats, self._head_rows)
+        self.sublayer_bounds = self.programs.groups.bounds
         self._buckets = {
             stage: buckets(self._head_rows if stage == "head" else layout.rows) for stage in STAGES
         }
@@ -69,7 +72,7 @@ class DeviceStages:
         self.begin_step()
 
     def begin_step(self) -> None:
-        self._passes: list[tuple[str, Mark, Mark]] = []
+        self._passes: list[_Pass] = []
         self._draws: list[_Draw] = []
 
     def seat(self, seat: int, request: Request) -> None:
@@ -96,13 +99,20 @@ class DeviceStages:
             self._device.write(self.programs.tables.slots[seat, :planes, :count], cached)
 
     def prelude(self, rows: RowBatch, conditions: Ints, slots: Ints, tokens: Ints | None) -> None:
-        self._launch("prelude", rows, conditions, slots, -1 if tokens is None else tokens)
+        given = -1 if tokens is None else tokens
+        self._launch(*self._batch("prelude", rows, conditions, slots, given))
 
     def core(self, rows: RowBatch, conditions: Ints, slots: Ints) -> None:
-        self._launch("core", rows, conditions, slots)
+        self._launch(*self._batch("core", rows, conditions, slots))
+
+    def layer_groups(
+        self, rows: RowBatch, conditions: Ints, slots: Ints
+    ) -> Callable[[int], Callable[[], None]]:
+        shape, records = self._batch("core", rows, conditions, slots, in_groups=True)
+        return lambda group: self._launch(shape._replace(group=group), records).synchronize
 
     def coda(self, rows: RowBatch, conditions: Ints) -> None:
-        self._launch("coda", rows, conditions)
+        self._launch(*self._batch("coda", rows, conditions))
 
     def sample(self, rows: RowBatch, conditions: Ints) -> None:
         guided = self.grammars.mask(self.sampling, rows.seats, rows.positions + 1)
@@ -111,7 +121,7 @@ class DeviceStages:
             self._seats.send_mask(seat, position)
         for start in range(0, len(rows), self._head_rows):
             part = np.arange(start, min(start + self._head_rows, len(rows)))
-            self._launch("head", rows[part], conditions[part])
+            self._launch(*self._batch("head", rows[part], conditions[part]))
             draw.parts.append(self._device.read(self.programs.samples[: len(part)]))
         self._draws.append(draw)
 
@@ -130,16 +140,28 @@ class DeviceStages:
 
         return wait
 
-    def _launch(
+    def _batch(
         self,
         stage: str,
         rows: RowBatch,
         conditions: Ints,
         slots: Ints | None = None,
         tokens: Ints | int = -1,
-    ) -> None:
+        in_groups: bool = False,
+    ) -> tuple[Shape, Ints]:
         programs, sizes, count = self.programs, self._buckets[stage], len(rows)
         shape = Shape(stage, sizes[bisect_left(sizes, count)], False)
+        attends = stage == "core" or (stage != "head" and programs.tables.outer_planes)
+        if attends:
+            lines = rows.seats << 16 | rows.loops if stage == "core" else rows.seats
+            bounds = np.flatnonzero(np.diff(lines, prepend=-1, append=-1))
+            runs = np.diff(bounds)
+            # Tall tiles have room for a run for each seat, and chains can make more.
+            if runs.max() > MAX_CHAIN and len(runs) <= len(self.table):
+                shape = shape._replace(has_prompts=True)
+        if in_groups:
+            shape = shape.for_groups(sizes[-1])
+
         records = words.padding(shape.rows)
         columns = rows.seats, rows.positions, rows.hidden, rows.loops, rows.depths
         line, is_long = rows.loops * (stage == "core"), self._long_context[rows.seats]
@@ -149,27 +171,24 @@ class DeviceStages:
         records[:count, words.LEAST_LOOP.value] = rows.records["least_loop"]
         if slots is not None:
             records[:count, words.SLOT.value :][:, : slots.shape[1]] = slots
-
-        if stage == "core" or (stage != "head" and programs.tables.outer_planes):
-            lines = rows.seats << 16 | rows.loops if stage == "core" else rows.seats
-            bounds = np.flatnonzero(np.diff(lines, prepend=-1, append=-1))
-            runs = np.diff(bounds)
-            # Tall tiles have room for a run for each seat, and chains can make more.
-            if runs.max() > MAX_CHAIN and len(runs) <= len(self.table):
-                shape = shape._replace(has_prompts=True)
+        if attends:
             write_tiles(records, bounds[:-1], runs, programs.tilings[shape])
+        return shape, records
 
-        self._device.write(programs.rows[: shape.rows], records)
+    def _launch(self, shape: Shape, records: Ints) -> Mark:
+        self._device.write(self.programs.rows[: shape.rows], records)
         began = self._device.mark()
-        programs.launchers[shape]()
-        self._passes.append((stage, began, self._device.mark()))
+        self.programs.launchers[shape]()
+        ended = self._device.mark()
+        self._passes.append((shape, began, ended))
+        return ended
 
-    def _meter(self, passes: list[tuple[str, Mark, Mark]], tallies: Ints) -> tuple[float, float]:
+    def _meter(self, passes: list[_Pass], tallies: Ints) -> tuple[float, float]:
         """Returns the seconds of the core, and of the rest."""
         seconds = dict.fromkeys(STAGES, 0.0)
-        for stage, began, ended in passes:
-            seconds[stage] += began.elapsed_time(ended) / 1000
-            self.meters[stage].passes += 1
+        for shape, began, ended in passes:
+            seconds[shape.stage] += began.elapsed_time(ended) / 1000
+            self.meters[shape.stage].passes += shape.group in (None, len(self.programs.groups) - 1)
         counts = dict(zip(STAGES, (tallies - self._tallies).reshape(2, -1).T.tolist(), strict=True))
         self._tallies = tallies.copy()  # they wrap around, and their differences still hold
         for stage, meter in self.meters.items():
