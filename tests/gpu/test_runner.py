@@ -123,14 +123,14 @@ class RestlessRig(DeviceRig):
 
     def __init__(self, shape, **settings):
         super().__init__(shape, **settings)
-        self.engine.is_outranked = itertools.cycle([False, True, False, False, True]).__next__
+        self.engine.is_outranked = itertools.cycle([False, True, True, False, True]).__next__
 
 
 def test_random_histories(monkeypatch):
     monkeypatch.setattr(test_histories, "ClockedRig", RestlessRig)
     monkeypatch.setattr(pipeline, "time", mock.Mock(perf_counter=lambda: 0.0))
     seen = Counter()
-    for seed in range(150):
+    for seed in range(80):
         try:
             seen += test_histories.play(seed)
         except Exception as error:

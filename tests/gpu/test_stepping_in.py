@@ -84,7 +84,7 @@ def test_stopping_changes_no_bit_and_repeats_no_row(case, tmp_path):
     def generate(may_stop):
         loaded.stages.programs.cache.data.fill_(math.nan)
         before, driver = loaded.stages.meters["core"].rows, Driver(loaded, may_stop)
-        driver.engine.is_outranked = itertools.cycle([True, True, False]).__next__
+        driver.engine.is_outranked = itertools.cycle([True] * 4 + [False]).__next__
         for prompt in random_prompts(*(20, 100) if ON_GPU else (3, 4)):
             driver.submit(prompt, **EXITS.get(case, {}))
             driver.step()

@@ -45,7 +45,11 @@ class RowBatch:
         return len(self.records)
 
     def __getitem__(self, chosen: Flags | Ints | slice) -> "RowBatch":
-        return RowBatch(self.records[chosen])
+        if isinstance(chosen, slice):
+            return RowBatch(self.records[chosen])
+        # Indexing would copy records a field at a time.
+        indices = chosen.nonzero()[0] if chosen.dtype == np.bool_ else chosen
+        return RowBatch(self.records.take(indices))
 
     def __add__(self, other: "RowBatch") -> "RowBatch":
         # As integers, since NumPy takes long to match the fields of records.

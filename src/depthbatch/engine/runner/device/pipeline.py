@@ -24,7 +24,7 @@ from depthbatch.backends.conditions import ALWAYS, IF_DONE, NEXT_IF_DONE, UNLESS
 from depthbatch.core.arrays import Flags, Ints
 from depthbatch.core.sampling import Samples
 from depthbatch.engine.runner.base import BaseRunner
-from depthbatch.engine.runner.batch import NO_ROWS, RowBatch
+from depthbatch.engine.runner.batch import NO_ROWS, ROW, RowBatch
 from depthbatch.engine.runner.device.interface import Outcome, QueuedStages
 from depthbatch.engine.runner.device.sweep import Sweep
 from depthbatch.engine.runner.rules.drafts import any_repeats, take_chains
@@ -113,7 +113,8 @@ class DeviceRunner(BaseRunner):
         report = Report(state.granted[:live].copy(), writes, unused, None, False, 0.0, idle_seconds)
         report.state_writes = self._state_writes(plan)
         due = due or self._finish(report)
-        if sweep:
+        if sweep and plan.should_stop:
+            sweep.queue_second(plan.should_stop)
             self._open = _OpenStep(plan, report, sweep)
         else:
             self._close(plan, report, drafts)
@@ -168,7 +169,7 @@ class DeviceRunner(BaseRunner):
                 ]
             )
             tokens = self.stages.sampling.tokens[rows.seats, rows.positions] if drafts else None
-            conditions = np.repeat([ALWAYS, IF_DONE], [len(new), len(following)])
+            conditions = _in_turn(ALWAYS, len(new), IF_DONE, len(following))
             self.stages.prelude(rows, conditions, slots, tokens)
 
     def _core(self, plan: Plan, may_stop: bool) -> tuple[int, Sweep | None]:
@@ -198,9 +199,11 @@ class DeviceRunner(BaseRunner):
         state = self._state
         chains = self._rows(CHAINS) if drafts and compiled(take_chains)(state) else NO_ROWS
         rows = self._looping()
-        decodes = rows.positions >= self._own["known"][rows.seats]
-        may_exit = (rows.loops >= self._first_exit[rows.seats]) & (rows.records["sublayer"] == 0)
-        step = _Step(report, drafts, rows[decodes & may_exit])
+        if rows:
+            decodes = rows.positions >= self._own["known"][rows.seats]
+            may_exit = rows.loops >= self._first_exit[rows.seats]
+            rows = rows[decodes & may_exit & (rows.records["sublayer"] == 0)]
+        step = _Step(report, drafts, rows)
         # A head is cheap, so it also runs on tokens that may have exited. Layers are not, so they
         # wait for tokens that are known to have.
         eager = rule.refill and bool(step.unsure) and not self._layout.outer_planes
@@ -214,7 +217,7 @@ class DeviceRunner(BaseRunner):
         step.sampled = self._rows(SAMPLED) + others
 
         def conditions(rows: RowBatch, chained: int) -> Ints:
-            return np.repeat([IF_DONE, ALWAYS], [len(rows) - chained, chained])
+            return _in_turn(IF_DONE, len(rows) - chained, ALWAYS, chained)
 
         if self._layout.outer_planes:
             rows = self._rows(LEAVING) + others
@@ -236,9 +239,9 @@ class DeviceRunner(BaseRunner):
         if rows := step.scored:
             report.scores = Scores(rows.seats, rows.positions + 1, outcome.samples[0])
 
-        live = self._own["live"] != 0
-        gone = step.unsure[outcome.done[step.unsure.hidden] & live[step.unsure.seats]]
-        gone.depths[:] = gone.loops
+        if gone := step.unsure:
+            gone = gone[outcome.done[gone.hidden] & (self._own["live"][gone.seats] != 0)]
+            gone.depths[:] = gone.loops
         if gone:
             self._keep(~self._by_seat(gone.seats), NO_ROWS if step.refills else gone)
         if step.sampled:
@@ -283,7 +286,10 @@ class DeviceRunner(BaseRunner):
         later.unused_slots = np.concatenate([writes.slots[void], later.unused_slots])
 
     def _rows(self, which: int) -> RowBatch:
-        return RowBatch(self._state.rows(which).copy())
+        if not self._state.counts[which]:
+            return NO_ROWS
+        # As integers, or NumPy would copy a field at a time.
+        return RowBatch(self._state.rows(which).view(np.int64).copy().view(ROW))
 
     def _looping(self) -> RowBatch:
         compiled(find_looping)(self._state)
@@ -303,6 +309,13 @@ class DeviceRunner(BaseRunner):
         flags = np.zeros(self._layout.seats, np.bool_)
         flags[seats] = True
         return flags
+
+
+def _in_turn(first: int, first_rows: int, second: int, second_rows: int) -> Ints:
+    """One condition for the first rows, and another for the rest."""
+    conditions = np.full(first_rows + second_rows, first)
+    conditions[first_rows:] = second
+    return conditions
 
 
 def _by_row(slots: Ints, end: int, rows: int, groups: int) -> Ints:

@@ -22,14 +22,21 @@ from depthbatch.core.sampling import MAX_CHAIN, SamplingTable
 from depthbatch.engine.runner.batch import RowBatch
 from depthbatch.engine.runner.device.interface import Outcome
 from depthbatch.engine.runner.device.programs import STAGES, Programs, Shape, buckets
+from depthbatch.engine.runner.device.records import describe, find_runs
 from depthbatch.engine.runner.grammars import Grammars, Guided
 from depthbatch.engine.runner.meters import StageMeter, weigh
 from depthbatch.engine.runner.replay import prompt_key
+from depthbatch.engine.runner.rules.jit import compiled
 from depthbatch.engine.runner.stages import head_rows
 from depthbatch.engine.steps import Layout
 from depthbatch.models.base import Model
 
 _Pass = tuple[Shape, Mark, Mark]  # a launch, and when it began and ended
+_DESCRIBED = (
+    words.SEAT, words.POSITION, words.HIDDEN, words.LOOP, words.DEPTH, words.SOURCE, words.TARGET,
+    words.LEAST_LOOP, words.LONG_CONTEXT,
+)  # fmt: skip
+_WORDS = np.array([word.value for word in _DESCRIBED], np.int64)
 
 
 @dataclass
@@ -68,7 +75,9 @@ class DeviceStages:
         }
         self._requests: dict[int, Request] = {}  # seated, but not yet sent
         self._tallies: Ints = np.zeros(2 * len(STAGES), np.int32)
-        self._long_context = np.zeros(layout.seats, np.int32)
+        self._long_context = np.zeros(layout.seats, np.int64)
+        self._padding, self._runs = words.padding(layout.rows), np.zeros((2, layout.rows), np.int64)
+        self._find_runs, self._describe = compiled(find_runs), compiled(describe)
         self.begin_step()
 
     def begin_step(self) -> None:
@@ -99,8 +108,7 @@ class DeviceStages:
             self._device.write(self.programs.tables.slots[seat, :planes, :count], cached)
 
     def prelude(self, rows: RowBatch, conditions: Ints, slots: Ints, tokens: Ints | None) -> None:
-        given = -1 if tokens is None else tokens
-        self._launch(*self._batch("prelude", rows, conditions, slots, given))
+        self._launch(*self._batch("prelude", rows, conditions, slots, tokens))
 
     def core(self, rows: RowBatch, conditions: Ints, slots: Ints) -> None:
         self._launch(*self._batch("core", rows, conditions, slots))
@@ -120,8 +128,8 @@ class DeviceStages:
         for _, seat, position in draw.guided:
             self._seats.send_mask(seat, position)
         for start in range(0, len(rows), self._head_rows):
-            part = np.arange(start, min(start + self._head_rows, len(rows)))
-            self._launch(*self._batch("head", rows[part], conditions[part]))
+            part = rows[start : start + self._head_rows]
+            self._launch(*self._batch("head", part, conditions[start : start + len(part)]))
             draw.parts.append(self._device.read(self.programs.samples[: len(part)]))
         self._draws.append(draw)
 
@@ -131,7 +139,8 @@ class DeviceStages:
 
         def wait() -> Outcome:
             end.synchronize()
-            done, tallies = np.split(status.numpy(), [-len(self._tallies)])
+            fetched, count = status.numpy(), len(self._tallies)
+            done, tallies = fetched[:-count], fetched[-count:]
             samples = [unpack(np.concatenate([part.numpy() for part in d.parts])) for d in draws]
             for draw, drawn in zip(draws, samples, strict=True):
                 guided = [each for each in draw.guided if done[draw.hidden[each.row]]]
@@ -146,33 +155,33 @@ class DeviceStages:
         rows: RowBatch,
         conditions: Ints,
         slots: Ints | None = None,
-        tokens: Ints | int = -1,
+        tokens: Ints | None = None,
         in_groups: bool = False,
     ) -> tuple[Shape, Ints]:
         programs, sizes, count = self.programs, self._buckets[stage], len(rows)
         shape = Shape(stage, sizes[bisect_left(sizes, count)], False)
         attends = stage == "core" or (stage != "head" and programs.tables.outer_planes)
         if attends:
-            lines = rows.seats << 16 | rows.loops if stage == "core" else rows.seats
-            bounds = np.flatnonzero(np.diff(lines, prepend=-1, append=-1))
-            runs = np.diff(bounds)
+            runs, longest = self._find_runs(rows.records, stage == "core", self._runs)
             # Tall tiles have room for a run for each seat, and chains can make more.
-            if runs.max() > MAX_CHAIN and len(runs) <= len(self.table):
+            if longest > MAX_CHAIN and runs <= len(self.table):
                 shape = shape._replace(has_prompts=True)
         if in_groups:
             shape = shape.for_groups(sizes[-1])
 
-        records = words.padding(shape.rows)
-        columns = rows.seats, rows.positions, rows.hidden, rows.loops, rows.depths
-        line, is_long = rows.loops * (stage == "core"), self._long_context[rows.seats]
-        states = (rows.records[name] * self._loops + line for name in ("source", "target"))
-        for word, column in enumerate((*columns, *states, tokens, conditions, is_long)):
-            records[:count, word] = column
-        records[:count, words.LEAST_LOOP.value] = rows.records["least_loop"]
+        records = self._padding[: shape.rows].copy()
+        self._describe(
+            rows.records, self._long_context, self._loops, stage == "core", _WORDS, records
+        )
+        records[:count, words.CONDITION.value] = conditions
+        if tokens is not None:
+            records[:count, words.TOKEN.value] = tokens
         if slots is not None:
             records[:count, words.SLOT.value :][:, : slots.shape[1]] = slots
         if attends:
-            write_tiles(records, bounds[:-1], runs, programs.tilings[shape])
+            write_tiles(
+                records, self._runs[0, :runs], self._runs[1, :runs], programs.tilings[shape]
+            )
         return shape, records
 
     def _launch(self, shape: Shape, records: Ints) -> Mark:

@@ -36,6 +36,11 @@ class Sweep:
         while self._left:
             self._queue_next()
 
+    def queue_second(self, should_stop: Callable[[], bool]) -> None:
+        """Once the first runs. It gives the host time to hand on the last step's tokens."""
+        if self._left and not should_stop():
+            self._queue_next()
+
     def queue_until(self, should_stop: Callable[[], bool]) -> int:
         """Returns the group before which it stopped, or 0 if it has queued them all."""
         while self._left:
