@@ -20,7 +20,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 VERSION = 1
 PARTS = ("machine", "tests", "ouro", "llama", "exits", "drafts", "memory", "int8")
-PARTS += ("experts", "fp8", "int4")
+PARTS += ("experts", "fp8", "int4", "chat")
 PART_SECONDS = 240  # while others wait, so that a part that hangs leaves them time
 
 

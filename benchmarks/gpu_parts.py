@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
@@ -23,7 +24,7 @@ from depthbatch.core.checkpoint import Checkpoint
 from depthbatch.core.options import EngineOptions
 from depthbatch.core.params import SamplingParams
 from depthbatch.core.requests import make_request
-from depthbatch.core.workloads import INTERACTIVE, Workload
+from depthbatch.core.workloads import BUILT_IN, INTERACTIVE, Workload
 from depthbatch.engine.build import LoadedEngine, build_engine
 
 SMOKE = triton.knobs.runtime.interpret
@@ -67,7 +68,7 @@ def load(shape: str, beside: LoadedEngine | None = None, **options) -> LoadedEng
         prefix_caching=False,
         **options,
     )
-    began, workloads = time.perf_counter(), {INTERACTIVE: Workload(window_ms=0)}
+    began, workloads = time.perf_counter(), BUILT_IN | {INTERACTIVE: Workload(window_ms=0)}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         loaded = build_engine(Checkpoint.open(folder), settings, beside and beside.model, workloads)
@@ -266,6 +267,73 @@ def drafts() -> None:
             )
 
 
+def chats_beside_bulk(loaded: LoadedEngine, chats: int, bulk: int) -> dict:
+    """Chats of 40 in and 24 out come at random, while `bulk` requests of 500 and 16 stay open."""
+    random, engine = np.random.default_rng(0), loaded.engine
+    began = time.perf_counter()
+    due = deque(began + np.cumsum(random.exponential(0.3, chats)))
+    ends_at, open_bulk, bulk_tokens = began + (0 if chats else 4), set(), 0
+    times: dict[int, list[float]] = {}  # of each chat's arrival, and of its tokens
+
+    def submit(inputs: int, outputs: int, workload: str) -> int:
+        inputs, outputs = (2, 2) if SMOKE else (inputs, outputs)
+        params = SamplingParams(
+            temperature=0, max_tokens=outputs, ignore_eos=True, workload=workload
+        )
+        prompt = random.integers(0, loaded.info.vocabulary, inputs).tolist()
+        engine.submit(request := make_request(next(_ids), prompt, params, loaded.info))
+        return request.id
+
+    def listen() -> None:
+        while due and due[0] <= time.perf_counter():
+            times[submit(40, 24, INTERACTIVE)] = [due.popleft()]
+
+    engine.listen, answered = listen, 0
+    while answered < chats or time.perf_counter() < ends_at:
+        listen()
+        while len(open_bulk) < bulk:
+            open_bulk.add(submit(500, 16, "background"))
+        output = engine.step()
+        for request_id in output.request_ids.tolist():
+            if request_id in times:
+                times[request_id].append(time.perf_counter())
+            else:
+                bulk_tokens += 1
+        answered += sum(end.id in times for end in output.finished)
+        open_bulk.difference_update(end.id for end in output.finished)
+    figures = {"bulk_tokens_per_s": bulk_tokens / (time.perf_counter() - began)}
+    for request_id in open_bulk:
+        engine.abort(request_id)
+    while engine.busy:
+        engine.step()
+    spans = [1000 * np.diff(each) for each in times.values()]
+    for name, part in (("first_token", slice(1)), ("gap", slice(1, None))) if chats else ():
+        values = np.concatenate([each[part] for each in spans])
+        figures |= {f"{name}_p{p}_ms": np.percentile(values, p) for p in (50, 90, 99)}
+    return figures
+
+
+def chat() -> None:
+    """The `continuous` policy has no groups of layers, and keeps bulk steps short instead."""
+    sizes, chats, bulk = {"kv_cache_tokens": 64 * 640}, *((1, 1) if SMOKE else (40, 40))
+    stepping = load("llama-3.1-8b", **sizes)
+    for loaded in (stepping, load("llama-3.1-8b", stepping, policy="continuous", **sizes)):
+        [whole] = interleaved(partial(burst, loaded, bulk, 500, 16))  # it also learns the costs
+        alone, beside, bulk_alone = (
+            chats_beside_bulk(loaded, *counts) for counts in ((chats, 0), (chats, bulk), (0, bulk))
+        )
+        targets = {"first_token_p90_ms": 1.2, "first_token_p99_ms": 1.3, "gap_p99_ms": 1.4}
+        report(
+            work=f"llama-3.1-8b under {loaded.options.policy}, chat beside bulk over chat alone",
+            ratios={name: beside[name] / alone[name] for name in targets},
+            targets=targets,
+            bulk_tokens_per_s=[beside["bulk_tokens_per_s"], bulk_alone["bulk_tokens_per_s"]],
+            burst_tokens_per_s=whole["tokens_per_s"],
+            burst_idle_share=whole["idle_share"],
+            details=[alone, beside],
+        )
+
+
 def memory() -> None:
     """A cache of the default size, and a load that overfills it."""
     loaded, device = load("ouro-1.4b"), open_device()
@@ -310,7 +378,7 @@ def tests() -> None:
     sys.exit(code)
 
 
-PARTS = machine, tests, ouro, llama, exits, drafts, memory, int8, experts, fp8, int4
+PARTS = machine, tests, ouro, llama, exits, drafts, memory, int8, experts, fp8, int4, chat
 
 if __name__ == "__main__":
     {part.__name__: part for part in PARTS}[sys.argv[1]]()
