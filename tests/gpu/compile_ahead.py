@@ -130,7 +130,8 @@ def describe(kernel):
         Path(file.name).write_bytes(kernel.asm["cubin"])
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
         words = subprocess.check_output(command, text=True).split()
-        sass = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, file.name], text=True)
+        command = [triton.knobs.nvidia.nvdisasm.path, file.name]
+        sass = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
     usage, ptx = dict(word.split(":") for word in words if word.count(":") == 1), kernel.asm["ptx"]
     return {
         "name": kernel.name,

@@ -104,6 +104,8 @@ def attend(
     partial = qkv.new_empty(sums, tiling.lanes, width + 4, dtype=torch.float32)
     decode = _SPLIT if parts > 1 else _CROWDED if tiling.crowded else _DECODE
     launch = decode if tiling.lanes < MMA_ROWS else _PREFILL
+    if width >= WIDEST_TALL_HEAD and not launch.transposed:
+        launch = launch._replace(warps=2 * launch.warps)  # or its loop over keys would spill
     if width > WIDEST_TALL_HEAD:
         launch = launch._replace(stages=2)  # or it would not fit in shared memory
     transposed = launch.transposed and not has_tcgen05()  # as in `Tiling.of`
