@@ -1,6 +1,7 @@
 """A step may stop between two groups of layers, and no bit changes."""
 
 import dataclasses
+import gc
 import itertools
 import math
 from collections import defaultdict
@@ -164,3 +165,18 @@ def test_the_groups_launch_the_kernels_of_the_whole_core(case, tmp_path):
     groups = [whole._replace(group=group) for group in range(len(programs.groups))]
     assert 2 <= len(groups) <= 8
     assert launches(programs, groups) == launches(programs, [whole]) != []
+
+
+def test_no_tensor_outlives_its_group(hybrid):
+    """Graphs share their memory, and the collector is off while they are captured."""
+    programs = hybrid[0].stages.programs
+    groups = [Shape("core", 4, False, group) for group in range(len(programs.groups))]
+    counts = []
+    gc.disable()
+    try:
+        for _ in range(2):
+            launches(programs, groups)
+            counts.append(sum(type(each) is Tensor for each in gc.get_objects()))
+    finally:
+        gc.enable()
+    assert counts[0] == counts[1]

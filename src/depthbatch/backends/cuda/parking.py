@@ -42,16 +42,19 @@ class Parking:
 def _with_tensors(values: Sequence[Value], change: Callable[[Tensor], Tensor]) -> list[Value]:
     """Copies with each tensor changed. What the values share, their copies share too."""
     copies: dict[int, Value] = {id(None): None}
+    return [_copy(value, change, copies) for value in values]
 
-    def copy(value: Value) -> Value:
-        if id(value) in copies:
-            return copies[id(value)]
-        if isinstance(value, Later):
-            result, add, operand = map(copy, (value.result, value.add, value.operand))
-            x = copy(value.x) if result is None else result  # once worked out, it needs no `x`
-            copies[id(value)] = replace(value, x=x, add=add, result=result, operand=operand)
-        else:
-            copies[id(value)] = change(value)
+
+# Not a closure: a recursive one is a cycle, which would hold its tensors through a whole capture.
+def _copy(value: Value, change: Callable[[Tensor], Tensor], copies: dict[int, Value]) -> Value:
+    if id(value) in copies:
         return copies[id(value)]
-
-    return [*map(copy, values)]
+    if isinstance(value, Later):
+        parts = value.result, value.add, value.operand
+        result, add, operand = (_copy(part, change, copies) for part in parts)
+        # Once it is worked out, it needs no `x`.
+        x = _copy(value.x, change, copies) if result is None else result
+        copies[id(value)] = replace(value, x=x, add=add, result=result, operand=operand)
+    else:
+        copies[id(value)] = change(value)
+    return copies[id(value)]
