@@ -11,7 +11,8 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 import uvloop
-from served import Cost, Json, Server, long_model, serving
+from replies import Json
+from served import Cost, Server, long_model, serving
 
 REPEATS = 2
 CONFIG = "random_weights = true\nthreads = 1\ndepth = 1\nprefix_caching = false"

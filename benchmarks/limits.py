@@ -18,7 +18,8 @@ from typing import Any
 import aiohttp
 import psutil
 import uvloop
-from served import Cost, Json, Server, check, failures, long_model, serving
+from replies import Json
+from served import Cost, Server, check, failures, long_model, serving
 
 from depthbatch.core import params
 from depthbatch.frontend import bounded_json, grammar, intake, messages, tools

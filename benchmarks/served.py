@@ -12,19 +12,23 @@ from urllib.parse import urlsplit
 
 import aiohttp
 import psutil
+from replies import CHAT, COMPLETIONS, Json, read_stream, read_whole
 from serving import launched
 
 DATA = Path(__file__).parents[1] / "tests/data"
 TINY = DATA / "golden/ouro"
 
-Json = dict[str, Any]
+
+def copy_tokenizer(folder: Path) -> None:
+    """A real one, of 4,096 tokens."""
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (folder / name).write_bytes((DATA / "ouro-mini" / name).read_bytes())
 
 
 def long_model(folder: Path) -> Path:
     """The tiny model's shape with a real tokenizer and a long context, for random weights."""
     folder.mkdir()
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        (folder / name).write_bytes((DATA / "ouro-mini" / name).read_bytes())
+    copy_tokenizer(folder)
     config = json.loads((TINY / "config.json").read_text())
     config |= {"vocab_size": 4096, "max_position_embeddings": 131_072}
     (folder / "config.json").write_text(json.dumps(config))
@@ -50,7 +54,7 @@ class Cost:
 
 
 def route_of(body: Json) -> str:
-    return "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    return CHAT if "messages" in body else COMPLETIONS
 
 
 @dataclass
@@ -73,53 +77,35 @@ class Server:
                         return
                 await asyncio.sleep(0.2)
 
-    async def ask(self, name: str, body: Json, pause: float = 0) -> tuple[int, Any]:
-        """The status, and each choice's text, tokens, depths and finish. Raises unless it ends."""
-        request = self.http.post(
-            route_of(body), data=json.dumps(body), headers={"x-request-id": name}
-        )
+    async def ask(
+        self, name: str, body: Json, route: str | None = None, pause: float = 0
+    ) -> tuple[int, Any]:
+        """The status, and each choice's answer or the error. Raises unless it ends."""
+        route = route or route_of(body)
+        request = self.http.post(route, data=json.dumps(body), headers={"x-request-id": name})
         async with request as reply:
             if reply.status != 200:
                 return reply.status, (await reply.json())["error"]
             if not body.get("stream"):
-                return 200, _joined([await reply.json()])
+                return 200, read_whole(route, await reply.json())
             data = b""
             while piece := await reply.content.read(256 if pause else -1):
                 data += piece
                 await asyncio.sleep(pause)
-        *events, last = (line[6:] for line in data.splitlines() if line.startswith(b"data: "))
-        if last != b"[DONE]":
-            return 503, json.loads(last)["error"]
-        return 200, _joined([json.loads(event) for event in events])
+        return read_stream(route, data)
 
     async def send(
-        self, name: str, body: Json
+        self, name: str, body: Json, route: str | None = None
     ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         data = json.dumps(body)
         reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
         head = f"Connection: close\r\nX-Request-Id: {name}\r\nContent-Length: {len(data)}"
-        writer.write(f"POST {route_of(body)} HTTP/1.1\r\n{head}\r\n\r\n{data}".encode())
+        writer.write(f"POST {route or route_of(body)} HTTP/1.1\r\n{head}\r\n\r\n{data}".encode())
         return reader, writer
 
 
-def _joined(chunks: list[Json]) -> dict[int, list[Any]]:
-    choices: dict[int, list[Any]] = {}
-    for piece in (piece for chunk in chunks for piece in chunk["choices"]):
-        choice = choices.setdefault(piece["index"], ["", [], [], None])
-        if choice[3]:
-            raise ValueError("a choice went on after its finish")
-        message = piece.get("delta") or piece.get("message") or {}
-        choice[0] += piece.get("text") or message.get("content") or ""
-        choice[1] += piece["token_ids"]
-        choice[2] += piece["depths"]
-        choice[3] = piece["finish_reason"]
-    if not all(choice[3] for choice in choices.values()):
-        raise ValueError("a choice never finished")
-    return choices
-
-
 @contextlib.asynccontextmanager
-async def serving(folder: Path, config: str, model: Path = TINY) -> AsyncIterator[Server]:
+async def serving(folder: Path, config: str, model: Path | str = TINY) -> AsyncIterator[Server]:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 20_000), hard))
     folder.mkdir()

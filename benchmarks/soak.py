@@ -1,7 +1,8 @@
 """Many requests, some of them unkind, to a real server whose engine is killed now and then.
 
-    python benchmarks/soak.py [--requests 100000] [--streams 2000] [--seconds N]
+    python benchmarks/soak.py [MODEL ...] [--requests 100000] [--streams 2000] [--seconds N]
 
+A model is a name or folder, or a tiny random one: `looped`, `hybrid` or `experts`.
 It measures no speed. The exit status is 1 if any check fails.
 """
 
@@ -20,55 +21,45 @@ from typing import Any
 
 import psutil
 import uvloop
-from served import Json, Server, check, failures, serving
+from served import TINY, Server, check, copy_tokenizer, failures, serving
+from soak_requests import length_field, make_request, spoilers
 
 from depthbatch.observe.logfiles import LogReader, log_folder
 
-ROUNDS, ROUNDS_WITH_KILLS, CLIENTS, COMPARED = 20, 3, 64, 400
+ROUNDS, ROUNDS_WITH_KILLS, CLIENTS = 20, 3, 64
 MOST_GROWTH_MIB = 8  # from the first round after the kills to the last
-SOAK_CONFIG = "kv_cache_tokens = 128\nmax_num_seqs = 32\n[workloads.background]\nwindow_ms = 0"
-KINDS = {"whole": 60, "streamed": 14, "slow": 2, "leaves": 8, "bad": 16}
-SPOILERS: list[dict[str, Any]] = [
-    {"temperature": float("nan")},
-    {"logit_bias": {"99999": 1}},
-    {"max_tokens": 10**6},
-    {"stop": "\ud83d"},
-    {"depth": 99},
-]
+SOAK_CONFIG = "kv_cache_tokens = 512\nmax_num_seqs = 32\n[workloads.background]\nwindow_ms = 0"
+LONE_CONFIG = """
+kv_cache_tokens = 512
+max_num_seqs = 1
+prefix_caching = false
+speculation = "off"
+workloads = {interactive.window_ms = 0, background.window_ms = 0}
+"""
+TINY_CASES = {"hybrid": "qwen3_5", "experts": "granitemoe"}
+KINDS = {"whole": 42, "streamed": 32, "slow": 2, "leaves": 8, "bad": 16}
 # Several megabytes in its first chunks, so that the sockets' buffers fill.
 FLOOD = {"prompt": [7] * 100, "echo": True, "logprobs": 20, "n": 128, "max_tokens": 1}
 
 
-def make_body(number: int) -> Json:
-    """No two are alike."""
-    rng = random.Random(number)
-    body: Json = {"seed": number, "max_tokens": rng.choices([1, 2, 24], [60, 39, 1])[0]}
-    if rng.random() < 0.03:
-        body["messages"] = [{"role": "user", "content": str(number)}]
-    else:
-        opening = [3 + rng.randrange(4)] * 17 if rng.random() < 0.05 else []
-        body["prompt"] = [*opening, 3 + number % 300, 3 + number // 300 % 300]
-    extras: list[tuple[float, Json]] = [
-        (0.5, {"exit_threshold": 0.4}),
-        (0.2, {"workload": "background"}),
-        (0.1, {"presence_penalty": 1.5, "stop": [str(number), "e"]}),
-        (0.03, {"n": 2}),
-        (0.002, {"response_format": {"type": "json_schema", "json_schema": _schema(number)}}),
-    ]
-    for share, extra in extras:
-        body |= extra if rng.random() < share else {}
-    return body | {"return_token_ids": True}
+def find_model(name: str, folder: Path) -> Path | str:
+    if name not in TINY_CASES:
+        return TINY if name == "looped" else name
+    sys.path.append(str(Path(__file__).parents[1]))
+    from tests.models.tiny import tiny_model  # slow, and needs the `dev` extra
 
-
-def _schema(number: int) -> Json:
-    return {"schema": {"type": "integer", "minimum": number}}
+    tiny_model(TINY_CASES[name], vocab_size=4096).save_pretrained(folder)
+    copy_tokenizer(folder)
+    return folder
 
 
 @dataclass
 class Soak:
     server: Server
+    has_exits: bool
     outcomes: Counter[str] = field(default_factory=Counter)
     answers: dict[int, Any] = field(default_factory=dict)
+    answered: Counter[tuple[str, bool]] = field(default_factory=Counter)  # by route and streaming
     surprises: list[object] = field(default_factory=list)
     may_fail: bool = False
 
@@ -86,19 +77,20 @@ class Soak:
         await self.server.wait_until(running=0, waiting=0, cache_used_bytes=0)
 
     async def _one(self, number: int) -> None:
-        rng, body, name = random.Random(-number), make_body(number), f"soak-{number}"
+        rng, name = random.Random(f"kind {number}"), f"soak-{number}"
+        route, body = make_request(number, self.has_exits)
         [kind] = rng.choices([*KINDS], [*KINDS.values()])
         if kind == "leaves":
-            body |= {"max_tokens": 40, "stream": rng.random() < 0.5}
-            _, writer = await self.server.send(name, body)
+            body |= {length_field(route): 40, "stream": rng.random() < 0.5}
+            _, writer = await self.server.send(name, body, route)
             await asyncio.sleep(rng.choice([0, 0.01, 0.05]))
             writer.close()
             self.outcomes[kind] += 1
             return
         if kind == "bad":
-            body |= rng.choice([*SPOILERS, {"workload": name}, {"model": name}])
+            body |= rng.choice(spoilers(route, name))
         body["stream"] = kind in ("streamed", "slow")
-        status, answer = await self.server.ask(name, body, pause=0.05 * (kind == "slow"))
+        status, answer = await self.server.ask(name, body, route, pause=0.05 * (kind == "slow"))
         if status == 503 and self.may_fail:
             kind = "failed by a kill"
             await self.server.wait_until()
@@ -106,6 +98,7 @@ class Soak:
             self.surprises.append((number, status, answer))
         elif status == 200:
             self.answers[number] = answer
+            self.answered[route, body["stream"]] += 1
         self.outcomes[kind] += 1
 
 
@@ -117,21 +110,26 @@ def footprint(server: Server) -> tuple[float, float, int, int]:
     return memory[0], memory[1], front.num_fds() - clients, engine.num_fds()
 
 
-async def compare_with_lone_runs(server: Server, answers: dict[int, Any]) -> None:
-    server.engine.kill()  # so that no prefix is left
-    while (await server.ask("probe", make_body(0)))[0] != 503:
-        pass
-    await server.wait_until()
-    numbers = random.Random(0).sample(sorted(answers), min(COMPARED, len(answers)))
-    numbers += [n for n in answers if make_body(n)["max_tokens"] > 2][:100]  # the long ones
-    differ = [n for n in numbers if await server.ask("alone", make_body(n)) != (200, answers[n])]
-    check(not differ, f"{len(set(numbers))} sampled answers equal their lone runs", differ)
+async def compare_with_lone_runs(folder: Path, model: Path | str, run: Soak) -> None:
+    """On a new server that has one seat, no prefix cache and no drafts. Nothing is streamed."""
+    left, differ = iter(run.answers.items()), []
+
+    async def client(server: Server) -> None:
+        for number, answer in left:
+            route, body = make_request(number, run.has_exits)
+            if (alone := await server.ask("alone", body, route)) != (200, answer):
+                differ.append((number, route, answer, alone))
+
+    async with serving(folder, LONE_CONFIG, model) as server:
+        await asyncio.gather(*(client(server) for _ in range(4)))  # so that the seat is never idle
+    same, count = len(run.answers) - len(differ), len(run.answers)
+    check(0 < same == count, f"{same:,} of {count:,} answers equal their lone runs", differ[:3])
 
 
-async def soak(folder: Path, count: int, seconds: float) -> None:
+async def soak(folder: Path, model: Path | str, count: int, seconds: float) -> None:
     size, rows = count // ROUNDS, []
-    async with serving(folder, SOAK_CONFIG) as server:
-        run = Soak(server)
+    async with serving(folder / "soak", SOAK_CONFIG, model) as server:
+        run = Soak(server, has_exits=model == TINY)
         stalled = await server.send("stalled", FLOOD | {"stream": True})
         print("requests  front MiB  engine MiB  front files  engine files  seconds")
         began = time.monotonic()
@@ -143,6 +141,8 @@ async def soak(folder: Path, count: int, seconds: float) -> None:
             if time.monotonic() - began > seconds and index > ROUNDS_WITH_KILLS:
                 break
         print(dict(run.outcomes))
+        for (route, streamed), answers in sorted(run.answered.items()):
+            print(f"{answers:8,} {'streamed' if streamed else 'whole'} answers from {route}")
         with contextlib.suppress(ConnectionError):
             data = b""
             data = await stalled[0].read()
@@ -154,18 +154,24 @@ async def soak(folder: Path, count: int, seconds: float) -> None:
         check(growth < MOST_GROWTH_MIB, f"memory grew by {growth:.1f} MiB at most after the kills")
         # Each of the front's spare processes for schemas has two pipes, and there may be eight.
         check(last[2] - first[2] <= 14 and last[3] <= first[3], "open files did not pile up")
-        await compare_with_lone_runs(server, run.answers)
+    check_the_log(server.state, size * len(rows))
+    await compare_with_lone_runs(folder / "alone", model, run)
 
-    ends, statuses, preempted, cached = Counter[str](), Counter[str](), 0, 0
-    for record in LogReader(log_folder(server.state)).between():
+
+def check_the_log(state: Path, count: int) -> None:
+    ends, statuses, met = Counter[str](), Counter[str](), Counter[str]()
+    for record in LogReader(log_folder(state)).between():
         if record.id.startswith("soak-"):
             ends[record.id] += 1
             statuses[record.status] += 1
-            preempted += bool(record.timings and record.timings.preemptions)
-            cached += bool(record.cached_tokens)
-    print(f"The request log has {dict(statuses)}; {preempted} preempted, {cached} with cache hits")
-    wrong = [number for number in range(size * len(rows)) if ends[f"soak-{number}"] != 1]
-    check(not wrong, f"each of {size * len(rows):,} requests ended exactly once", wrong)
+            if record.status == "ok":
+                met["batched"] += record.timings.batch_size.max > 1
+                met["preempted"] += bool(record.timings.preemptions)
+                met["with cache hits"] += bool(record.cached_tokens)
+                met["with drafts"] += bool(record.timings.drafts.made)
+    print(f"The request log has {dict(statuses)}. Of those that are ok: {dict(met)}")
+    wrong = [number for number in range(count) if ends[f"soak-{number}"] != 1]
+    check(not wrong, f"each of {count:,} requests ended exactly once", wrong)
 
 
 async def streams(folder: Path, count: int) -> None:
@@ -181,7 +187,7 @@ async def streams(folder: Path, count: int) -> None:
         crowd = {"workload": "crowd", "stream": True}
         replies = await asyncio.gather(*(server.ask("crowd", body | crowd) for body in bodies))
         grown = footprint(server)[0] - before[0]
-        whole = sum(status == 200 and len(answer[0][1]) == 16 for status, answer in replies)
+        whole = sum(status == 200 and answer[0].tokens == 16 for status, answer in replies)
         check(whole == count, f"{whole:,} of {count:,} streams were whole")
         print(f"The front grew by {grown:.0f} MiB, or {1024 * grown / count:.0f} KiB a stream")
         sample = range(0, count, max(1, count // 50))
@@ -195,13 +201,17 @@ async def streams(folder: Path, count: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--requests", type=int, default=100_000, help="0 leaves this part out")
+    parser.add_argument("models", nargs="*", default=["looped", *TINY_CASES])
+    parser.add_argument("--requests", type=int, default=100_000, help="for each model, or 0")
     parser.add_argument("--streams", type=int, default=2000, help="0 leaves this part out")
     parser.add_argument("--seconds", type=float, default=math.inf, help="stop early after this")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        if arguments.requests:
-            uvloop.run(soak(Path(folder, "soak"), arguments.requests, arguments.seconds))
+        for index, name in enumerate(arguments.models if arguments.requests else ()):
+            print(name)
+            (own := Path(folder, str(index))).mkdir()
+            model = find_model(name, own / "model")
+            uvloop.run(soak(own, model, arguments.requests, arguments.seconds))
         if arguments.streams:
             uvloop.run(streams(Path(folder, "streams"), arguments.streams))
     sys.exit(bool(failures))
