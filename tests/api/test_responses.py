@@ -207,3 +207,16 @@ def test_bad_requests_name_their_cause(mini, fields, param, cause):
     error = reply.json()["error"]
     assert reply.status_code in (400, 404)
     assert error["param"] == param and cause in error["message"]
+
+
+def test_the_deltas_have_the_logprobs_of_last_tokens_that_make_no_text(mini):
+    stop = " two three four five six seven eight nine ten"
+    body = {"input": "Hi", "include": ["message.output_text.logprobs"], "stop": stop}
+    body |= saying(f"one{stop}")
+    [whole] = mini.post("responses", body).json()["output"][0]["content"]
+    lines = mini.post("responses", body | {"stream": True}).text.splitlines()
+    events = [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+    deltas = [each for each in events if each["type"] == "response.output_text.delta"]
+    assert "".join(each["delta"] for each in deltas) == whole["text"] == "one"
+    assert [entry for each in deltas for entry in each["logprobs"]] == whole["logprobs"]
+    assert len(whole["logprobs"]) >= 10

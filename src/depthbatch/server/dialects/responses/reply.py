@@ -118,7 +118,9 @@ class Responses(PartsDialect):
     def _close(self, part: Part) -> Iterator[Json]:
         _, name, key = _ITEMS[self._item["type"]]
         text = "".join(self._input.pieces) if self._input else part.text
-        logprobs = None if self._new_logprobs(part) is None else self._item_logprobs
+        if unsent := self._new_logprobs(part):  # of last tokens with no text, as in a stop string
+            yield self._event(part, f"{name}.delta", delta="", logprobs=unsent)
+        logprobs = None if unsent is None else self._item_logprobs
         yield self._event(part, f"{name}.done", **{key: text}, logprobs=logprobs)
         if not part.call:
             yield self._event(part, "content_part.done", part=self._content(part))
