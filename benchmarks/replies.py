@@ -12,7 +12,7 @@ RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 
 @dataclass
 class Answer:
-    text: str = ""
+    text: str = ""  # with any reasoning before it
     tokens: int = 0
     finish: str | None = None
     # These only where the dialect has them.
@@ -36,7 +36,7 @@ def read_stream(route: str, data: bytes) -> tuple[int, Any]:
     if errors := [each for each in events if "error" in each or each.get("type") == "error"]:
         return 503, errors[0]
     if route == RESPONSES:
-        deltas = [each for each in events if each["type"] == "response.output_text.delta"]
+        deltas = [each for each in events if each["type"].endswith("_text.delta")]
         parts = [each | {"text": each["delta"]} for each in deltas]
         return 200, _response(parts, events[-1]["response"])
     if route == MESSAGES:
@@ -49,12 +49,13 @@ def read_stream(route: str, data: bytes) -> tuple[int, Any]:
 
 def _response(parts: list[Json], response: Json) -> dict[int, Answer]:
     text, tokens = "".join(part["text"] for part in parts), response["usage"]["output_tokens"]
-    logprobs = [entry["logprob"] for part in parts for entry in part["logprobs"]]
+    logprobs = [entry["logprob"] for part in parts for entry in part.get("logprobs", [])]
     return {0: Answer(text, tokens, response["status"], logprobs=logprobs)}
 
 
 def _message(blocks: list[Json], usage: Json, finish: str) -> dict[int, Answer]:
-    return {0: Answer("".join(block["text"] for block in blocks), usage["output_tokens"], finish)}
+    text = "".join(block.get("thinking", "") + block.get("text", "") for block in blocks)
+    return {0: Answer(text, usage["output_tokens"], finish)}
 
 
 def _choices(chunks: list[Json]) -> dict[int, Answer]:
@@ -64,6 +65,7 @@ def _choices(chunks: list[Json]) -> dict[int, Answer]:
         if answer.finish:
             raise ValueError("a choice went on after its finish")
         message, logprobs = piece.get("delta") or piece.get("message") or {}, piece.get("logprobs")
+        answer.text += message.get("reasoning_content") or ""
         answer.text += piece.get("text") or message.get("content") or ""
         answer.tokens += len(piece["token_ids"])
         answer.token_ids += piece["token_ids"]
