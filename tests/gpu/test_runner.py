@@ -12,7 +12,6 @@ from depthbatch.core.protocol import ExitRule
 from depthbatch.core.sampling import Samples, SamplingTable
 from depthbatch.core.workloads import Workload
 from depthbatch.engine.engine import Engine
-from depthbatch.engine.run_ahead import RunAheadScheduler
 from depthbatch.engine.runner.device import pipeline
 from depthbatch.engine.runner.device.interface import Outcome
 from depthbatch.engine.runner.device.pipeline import DeviceRunner
@@ -105,8 +104,7 @@ class FakeDevice:
 
 class DeviceRig(test_histories.ClockedRig):
     def __init__(self, shape, **settings):
-        with mock.patch.object(fakes, "Scheduler", RunAheadScheduler):
-            super().__init__(shape, **settings)
+        super().__init__(shape, **settings)
         self.device = FakeDevice(shape, self.stages)
         self.engine = Engine(self.scheduler, DeviceRunner(shape, self.device))
         reconcile = self.scheduler.reconcile

@@ -10,9 +10,9 @@ from tests.scheduler.test_workloads import run_until, two_classes
 SUBLAYERS = 16
 
 
-def rig_of(loops=1, sublayers=SUBLAYERS, **settings):
+def rig_of(loops=1, sublayers=SUBLAYERS, speculation="off", **settings):
     shape = layout(32, 256, 2100, loops, cache_tokens=20_000, sublayers=sublayers)
-    rig = two_classes(shape, chat=Workload(**settings))
+    rig = two_classes(shape, chat=Workload(**settings), speculation=speculation)
     for length in (3, 12, 40, 200) * 2:  # so that it knows what steps cost
         rig.submit([length] * length, 8)
         rig.drain()
@@ -38,6 +38,16 @@ def test_a_chat_steps_into_a_long_bulk_step_which_then_loses_nothing(loops):
     assert rig.times[chat.id][0] - came == pytest.approx(loops, rel=0.15)
     assert rig.tokens[bulk.id] == alone.tokens[bulk.id]
     assert rig.clock() - alone.clock() <= 1.15 * loops
+
+
+def test_bulk_streams_that_could_draft_do_not_keep_a_chat_out_of_a_long_step():
+    rig = rig_of(speculation="on")
+    rig.submit([3] * 8, 200, workload="bulk")
+    rig.step(5)
+    rig.submit([7] * 900, 4, workload="bulk")
+    came, chat = in_mid_step(rig, lambda: rig.submit([1], 1))
+    rig.drain()
+    assert rig.times[chat.id][0] - came < 2
 
 
 def test_a_cancelled_prompt_stops_at_the_next_sublayer():

@@ -20,7 +20,6 @@ from depthbatch.engine.defaults import default_params, eos_tokens
 from depthbatch.engine.encoder.build import LoadedEncoder
 from depthbatch.engine.engine import Engine
 from depthbatch.engine.loading import LoadedModel, load_model
-from depthbatch.engine.run_ahead import RunAheadScheduler
 from depthbatch.engine.runner.device.pipeline import DeviceRunner
 from depthbatch.engine.runner.grammars import Grammars
 from depthbatch.engine.runner.host import HostRunner
@@ -53,8 +52,7 @@ class LoadedEngine:
         # On a GPU this thread sleeps through a step, so its CPU time says nothing of the machine.
         cpu_clock = None if self.options.device == "cuda" else time.thread_time
         workloads = self.info.workloads
-        kind = RunAheadScheduler if self.options.device == "cuda" else Scheduler
-        scheduler = kind(self.layout, self.options, time.monotonic, workloads, cpu_clock)
+        scheduler = Scheduler(self.layout, self.options, time.monotonic, workloads, cpu_clock)
         runner: Runner
         if self.options.device == "cuda":
             stages = cast("DeviceStages", self.stages)

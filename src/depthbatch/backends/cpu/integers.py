@@ -67,11 +67,11 @@ def weight_scales(weights: Floats, kind: str) -> Floats:
     For int16 it is a power of two, so that all but the smallest bfloat16 weights stay exact.
     """
     if kind == "int8":
-        return np.maximum(np.abs(weights).max(-1) / _LARGEST_INT8, _LEAST_PEAK)
+        return np.asarray(np.maximum(np.abs(weights).max(-1) / _LARGEST_INT8, _LEAST_PEAK))
     spans = np.split(weights, range(_SPAN, weights.shape[-1], _SPAN), axis=-1)
     longest = np.sqrt(np.max([np.vecdot(span, span) for span in spans], axis=0))
     least = np.maximum(longest, _LEAST_LENGTH) / _LONGEST_WEIGHTS[kind]
-    return np.ldexp(1 + 0 * least, np.frexp(least)[1])  # times zero, to pass a NaN on
+    return np.asarray(np.ldexp(1 + 0 * least, np.frexp(least)[1]))  # times 0, to pass a NaN on
 
 
 def longest_inputs(kind: str) -> float:

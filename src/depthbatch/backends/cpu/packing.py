@@ -168,7 +168,7 @@ def _key(matrices: Sequence[PackedMatrix]) -> str | None:
     """All that the packed bytes depend on. The code is its own version, so none is forgotten."""
     if not all(part.origin for matrix in matrices for part in matrix.parts):
         return None
-    sources = [Path(inspect.getfile(each)) for each in (pack, StripLayout, weight_scales)]
+    sources = [*map(Path, [__file__, inspect.getfile(StripLayout), inspect.getfile(weight_scales)])]
     sources += sorted(Path(inspect.getfile(Weight)).parent.rglob("*.py"))
     version = [source.read_bytes() for source in sources], LANES, BFLOAT16_DOT, BYTE_DOT
     return repr([version, *((m.dtype, [part.origin for part in m.parts]) for m in matrices)])

@@ -8,13 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from depthbatch.backends.cpu import linear, program, sublayers
+from depthbatch.backends import sublayers
+from depthbatch.backends.cpu import linear, program
 from depthbatch.backends.cpu.jit import BATCH
 from depthbatch.backends.cpu.target import PANEL
 from depthbatch.backends.cpu.threads import ThreadPool
 from depthbatch.backends.interface import Rows, Stage
 from depthbatch.core.arrays import Floats, round_up
 from depthbatch.core.host import lazy_zeros
+
+_ATTENDING = program.ATTENTION, program.DELTA, program.PACKED_ATTENTION
 
 
 @dataclass(eq=False)
@@ -88,9 +91,13 @@ class RecordedStage(Stage):
             for operation in self._operations
         ]
         self._program = program.assemble(operations)
-        cuts, self.sublayer_bounds = sublayers.cut(self._operations, recording.weight_bytes)
+        cuts, self.sublayer_bounds = sublayers.cut(
+            [operation["kind"] in _ATTENDING for operation in operations],
+            ["add" in operation for operation in operations],
+            recording.weight_bytes,
+        )
         self._sublayers = [
-            program.assemble(sublayers.standing_alone(operations[first:end]))
+            program.assemble(_standing_alone(operations[first:end]))
             for first, end in itertools.pairwise(cuts)
         ]
         self._sublayer_addresses = [each.ctypes.data for each in self._sublayers]
@@ -128,6 +135,12 @@ class RecordedStage(Stage):
         if isinstance(value, tuple):
             self._recording.kept.append(value := np.array([*map(self._argument, value)]))
         return value.ctypes.data if isinstance(value, np.ndarray) else value
+
+
+def _standing_alone(operations: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A whole stage groups its rows for attention once. A sublayer may have other rows."""
+    attention = [each for each in operations if each["kind"] == program.ATTENTION]
+    return [each | {"kind": program.GROUPING} for each in attention[:1]] + operations
 
 
 def _buffers(operation: dict[str, Any]) -> list[Buffer]:

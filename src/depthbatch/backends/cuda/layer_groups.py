@@ -9,11 +9,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from depthbatch.backends import interface
-from depthbatch.backends.cpu import program, sublayers
+from depthbatch.backends import interface, sublayers
 from depthbatch.backends.interface import ScoreBias, Value
-
-_KINDS = {"attention": program.ATTENTION, "delta_rule": program.DELTA}
 
 
 class _Name:
@@ -64,13 +61,11 @@ class LayerGroups:
         """At most `most` groups of whole sublayers, with about equal shares of the weights."""
         recorder, given = _Recorder(), [_Name() for _ in range(inputs)]
         results, calls = list(stage(recorder, *given)), recorder.calls
-        operations = [
-            {"kind": _KINDS.get(call.operation)}
-            | {key: value for key, value in call.arguments.items() if value is not None}
-            for call in calls
-        ]
-        sizes = {index: call.weight_bytes for index, call in enumerate(calls)}
-        cuts, shares = sublayers.cut(operations, sizes)
+        cuts, shares = sublayers.cut(
+            [call.operation in ("attention", "delta_rule") for call in calls],
+            [call.arguments.get("add") is not None for call in calls],
+            {index: call.weight_bytes for index, call in enumerate(calls)},
+        )
         nearest = {
             min(range(len(cuts)), key=lambda index: abs(shares[index] - group / most))
             for group in range(most + 1)

@@ -240,6 +240,8 @@ class Scheduler:
 
         A long step asks `should_stop` between its sublayers.
         """
+        if self._pending and not self._settle_chunks(self._pending[-1]):
+            return None
         now, row_slots = self._look_at_clock(), len(self._layout.groups)
         if not self._admit(now):
             return None
@@ -260,7 +262,11 @@ class Scheduler:
         spare_rows = (self.cache.available - needed) // row_slots
         if self.cache.states:
             spare_rows = min(spare_rows, self.cache.states.pool.available)
-        if len(self._parked):  # a chain's rows go through the layers together
+        should_stop = should_stop if self._is_worth_stopping(batch) else None
+        # A chain's rows go through the layers together, so its step can't stop.
+        if should_stop and batch.chunks:
+            spare_rows = 0
+        if len(self._parked):
             self._parked = self._parked[self._seating.generating[self._parked]]
             spare_rows *= not np.isin(batch.decodes, self._parked).any()
         chains = self._speculation.grant(batch, self._seating.generating, spare_rows)
@@ -272,7 +278,7 @@ class Scheduler:
             rows[len(seats) :] = [seq.chunk for seq in batch.chunks]
             seats = np.append(seats, [seq.seat for seq in batch.chunks])
         joins = [self._join(seq) for seq in batch.chunks if not seq.joined]
-        should_stop = should_stop if chains is None and self._is_worth_stopping(batch) else None
+        should_stop = should_stop if chains is None else None
         chunks = [self._chunk(seq, batch) for seq in batch.chunks]
         if not should_stop:  # or else it is not yet known how far they get
             chunks = [self._advance(chunk) for chunk in chunks]
@@ -434,6 +440,13 @@ class Scheduler:
             share = bounds[stop] - bounds[seq.chunk_sublayer]
             work = Work(*(math.ceil(share * count) for count in work))
         return _Chunk(seq, work, seq.cursor < seq.lost, stop, 0)
+
+    def _settle_chunks(self, last: _Pending) -> bool:
+        """Whether it is known how far a running step's chunks get: only once it can't stop."""
+        if last.plan.should_stop and last.plan.goes_through:
+            last.plan.should_stop = None
+            last.chunks[:] = [c if c.seq in last.aborted else self._advance(c) for c in last.chunks]
+        return not last.plan.should_stop
 
     def _advance(self, chunk: _Chunk, stopped_at: int = 0) -> _Chunk:
         seq = chunk.seq

@@ -4,25 +4,23 @@ It is worked out from the record, so no model has to say where its layers end.
 """
 
 from collections.abc import Hashable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from depthbatch.backends.cpu import program
-
-_Operation = dict[str, Any]
 _Value = TypeVar("_Value", bound=Hashable)
 
 
 def cut(
-    operations: Sequence[_Operation], weight_bytes: dict[int, int]
+    attends: Sequence[bool], adds: Sequence[bool], weight_bytes: dict[int, int]
 ) -> tuple[list[int], tuple[float, ...]]:
     """The bounds of sublayers, as operations and as shares of the weights.
 
     They are the residual sums on either side of each attention, since few values are in use there.
+    The flags say which operations are an attention (or stand in for one), and which such a sum.
     """
-    sums = [index + 1 for index, operation in enumerate(operations) if "add" in operation]
+    sums = [index + 1 for index, is_sum in enumerate(adds) if is_sum]
     cuts = set()
-    for index, operation in enumerate(operations):
-        if operation["kind"] in (program.ATTENTION, program.DELTA, program.PACKED_ATTENTION):
+    for index, is_attention in enumerate(attends):
+        if is_attention:
             cuts.update([end for end in sums if end <= index][-1:])
             cuts.update([end for end in sums if end > index][:1])
     total = sum(weight_bytes.values()) or 1
@@ -30,7 +28,7 @@ def cut(
         sum(size for index, size in weight_bytes.items() if index < end) / total: end
         for end in sorted(cuts)
     }
-    by_share |= {0.0: 0, 1.0: len(operations)}
+    by_share |= {0.0: 0, 1.0: len(adds)}
     return sorted(by_share.values()), tuple(sorted(by_share))
 
 
@@ -46,9 +44,3 @@ def live(
     first |= dict.fromkeys(inputs, -1)
     last |= dict.fromkeys(outputs, len(uses))
     return [[value for value in last if first[value] < cut <= last[value]] for cut in cuts]
-
-
-def standing_alone(operations: Sequence[_Operation]) -> list[_Operation]:
-    """A whole stage groups its rows for attention once. A sublayer may have other rows."""
-    attention = [each for each in operations if each["kind"] == program.ATTENTION]
-    return [each | {"kind": program.GROUPING} for each in attention[:1]] + [*operations]
