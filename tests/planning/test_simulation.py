@@ -102,7 +102,8 @@ def real_times(machine, decodes, depths):
 @pytest.fixture
 def fixed_costs(monkeypatch):
     """A plan that repeats is learned from once, so costs that are learned would drift apart."""
-    monkeypatch.setattr(StepCosts, "observe", lambda *_: None)
+    for method in ("observe", "observe_host"):
+        monkeypatch.setattr(StepCosts, method, lambda *_: None)
 
 
 @pytest.fixture

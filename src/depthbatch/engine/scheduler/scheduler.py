@@ -484,7 +484,7 @@ class Scheduler:
             self._speculation.observe(pending.batch, report, self._now - watch.now)
         if is_whole and pending.chunks:
             computing = report.core_seconds + report.outer_seconds
-            self.costs.observe_host(self._now - watch.now - computing)
+            self.costs.observe_host((self._now - watch.now - computing) / report.steps)
         if pending.batch.is_for_target and not report.stopped_at:
             self._targets.observe(pending.batch.seconds(self.costs), self._now - watch.now)
         if self._repeats % _SHARE_EVERY == 0 or self._step_shares[0] != self._seating.changes:
