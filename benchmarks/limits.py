@@ -22,7 +22,7 @@ from replies import Json
 from served import Cost, Server, check, failures, long_model, serving
 
 from depthbatch.core import params
-from depthbatch.frontend import bounded_json, grammar, intake, messages, tools
+from depthbatch.frontend import bounded_json, conversation, grammar, intake, tools
 from depthbatch.server import allowance, bodies, connection, service
 from depthbatch.server.batches.upload import MAX_FILE_BYTES
 
@@ -66,7 +66,7 @@ LIMITS: dict[str, tuple[str, int, int, Callable[[int], Any]]] = {
     ),
     "JSON items": (COMPLETE, bounded_json.MAX_ITEMS, 1, lambda n: ignored(str([{}] * (n - 5)))),
     "JSON values": (COMPLETE, bounded_json.MAX_VALUES, 1, lambda n: ignored(str([1.25] * (n - 1)))),
-    "messages": ("/tokenize", messages.MAX_MESSAGES, 1, lambda n: {"messages": [HI] * n}),
+    "messages": ("/tokenize", conversation.MAX_MESSAGES, 1, lambda n: {"messages": [HI] * n}),
     "n": (COMPLETE, params.MAX_CHOICES, 1, lambda n: PLAIN | {"n": n}),
     "prompts": (COMPLETE, service.MAX_SEQUENCES, 1, lambda n: PLAIN | {"prompt": ["a"] * n}),
     "stop strings": (
