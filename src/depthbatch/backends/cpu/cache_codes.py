@@ -45,7 +45,7 @@ def _store_fp8(b: ir.IRBuilder, address: ir.Value, x: ir.Value) -> None:
 
 @kernel
 def encode(coding: int, x: Pointer, size: int, cell: int) -> None:
-    peak, squares = measure(x, 0, size)
+    peak, squares = measure(x, size)
     scale = peak / np.float32(FP8_LARGEST if coding == _FP8 else LARGEST_BYTE)
     for i in range(0, size, LANES):
         if coding == _FP8:

@@ -127,13 +127,13 @@ def store_shorts(b: ir.IRBuilder, address: ir.Value, x: ir.Value) -> None:
 
 
 @kernel
-def measure(x: Pointer, first: int, end: int) -> tuple[Any, Any]:
+def measure(x: Pointer, count: int) -> tuple[Any, Any]:
     """The largest size, and the sum of squares, of whole strips.
 
     Integers cannot carry a NaN, so their scale must take it from the squares.
     """
     peaks, squares, more_squares = splat(_LEAST_PEAK), splat(ZERO), splat(ZERO)
-    for i in range(first, end, STRIP):
+    for i in range(0, count, STRIP):
         low, high = load(x, i), load(x, i + LANES)
         peaks = maximum(peaks, maximum(absolute(low), absolute(high)))
         squares, more_squares = fma(low, low, squares), fma(high, high, more_squares)
@@ -159,7 +159,7 @@ def run_quantize(op: Record, task: int) -> None:
         for first in range(0, op.width, _SPAN):
             x, count = floats(op.x, row * op.x_stride + first), min(_SPAN, op.width - first)
             whole = count - count % STRIP
-            peak, squares = measure(x, 0, whole)
+            peak, squares = measure(x, whole)
             for i in range(whole, count):
                 peak, squares = max(peak, abs(x[i])), squares + x[i] * x[i]
             length = np.sqrt(squares)

@@ -66,7 +66,7 @@ def run_narrowing(op: Record, task: int, scratch: int) -> None:
 
 @kernel
 def _narrow(x: Pointer, bits: int, out: int) -> None:
-    peak, squares = measure(x, 0, UNIT)
+    peak, squares = measure(x, UNIT)
     scale = peak / (np.float32(LARGEST_BYTE) if bits == 8 else LARGEST_INPUT)
     factor, low, high = splat(np.float32(1) / scale), splat(ZERO), splat(ZERO)
     for i in range(0, UNIT, LANES):

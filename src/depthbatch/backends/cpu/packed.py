@@ -18,7 +18,7 @@ from depthbatch.backends.cpu.jit import (
     record_at,
 )
 from depthbatch.backends.cpu.pairs import in_pairs, store_pairs
-from depthbatch.backends.cpu.rowwise import normalize
+from depthbatch.backends.cpu.rowwise import norm_and_rotate
 from depthbatch.backends.cpu.target import LANES, STRIP, TILE_ROWS
 from depthbatch.backends.cpu.tiles import multiply_packed, strips_at_once, tile_height
 from depthbatch.backends.cpu.vectors import (
@@ -143,12 +143,7 @@ def _head(op: Record, row: int, head: int, norm: int, turns: bool, spare: int) -
 def _changed_head(op: Record, row: int, x: Pointer, norm: int, half: int, y: Pointer) -> Pointer:
     for i in range(op.padded_size):
         y[i] = x[i] if i < op.size else ZERO
-    if norm:
-        normalize(y, floats(norm, 0), op.size, op.epsilon, y)
-    turn = floats(op.rotation, row * op.rotation_stride)
-    for i in range(half):
-        a, b, cos, sin = y[i], y[half + i], turn[i], turn[half + i]
-        y[i], y[half + i] = a * cos - b * sin, b * cos + a * sin
+    norm_and_rotate(op, row, y, norm, half)
     return y
 
 

@@ -148,6 +148,17 @@ def normalize(x: Pointer, weight: Pointer, width: int, epsilon: float, out: Poin
 
 
 @kernel
+def norm_and_rotate(op: Record, row: int, x: Pointer, norm: int, half: int) -> None:
+    """A head of an attention's row, in place. With no `norm`, it is only rotated."""
+    if norm:
+        normalize(x, floats(norm, 0), op.size, op.epsilon, x)
+    turn = floats(op.rotation, row * op.rotation_stride)
+    for i in range(half):
+        a, b, cos, sin = x[i], x[half + i], turn[i], turn[half + i]
+        x[i], x[half + i] = a * cos - b * sin, b * cos + a * sin
+
+
+@kernel
 def dot(x: Pointer, y: Pointer, width: int) -> Any:
     whole = width - width % LANES
     sums = splat(ZERO)

@@ -29,7 +29,13 @@ from depthbatch.backends.cpu.jit import (
     record_at,
 )
 from depthbatch.backends.cpu.pairs import in_pairs
-from depthbatch.backends.cpu.rowwise import normalize, row_pieces, rowwise_tasks, task_piece
+from depthbatch.backends.cpu.rowwise import (
+    norm_and_rotate,
+    normalize,
+    row_pieces,
+    rowwise_tasks,
+    task_piece,
+)
 from depthbatch.backends.cpu.target import LANES, STRIP
 from depthbatch.backends.cpu.vectors import (
     CACHE_LINE,
@@ -104,13 +110,8 @@ def run_cache_write(op: Record, task: int, scratch: int) -> None:
 
 @kernel
 def _turn_head(op: Record, row: int, index: int, norm: int) -> Pointer:
-    x, half = floats(op.qkv, row * op.qkv_stride + index * op.size), op.pairs
-    if norm:
-        normalize(x, floats(norm, 0), op.size, op.epsilon, x)
-    turn = floats(op.rotation, row * op.rotation_stride)
-    for i in range(half):
-        a, b, cos, sin = x[i], x[half + i], turn[i], turn[half + i]
-        x[i], x[half + i] = a * cos - b * sin, b * cos + a * sin
+    x = floats(op.qkv, row * op.qkv_stride + index * op.size)
+    norm_and_rotate(op, row, x, norm, op.pairs)
     return x
 
 
