@@ -81,7 +81,8 @@ def test_a_forced_call_and_a_format(mini, client):
     class Switch(pydantic.BaseModel):
         on: bool
 
-    message = client.parse(model="mini", messages=HI, max_tokens=80, output_format=Switch)
+    # Enough tokens even if the model fills each gap in the JSON with whitespace.
+    message = client.parse(model="mini", messages=HI, max_tokens=200, output_format=Switch)
     assert isinstance(message.parsed_output, Switch)
 
 

@@ -25,12 +25,9 @@ from depthbatch.weights.stored import StoredWeights
 from tests.support import DATA, GOLDEN, edited_copy
 
 ODD = [None, True, -1, 0, 7, 1.5, "", "x", "\ud83d", "\0", [], [None], [[]], {}, {"x": None}]
-SEEDED = settings(
-    derandomize=True,
-    database=None,
-    deadline=None,
+SETTINGS = settings(
     max_examples=200,
-    suppress_health_check=[HealthCheck.function_scoped_fixture],
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 EXTRAS = {
     "generation_config.json": {"eos_token_id": [2], "stop_strings": ["a"], "max_new_tokens": 9},
@@ -132,7 +129,7 @@ def edits(pieces, reach):
     )
 
 
-@SEEDED
+@SETTINGS
 @given(edits([b"9", b"-", b"F16", b"I8", b'"'], 4000))
 def test_damage_to_the_head_of_a_weights_file(tmp_path, edits):
     path = tmp_path / "model.safetensors"
@@ -147,7 +144,7 @@ def gather(path):
     return Access(given.file, given.server.api_key)
 
 
-@SEEDED
+@SETTINGS
 @given(edits([b"[", b"\n", b"=", b'"', b".", b"\xff\xfe", b"-1", b"[[keys]]\n"], 500))
 def test_damage_to_a_configuration_file(tmp_path, monkeypatch, edits):
     monkeypatch.setenv("NIGHTLY_KEY", "sesame")

@@ -165,7 +165,8 @@ def test_a_conversation_stays_with_its_prefix(server):
         messages, replicas, seen = [], set(), 0
         for _ in range(4):
             messages.append({"role": "user", "content": opening})
-            reply = server.post("chat/completions", {"messages": messages, "max_tokens": 4})
+            body = {"messages": messages, "max_tokens": 4, "temperature": 0}
+            reply = server.post("chat/completions", body)
             usage = reply.json()["usage"]
             assert usage["prompt_tokens_details"]["cached_tokens"] >= seen // 16 * 16
             messages.append(reply.json()["choices"][0]["message"])

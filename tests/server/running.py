@@ -15,6 +15,12 @@ import httpx
 import openai
 import psutil
 
+# A request without a seed gets seed 0, or a test could fail once in many runs on an unlucky draw.
+# Seed -1 still draws afresh.
+_SEEDING = """
+from depthbatch.core import requests
+requests._seed = lambda seed, choice, real=requests._seed: real(seed or 0, choice)"""
+
 
 def wait_for(condition, seconds=180):
     deadline = time.monotonic() + seconds
@@ -65,11 +71,10 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(model, *flags, patch=None):
+def serving(model, *flags, patch=""):
     """`patch` is Python that runs first in the front's process."""
     arguments = command(model, "--port", "0", *flags)
-    if patch:
-        arguments[1:3] = "-c", f"{patch}; import depthbatch.__main__"
+    arguments[1:3] = "-c", f"{_SEEDING}\n{patch}\nimport depthbatch.__main__"
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(arguments, stderr=log)
 

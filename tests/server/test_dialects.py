@@ -96,7 +96,7 @@ def places(value):
 
 
 @DIALECTS
-@settings(max_examples=300, deadline=None, derandomize=True)
+@settings(max_examples=300)
 @given(st.data(), st.sampled_from([None, True, 3, "", "\ud83d", [], [[]], {}, [{}], {"type": []}]))
 def test_a_wrong_value_anywhere_is_read_or_refused(read, body, data, wrong):
     body = json.loads(json.dumps(body))

@@ -24,7 +24,7 @@ def shape(value):
     return 1 + max((depth for depth, _ in inner), default=0), 1 + sum(items for _, items in inner)
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@settings(max_examples=150)
 @given(values, st.integers(1, 9), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
 def test_limits_are_exact_wherever_the_slices_fall(value, size, encoding):
     data = json.dumps([value], ensure_ascii=False).encode(encoding)

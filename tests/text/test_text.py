@@ -61,7 +61,7 @@ def mini():
     return Tokenizer(Checkpoint(OURO_MINI))
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@settings(max_examples=300)
 @given(st.lists(st.text("ab é😀\u2028\n", max_size=4)), st.text("ab é😀", min_size=1, max_size=3))
 def test_any_text_streams_back_up_to_its_stop(mini, parts, stop):
     tokens = [token for part in parts for token in mini.encode(part, False, "prompt")]

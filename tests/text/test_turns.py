@@ -18,7 +18,6 @@ TOOLS = read_tools([{"type": "function", "function": {"name": n}} for n in "fg"]
 F = '{"name": "f", "arguments": {"x": 1}}'
 CALLED = [("f", '{"x": 1}')]
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 formats = st.sampled_from([HERMES, LLAMA])
 cuts = st.lists(st.integers(1, 9), min_size=1, max_size=5)
 fragments = [
@@ -117,20 +116,20 @@ def test_reasoning(thinking, text, reasoning, content):
         assert read(text, HERMES, thinking, sizes) == (reasoning, content, [], "stop")
 
 
-@seeded
+@settings(max_examples=200)
 @given(noise, formats, st.sampled_from(Thinking), cuts)
 def test_cuts_change_nothing(text, format, thinking, sizes):
     assert read(text, format, thinking, sizes) == read(text, format, thinking)
 
 
-@seeded
+@settings(max_examples=200)
 @given(noise, formats, cuts)
 def test_without_a_call_the_text_is_whole(text, format, sizes):
     text = text.replace('"f"', '"h"').replace('"g"', '"h"')
     assert read(text, format, sizes=sizes) == ("", text, [], "stop")
 
 
-@seeded
+@settings(max_examples=200)
 @given(st.lists(calls, min_size=1, max_size=3), formats, st.sampled_from([None, 2]), cuts)
 def test_any_arguments_come_back(made, format, indent, sizes):
     key = format.syntax.arguments_key
