@@ -62,7 +62,7 @@ def front():
     stubs = {
         (attach.Observer, "on_step"): nothing,
         (attach.Observer, "on_end"): nothing,
-        (attach.Metrics, "text"): nothing,
+        (attach.Metrics, "text"): lambda _: b"",
         (attach, "page_data"): nothing,
     }
     switch_on(Dispatcher, lambda exchange: exchange.workload, stubs, "front", time.process_time)
